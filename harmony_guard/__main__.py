@@ -1,0 +1,3 @@
+from harmony_guard.cli import main
+
+raise SystemExit(main())

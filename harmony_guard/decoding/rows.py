@@ -1,0 +1,49 @@
+"""Mask rows in xgrammar's layout: bit `id % 32` of word `id // 32` is set if `id` is allowed."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import numpy.typing as npt
+
+from harmony_guard.protocol.vocabulary import LOGITS_WIDTH
+
+Row = npt.NDArray[np.int32]
+
+WORDS = LOGITS_WIDTH // 32
+"""The length of every row inside this package. `Guard` fits rows to the model's own width."""
+
+
+def blank() -> Row:
+    return np.zeros(WORDS, np.int32)
+
+
+def pack(allowed: npt.NDArray[np.bool_]) -> Row:
+    """A row from one flag per id. Ids past the end of `allowed` are forbidden."""
+    row = blank()
+    packed = np.packbits(allowed, bitorder="little")
+    row.view(np.uint8)[: len(packed)] = packed
+    return row
+
+
+def unpack(row: Row) -> npt.NDArray[np.bool_]:
+    return np.unpackbits(row.view(np.uint8), bitorder="little").view(np.bool_)
+
+
+def of(tokens: Iterable[int]) -> Row:
+    allowed = np.zeros(LOGITS_WIDTH, np.bool_)
+    allowed[list(tokens)] = True
+    return pack(allowed)
+
+
+def tokens_in(row: Row) -> list[int]:
+    return np.flatnonzero(unpack(row)).tolist()
+
+
+def allows(row: Row, token: int) -> bool:
+    return 0 <= token < LOGITS_WIDTH and row.item(token >> 5) >> (token & 31) & 1 == 1
+
+
+def frozen(row: Row) -> Row:
+    """Mark a row as shared: it never changes again, so its identity can key a cache."""
+    row.flags.writeable = False
+    return row

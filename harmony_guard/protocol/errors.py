@@ -1,0 +1,5 @@
+"""The error for a request that is at fault. Bad model output is a fault, not this."""
+
+
+class SpecError(ValueError):
+    """A turn cannot be guarded as it was specified. The message names the cause."""

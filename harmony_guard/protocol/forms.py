@@ -1,0 +1,136 @@
+"""The Harmony format, written once.
+
+A turn is up to `MAX_ASIDES` asides and then one answer or one call. Every message is
+
+    OPENING  header  <|message|>  body  closer
+
+and the prompt supplies the first opening. A header is a row of slots, and a slot is a
+choice between strings, in which a marker is its one-character `Marker.symbol`. The grammar,
+the guard and the parser's idea of a valid header are all read from the tables below.
+"""
+
+import re
+from collections.abc import Iterable
+from enum import Enum, StrEnum, auto
+from typing import NamedTuple
+
+from harmony_guard.protocol.vocabulary import Marker
+
+MAX_ASIDES = 16
+ROLE = "assistant"
+FUNCTIONS = "functions"
+"""The namespace of function tools."""
+PYTHON = "python"
+"""The one built-in that is a name, not a namespace, and whose body is text, not JSON."""
+
+
+class Channel(StrEnum):
+    ANALYSIS = "analysis"
+    COMMENTARY = "commentary"
+    FINAL = "final"
+
+
+class Kind(Enum):
+    ASIDE = auto()
+    ANSWER = auto()
+    CALL = auto()
+
+
+class Slot(NamedTuple):
+    """A place in a header that takes one of several strings."""
+
+    name: str
+    options: tuple[str, ...]
+
+
+class Form(NamedTuple):
+    """One way to write a header. A plain string is a slot with no choice."""
+
+    kind: Kind
+    slots: tuple[str | Slot, ...]
+
+
+_CHANNEL, _CONSTRAIN = Marker.CHANNEL.symbol, Marker.CONSTRAIN.symbol
+
+OPENING = Marker.START.symbol + ROLE
+TO = " to="
+CONTENT_TYPES = ("json", "JSON", "code")
+
+SIDE_CHANNEL = Slot("channel", (Channel.ANALYSIS.value, Channel.COMMENTARY.value))
+RECIPIENT = Slot("recipient", ())
+"""Its options are the recipients of a `TurnSpec`."""
+CALL_TYPE = Slot(
+    "call_type",
+    ("", *(lead + name for lead in (" ", _CONSTRAIN, " " + _CONSTRAIN) for name in CONTENT_TYPES)),
+)
+ANSWER_TYPE = Slot("answer_type", ("", f" {_CONSTRAIN}json", f" {_CONSTRAIN}JSON"))
+
+FORMS = (
+    Form(Kind.ASIDE, (_CHANNEL, SIDE_CHANNEL)),
+    Form(Kind.ANSWER, (_CHANNEL, Channel.FINAL.value, ANSWER_TYPE)),
+    Form(Kind.CALL, (_CHANNEL, SIDE_CHANNEL, TO, RECIPIENT, CALL_TYPE)),
+    Form(Kind.CALL, (TO, RECIPIENT, _CHANNEL, SIDE_CHANNEL, CALL_TYPE)),
+)
+CLOSERS = {Kind.ASIDE: Marker.END, Kind.ANSWER: Marker.RETURN, Kind.CALL: Marker.CALL}
+
+MEMBER_CHARACTERS = "[A-Za-z0-9_.-]"
+"""What may follow `namespace.`, one or more times. Valid in a regex and in EBNF."""
+
+MAX_NAME_LENGTH = 256
+
+
+class Header(NamedTuple):
+    """What a well-formed header says."""
+
+    kind: Kind
+    channel: Channel
+    recipient: str | None = None
+    content_type: str | None = None
+
+
+def read_header(text: str) -> Header | None:
+    """Read what stands between an opening and `<|message|>`. None if it fits no form.
+
+    Any recipient passes: whether it was offered is for a `TurnSpec` to say.
+    """
+    for kind, pattern in _PATTERNS:
+        if match := pattern.fullmatch(text):
+            found = match.groupdict()
+            written_type = found.get(CALL_TYPE.name) or found.get(ANSWER_TYPE.name) or ""
+            return Header(
+                kind,
+                Channel(found.get(SIDE_CHANNEL.name, Channel.FINAL)),
+                found.get(RECIPIENT.name),
+                written_type.lstrip(" " + _CONSTRAIN) or None,
+            )
+    return None
+
+
+def fits_header(name: str) -> bool:
+    """Whether a tool of this name can be addressed, and the address read back unchanged."""
+    return (
+        0 < len(name) <= MAX_NAME_LENGTH
+        and name.isprintable()
+        and not any(markup in name for markup in (" ", "<|", "|>"))
+    )
+
+
+def split_markers(text: str) -> list[str | Marker]:
+    """Split a header string into its markers and the runs of text between them."""
+    return [_MARKERS.get(piece, piece) for piece in _ANY_MARKER.split(text) if piece]
+
+
+def _pattern(slots: Iterable[str | Slot]) -> re.Pattern[str]:
+    def part(slot: str | Slot) -> str:
+        if isinstance(slot, str):
+            return re.escape(slot)
+        options = "|".join(map(re.escape, slot.options))
+        return f"(?P<{slot.name}>{_ANY_RECIPIENT if slot is RECIPIENT else options})"
+
+    return re.compile("".join(map(part, slots)))
+
+
+_MARKERS = {marker.symbol: marker for marker in Marker}
+_ANY_MARKER = re.compile(f"([{''.join(_MARKERS)}])")
+_ANY_RECIPIENT = rf"[^\s{''.join(_MARKERS)}]+"
+_PATTERNS = [(form.kind, _pattern(form.slots)) for form in FORMS]

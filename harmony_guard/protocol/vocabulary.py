@@ -1,0 +1,75 @@
+"""gpt-oss's tokens: which ids are markers, which are text, and the bytes of each."""
+
+from enum import IntEnum
+from functools import cache
+
+from openai_harmony import HarmonyEncoding, HarmonyEncodingName, load_harmony_encoding
+
+FIRST_SPECIAL = 199998
+"""Ids below this one are ordinary text. Every id from here up is special or padding."""
+
+END_OF_TEXT = 199999
+TOKENIZER_SIZE = 200019
+"""gpt-oss's tokenizer has this many entries. The logits beyond them are padding."""
+
+LOGITS_WIDTH = 201088
+"""gpt-oss's width, for use where there is no model to ask."""
+
+
+class Marker(IntEnum):
+    """The seven control tokens that give a turn its structure."""
+
+    RETURN = 200002
+    CONSTRAIN = 200003
+    CHANNEL = 200005
+    START = 200006
+    END = 200007
+    MESSAGE = 200008
+    CALL = 200012
+
+    @property
+    def text(self) -> str:
+        """The usual spelling, such as `<|end|>`. In ordinary tokens it is only text."""
+        return f"<|{self.name.lower()}|>"
+
+    @property
+    def symbol(self) -> str:
+        """One character that stands for the marker in a header string.
+
+        It is a lone surrogate, so no decoded text can imitate it. With `surrogateescape`
+        it encodes to one byte, 0xF8 to 0xFE, that valid UTF-8 never holds.
+        """
+        return _SYMBOLS[self]
+
+
+_SYMBOLS = {marker: chr(0xDCF8 + index) for index, marker in enumerate(Marker)}
+
+STOP_TOKENS = (Marker.RETURN.value, END_OF_TEXT, Marker.CALL.value)
+"""The ids that end generation, as gpt-oss's `generation_config.json` lists them."""
+
+
+@cache
+def encoding() -> HarmonyEncoding:
+    return load_harmony_encoding(HarmonyEncodingName.HARMONY_GPT_OSS)
+
+
+def encode(text: str) -> list[int]:
+    """Tokenise Harmony source: each spelled special token becomes that token."""
+    return encoding().encode(text, allowed_special="all")
+
+
+def encode_text(text: str) -> list[int]:
+    """Tokenise plain text: a spelled special token stays ordinary text."""
+    return encoding().encode(text, disallowed_special=())
+
+
+@cache
+def token_bytes(token: int) -> bytes:
+    """The bytes of an ordinary token, which may start or end inside a character."""
+    return encoding().decode([token], errors="surrogateescape").encode("utf-8", "surrogateescape")
+
+
+@cache
+def ordinary_tokens() -> tuple[bytes, ...]:
+    """The bytes of every ordinary token, by id. The first call takes about 0.4 s."""
+    return tuple(map(token_bytes.__wrapped__, range(FIRST_SPECIAL)))
