@@ -36,7 +36,8 @@ def of(tokens: Iterable[int]) -> Row:
 
 
 def tokens_in(row: Row) -> list[int]:
-    return np.flatnonzero(unpack(row)).tolist()
+    tokens: list[int] = np.flatnonzero(unpack(row)).tolist()
+    return tokens
 
 
 def allows(row: Row, token: int) -> bool:

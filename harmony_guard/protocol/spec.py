@@ -123,8 +123,8 @@ class TurnSpec:
                 return True, Recipients()
             case "required":
                 may_answer, recipients = False, self.offered
-            case {"type": "allowed_tools"} as choice:
-                may_answer, recipients = self._allowed_tools(choice.get("allowed_tools", choice))
+            case {"allowed_tools": choice} | ({"type": "allowed_tools"} as choice):
+                may_answer, recipients = self._allowed_tools(choice)
             case {"type": str()} as tool:
                 may_answer, recipients = False, self._chosen([tool])
             case other:
