@@ -1,0 +1,45 @@
+"""Fixtures that every test shares. Each is made when a test first asks for it."""
+
+from importlib.util import find_spec
+
+import pytest
+
+from harmony_guard.standin.model import ensure_model
+from tests import servers
+
+
+@pytest.fixture(scope="session")
+def standin_model():
+    """The stand-in's checkpoint folder."""
+    return ensure_model()
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """vLLM with the guard as its structured-output backend."""
+    with servers.start(*servers.GUARD, log=tmp_path_factory.mktemp("server") / "log") as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def plain_server(tmp_path_factory):
+    """vLLM with the package merely installed."""
+    with servers.start(log=tmp_path_factory.mktemp("plain_server") / "log") as client:
+        yield client
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects by marker
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"server", "plain_server"} & set(getattr(item, "fixturenames", ())):
+            item.add_marker(pytest.mark.server)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("server") and find_spec("vllm") is None:
+        pytest.skip("vLLM is not installed; it comes with the `vllm` extra")
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
