@@ -28,7 +28,7 @@ _ARCHIVES = {
 # A decoder works in blocks, so its own error cannot name the line. It leaves this mark instead,
 # a lone surrogate, which no valid file decodes to.
 _UNDECODABLE = "\udc80"
-codecs.register_error(__name__, lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error(__name__, lambda error: (_UNDECODABLE, error.end))
 
 _UNPRINTABLE = re.compile(r"[^\x20-\x7e]")
 

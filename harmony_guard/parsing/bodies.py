@@ -1,0 +1,70 @@
+"""Whether the body of a call or an answer is what was asked for."""
+
+import json
+from time import thread_time
+from typing import NoReturn
+
+from harmony_guard.parsing.turn import Message
+from harmony_guard.protocol.constraint import ConstraintKind
+from harmony_guard.protocol.faults import Fault, FaultKind
+from harmony_guard.protocol.forms import PYTHON
+from harmony_guard.protocol.spec import TurnSpec
+
+SCHEMA_SECONDS = 0.025
+"""The CPU time that one turn's schema checks may take. They run on a server's event loop."""
+
+
+class BodyChecker:
+    """Checks the bodies of one turn, which share one allowance of time for their schemas."""
+
+    def __init__(self, spec: TurnSpec | None) -> None:
+        self._spec = spec
+        self._seconds_left = SCHEMA_SECONDS
+
+    def check(self, message: Message, position: int) -> Fault | None:
+        if message.recipient == PYTHON:
+            return None
+        if message.recipient and not isinstance(_load(message.text), dict):
+            return Fault(FaultKind.INVALID_ARGUMENTS, position)
+        if (schema := self._schema_for(message.recipient)) is None:
+            return None
+        if not message.recipient and _load(message.text) is _NOT_JSON:
+            return Fault(FaultKind.SCHEMA_MISMATCH, position)
+
+        from harmony_guard.parsing.schemas import find_mismatch  # jsonschema is slow to import
+
+        started = thread_time()
+        place = find_mismatch(message.text, schema, deadline=started + self._seconds_left)
+        self._seconds_left -= thread_time() - started
+        return Fault(FaultKind.SCHEMA_MISMATCH, position, detail=place) if place else None
+
+    def _schema_for(self, recipient: str | None) -> object:
+        if self._spec is None:
+            return None
+        if recipient:
+            function = self._spec.function_at(recipient)
+            return function and function.parameters
+        match self._spec.answer_constraint:
+            case (ConstraintKind.JSON_SCHEMA, source):
+                return json.loads(source)
+            case (ConstraintKind.JSON_OBJECT, _):
+                return {"type": "object"}
+        return None
+
+
+_NOT_JSON = object()
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+# Integers stay text, since Python refuses to convert a very long one.
+_DECODER = json.JSONDecoder(parse_int=str, parse_constant=_refuse)
+
+
+def _load(text: str) -> object:
+    try:
+        return _DECODER.decode(text)
+    except (ValueError, RecursionError):
+        return _NOT_JSON

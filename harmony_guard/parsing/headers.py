@@ -1,0 +1,165 @@
+"""What a header says, even a damaged one.
+
+A header here is all that stands between two bodies, the opening included, with each marker as
+its `Marker.symbol`. The markers divide it into slots. Three rules read what fits no form:
+
+- Known words count in any slot, and all else is noise.
+- Doubt leans to privacy. `analysis` counts anywhere, a visible channel only at the start of a
+  slot, and a visible channel after `analysis` leaves the channel unknown.
+- With no `<|message|>`, the header ends at its last known word, and the body begins there.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from harmony_guard.protocol.forms import (
+    CONTENT_TYPES,
+    FORMS,
+    OPENING,
+    RECIPIENT,
+    ROLE,
+    Channel,
+    Slot,
+    read_header,
+)
+from harmony_guard.protocol.vocabulary import Marker
+
+_START, _CHANNEL, _CONSTRAIN = Marker.START.symbol, Marker.CHANNEL.symbol, Marker.CONSTRAIN.symbol
+SYMBOLS = _START + _CHANNEL + _CONSTRAIN
+
+_OTHER_ROLES = "user|system|developer|tool"
+_TYPES = "|".join(CONTENT_TYPES)
+_TO = r"to[ ]?=[= ]*+"
+
+_SLOT = re.compile(rf"(?=[{SYMBOLS}])")
+_WORD_END = re.compile(rf"[\s{SYMBOLS}]")
+_ADDRESS = re.compile(rf"{_TO}((?:(?!{_TO})[^{SYMBOLS}])*)")
+_ADDRESSEE = re.compile(rf"{_TO}[^\s{SYMBOLS}]*")
+_NOT_A_TOOL = re.compile(rf"(?:{ROLE}|{_OTHER_ROLES}|all)(?![\w.-])|\W*$")
+_ANALYSIS = re.compile("analy", re.IGNORECASE)
+_VISIBLE = re.compile(rf"(?:[\W\d_]|{ROLE})*+(?:(final)|comment)", re.IGNORECASE)
+_TYPE = re.compile(rf"\b(?:{_TYPES})\b")
+_OTHER_SPEAKER = re.compile(rf"(?:{_OTHER_ROLES}|python|browser)$|\w+\.\w", re.IGNORECASE)
+_PROSE = re.compile(r"[a-z]\S{0,40}\s+\S{0,40}[a-z]|[^\W\x00-\x7f]{2}", re.IGNORECASE)
+
+_MARKUP = re.compile(
+    rf"""
+    (?: .*{_CHANNEL} (?: [^\w{{]*+ (?i: analysis | commentary | comment | final(?!ly\b) ) )?
+      | {_START} (?: {_OTHER_ROLES} ) (?![a-z])
+      | {_START}? (?: {ROLE} )* (?: (?: analysis | commentary | final ) (?![a-z]) )?
+    )
+    (?: [^\w{{]*+ (?P<to> {_TO} ) [^\s{{{SYMBOLS}]* )?
+    (?: \s*+ {_CONSTRAIN} \s*+ (?: {_TYPES} )?
+      | \s*+ (?: {_TYPES} ) (?(to) | (?= \s*+ [{{\[] ) )
+    )?
+    :? \s*
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+
+
+class Reading(NamedTuple):
+    """What could be made of a header."""
+
+    channel: Channel | None
+    addresses: Sequence[str] = ()
+    """What follows each `to=` in its slot, unless it is a role."""
+    content_type: str | None = None
+    well_formed: bool = False
+    foreign: bool = False
+    """It speaks for someone other than the assistant."""
+    mislabelled: bool = False
+    """It has a label of its own making where the channel should be."""
+
+
+def read(header: str) -> Reading:
+    """Read a header that reached its `<|message|>`."""
+    usual = header.replace(_CONSTRAIN + " ", _CONSTRAIN, 1).replace(
+        f"{_CHANNEL}final json", f"{_CHANNEL}final {_CONSTRAIN}json"
+    )
+    if usual.startswith(OPENING) and (form := read_header(usual.removeprefix(OPENING))):
+        if form.recipient is None:
+            return Reading(form.channel, (), form.content_type, well_formed=True)
+        if not _NOT_A_TOOL.match(form.recipient):
+            return Reading(form.channel, (form.recipient,), form.content_type, well_formed=True)
+    return _read_damaged(header)
+
+
+def read_unfinished(markup: str) -> Reading:
+    """Read the header that `body_start` found. Text is not shown on the word of a bare name."""
+    reading = _read_damaged(markup)
+    if _CHANNEL in markup:
+        return reading._replace(mislabelled=True)
+    return reading if reading.channel is Channel.ANALYSIS else reading._replace(channel=None)
+
+
+def body_start(header: str) -> int:
+    """Where the text starts in a header that never reached `<|message|>`."""
+    match = _MARKUP.match(header)
+    assert match, "every part of the pattern is optional"
+    return match.end()
+
+
+def is_prose(text: str) -> bool:
+    """Whether text found in a header was meant to be read, and is not just debris."""
+    return bool(_PROSE.search(text)) and not _ADDRESS.search(text)
+
+
+def could_be_cut(header: str) -> bool:
+    """Whether this is the start of a well-formed header."""
+    return any(_starts(header, (OPENING, *form.slots)) for form in FORMS)
+
+
+def _starts(text: str, slots: Sequence[str | Slot]) -> bool:
+    if not text or not slots:
+        return not text
+    slot, *rest = slots
+    if slot is RECIPIENT:
+        options = [_first_word(text)]
+    else:
+        options = [slot] if isinstance(slot, str) else list(slot.options)
+    return any(
+        option.startswith(text) or (text.startswith(option) and _starts(text[len(option) :], rest))
+        for option in options
+    )
+
+
+def _read_damaged(header: str) -> Reading:
+    addresses = [text.strip() for text in _ADDRESS.findall(header) if not _NOT_A_TOOL.match(text)]
+    words = _ADDRESSEE.sub("", header)
+    slots = [slot for slot in _SLOT.split(words) if slot]
+    channel = _channel(slots)
+    types = _TYPE.findall(words)
+    return Reading(
+        channel,
+        addresses,
+        types[-1] if types else None,
+        foreign=_is_foreign(header, channel, addressed=bool(addresses)),
+        mislabelled=any(slot.replace(ROLE, "").strip(SYMBOLS + " \n") for slot in slots),
+    )
+
+
+def _channel(slots: Sequence[str]) -> Channel | None:
+    channel, private = None, False
+    for slot in slots:
+        if _ANALYSIS.search(slot):
+            channel, private = Channel.ANALYSIS, True
+        elif (match := _VISIBLE.match(slot)) and (slot[0] == _CHANNEL or not is_prose(slot)):
+            channel = None if private else Channel.FINAL if match[1] else Channel.COMMENTARY
+    return channel
+
+
+def _is_foreign(header: str, channel: Channel | None, addressed: bool) -> bool:
+    """A role or a tool is someone else. So is any other name on what looks like a tool result."""
+    speaker = _first_word(header.removeprefix(_START).lstrip())
+    if not speaker or ROLE in speaker:
+        return False
+    if _OTHER_SPEAKER.match(speaker):
+        return True
+    named = header[0] == _START and not _channel([speaker]) and not _ADDRESS.match(speaker)
+    return named and not addressed and (channel is Channel.COMMENTARY or f"={ROLE}" in header)
+
+
+def _first_word(text: str) -> str:
+    return _WORD_END.split(text, maxsplit=1)[0]

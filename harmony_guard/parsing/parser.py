@@ -1,0 +1,272 @@
+"""From tokens to messages: where each header and each body starts and ends.
+
+Tokens gather as a header until `<|message|>`, and then flow into a body until a closer. Three
+rules bring damaged output back into step:
+
+- A special token that has no meaning where it stands is skipped.
+- A header that ends before its `<|message|>` gives back the text that it trapped.
+- `<|start|>` or `<|channel|>` inside a body starts a header on trial. If no header comes of it,
+  the marker was stray and the body goes on.
+"""
+
+from collections.abc import Iterable
+from itertools import takewhile
+from operator import index
+from typing import SupportsIndex
+
+from harmony_guard.parsing import headers
+from harmony_guard.parsing.assembler import Assembler, Ending
+from harmony_guard.parsing.events import Delta, Event
+from harmony_guard.parsing.tokens import decode, spell, tokenize, whole_text
+from harmony_guard.parsing.turn import Turn
+from harmony_guard.protocol.faults import Fault, FaultError, FaultKind
+from harmony_guard.protocol.forms import OPENING, ROLE, Channel
+from harmony_guard.protocol.spec import TurnSpec
+from harmony_guard.protocol.vocabulary import END_OF_TEXT, FIRST_SPECIAL, Marker, token_bytes
+
+_ENDINGS: dict[int, Ending] = {
+    Marker.END: Ending.END,
+    Marker.RETURN: Ending.RETURN,
+    Marker.CALL: Ending.CALL,
+    END_OF_TEXT: Ending.END_OF_TEXT,
+}
+_STOP_WAS_STRIPPED = ("stop", "tool_calls")
+_SYMBOLS = {marker.value: marker.symbol for marker in Marker}
+_SPELLINGS = {marker.symbol: marker.text for marker in Marker}
+_IN_PROMPT = -1
+_REPLACEMENT = "\ufffd"
+
+
+def parse(
+    token_ids_or_text: str | Iterable[SupportsIndex],
+    spec: TurnSpec | None = None,
+    strict: bool = False,
+    finish_reason: str | None = None,
+) -> Turn:
+    """Read one turn: what follows a prompt that ends in `<|start|>assistant`.
+
+    Args:
+        token_ids_or_text: token ids, or text with its markers spelled out. Prefer ids: in text,
+            a marker that the model only quoted cannot be told from a real one.
+        spec: what the model was offered. Without it, any cleanly addressed call is delivered.
+        strict: raise at the first fault.
+        finish_reason: `stop` or `tool_calls` says that the server stripped the stop token.
+
+    Raises:
+        FaultError: in strict mode only.
+    """
+    parser = StreamParser(spec)
+    if isinstance(token_ids_or_text, str):
+        token_ids_or_text = tokenize(token_ids_or_text)
+    parser.feed(token_ids_or_text)
+    parser.finish(finish_reason)
+    if strict and parser.turn.faults:
+        raise FaultError(parser.turn.faults[0])
+    return parser.turn
+
+
+class StreamParser:
+    """Reads one turn as it is generated, in amortised constant time per token.
+
+    How the tokens are divided among calls to `feed` changes neither the events nor the turn.
+    If the prompt goes on after `<|start|>assistant`, feed the rest of it first.
+    """
+
+    def __init__(self, spec: TurnSpec | None = None) -> None:
+        if not isinstance(spec, TurnSpec | None):
+            raise TypeError(f"spec must be a TurnSpec or None, not {type(spec).__name__}")
+        self._out = Assembler(spec)
+        self._position = 0
+        self._header = [Delta(Marker.START.symbol, _IN_PROMPT), Delta(ROLE, _IN_PROMPT)]
+        self._partial = b""
+        self._trailing: list[int] | None = None
+        """The tokens after the end of the turn, once it has ended."""
+        self._finished = False
+
+    @property
+    def turn(self) -> Turn:
+        """The messages closed and the faults found so far. It is whole after `finish`."""
+        return self._out.turn
+
+    def feed(self, token_ids: Iterable[SupportsIndex]) -> list[Event]:
+        """Read more tokens. No sequence of ids raises."""
+        if self._finished:
+            raise RuntimeError("this turn is finished; use a new StreamParser for the next")
+        if isinstance(token_ids, (str, bytes, bytearray)):
+            raise TypeError(f"expected token ids, not {type(token_ids).__name__}")
+        for token in map(index, token_ids):
+            if self._trailing is not None:
+                self._trailing.append(token)
+            elif not 0 <= token < FIRST_SPECIAL:
+                self._special(token)
+            elif self._partial or (text := whole_text(token)) is None:
+                self._add(Delta(self._decode(token), self._position))
+            else:
+                self._add(Delta(text, self._position))
+            self._position += 1
+        return self._take_events()
+
+    def finish(self, finish_reason: str | None = None) -> list[Event]:
+        """Say that no more tokens will come. `finish_reason` is as for `parse`."""
+        if self._finished:
+            return []
+        self._finished = True
+        if self._trailing:
+            start = self._position - len(self._trailing)
+            self._out.report(Fault(FaultKind.TRAILING_OUTPUT, start, spell(self._trailing)))
+        elif self._trailing is None and finish_reason in _STOP_WAS_STRIPPED:
+            self._end_character()
+            self._end(Ending.STRIPPED)
+        elif self._trailing is None:
+            self._end(Ending.CUT)
+        return self._take_events()
+
+    def _add(self, delta: Delta) -> None:
+        if self._header or not self._out.body:
+            self._header.append(delta)
+        else:
+            self._out.add(delta)
+
+    def _special(self, token: int) -> None:
+        self._end_character()
+        in_header = bool(self._header) or not self._out.body
+        if (ending := _ENDINGS.get(token)) is not None:
+            if not self._header and not self._out.body:
+                self._report(FaultKind.STRAY_TOKEN, spell([token]))
+            self._end(ending)
+        elif token == Marker.MESSAGE and in_header:
+            self._begin_body()
+        elif token in (Marker.START, Marker.CHANNEL) or (token == Marker.CONSTRAIN and in_header):
+            if token == Marker.START or (token == Marker.CHANNEL and self._slot_holds_prose()):
+                self._end_header(Ending.INTERRUPTED)
+            self._header.append(Delta(_SYMBOLS[token], self._position))
+        else:
+            self._report(FaultKind.STRAY_TOKEN, spell([token]))
+
+    def _begin_body(self) -> None:
+        pieces, self._header = self._header, []
+        start = _start(pieces, self._position)
+        if self._out.body:
+            self._out.end(Ending.INTERRUPTED, start)
+        reading = headers.read(_text(pieces))
+        if reading.well_formed:
+            damage = None
+        elif reading.channel or reading.addresses:
+            damage = FaultKind.BAD_HEADER
+        else:
+            damage = FaultKind.UNKNOWN_CHANNEL
+        self._out.begin(reading, _written(pieces) + Marker.MESSAGE.text, start, damage)
+
+    def _end(self, ending: Ending) -> None:
+        leftover = self._end_header(ending)
+        over = ending is not Ending.END
+        if body := self._out.body:
+            # Whatever follows an invented reply to the answer or call is invented too.
+            over = over or (body.reading.foreign and self._out.answered)
+            self._out.end(ending, self._position)
+        if over:
+            self._trailing = []
+            leftover += _REPLACEMENT if self._partial else ""
+            self._out.conclude(ending, self._position, leftover)
+
+    def _end_header(self, ending: Ending) -> str:
+        """Settle a header that has no `<|message|>`. Returns what a cut leaves of it."""
+        pieces, self._header = self._header, []
+        if not pieces:
+            return ""
+        header, start = _text(pieces), _start(pieces, self._position)
+        cut = ending is Ending.CUT and headers.could_be_cut(header)
+        markup = header if cut else header[: headers.body_start(header)]
+
+        if self._out.body:
+            if not cut and not self._interrupts(markup, ending):
+                self._release(pieces)
+                return ""
+            self._out.end(Ending.INTERRUPTED, start)
+
+        reading = headers.read_unfinished(markup)
+        if fault := _debris(markup, header[len(markup) :], reading, ending):
+            if ending is Ending.CUT:
+                return _written(pieces)
+            self._out.report(Fault(fault, start, _written(pieces)))
+        else:
+            head, tail = _split(pieces, len(markup))
+            self._out.begin(reading, _written(head), start, FaultKind.MISSING_MESSAGE_MARKER)
+            self._release(tail)
+        return ""
+
+    def _interrupts(self, markup: str, ending: Ending) -> bool:
+        """Whether a header on trial counts. Reasoning may quote one, so it takes more to end it."""
+        if not markup.strip(headers.SYMBOLS + " \t\n:"):
+            return False
+        return markup.startswith(OPENING) or ending.stops or not self._out.private
+
+    def _slot_holds_prose(self) -> bool:
+        slot = list(takewhile(lambda piece: piece.text not in _SPELLINGS, reversed(self._header)))
+        if len(slot) < 2:
+            return False
+        text = _text(self._header[-len(slot) - 1 :])
+        return headers.is_prose(text[headers.body_start(text) :])
+
+    def _release(self, pieces: list[Delta]) -> None:
+        """Pass to the open body what had gathered as a header."""
+        for piece in pieces:
+            if marker := _SPELLINGS.get(piece.text):
+                self._out.report(Fault(FaultKind.STRAY_TOKEN, piece.position, marker))
+            else:
+                self._out.add(piece)
+
+    def _decode(self, token: int) -> str:
+        text, self._partial, bad = decode(self._partial + token_bytes(token))
+        if bad:
+            self._report(FaultKind.INVALID_UTF8, bad.decode(errors="backslashreplace"))
+        return text
+
+    def _end_character(self) -> None:
+        if self._partial:
+            bad, self._partial = self._partial.decode(errors="backslashreplace"), b""
+            self._out.report(Fault(FaultKind.INVALID_UTF8, self._position - 1, bad))
+            self._add(Delta(_REPLACEMENT, self._position - 1))
+
+    def _report(self, kind: FaultKind, text: str) -> None:
+        self._out.report(Fault(kind, self._position, text))
+
+    def _take_events(self) -> list[Event]:
+        events, self._out.events = self._out.events, []
+        return events
+
+
+def _debris(markup: str, text: str, reading: headers.Reading, ending: Ending) -> FaultKind | None:
+    """The fault of an unfinished header that holds no body. None if `text` is a body."""
+    prose = headers.is_prose(text)
+    if not markup.strip():
+        between = ending is Ending.INTERRUPTED or not (prose or ending.stops)
+        return FaultKind.STRAY_TEXT if between or not text else None
+    if not text.strip(headers.SYMBOLS + " \t\n"):
+        return FaultKind.BAD_HEADER
+    vouched_for = reading.addresses or reading.channel in (Channel.ANALYSIS, Channel.FINAL)
+    if vouched_for or prose or ending.stops or Marker.CHANNEL.symbol not in markup:
+        return None
+    return FaultKind.BAD_HEADER
+
+
+def _text(pieces: list[Delta]) -> str:
+    return "".join([piece.text for piece in pieces])
+
+
+def _written(pieces: list[Delta]) -> str:
+    return "".join([_SPELLINGS.get(text, text) for text, at in pieces if at != _IN_PROMPT])
+
+
+def _start(pieces: list[Delta], default: int) -> int:
+    return max(pieces[0].position, 0) if pieces else default
+
+
+def _split(pieces: list[Delta], offset: int) -> tuple[list[Delta], list[Delta]]:
+    """Divide pieces at a character, which may lie inside one."""
+    for count, (text, position) in enumerate(pieces):
+        if offset < len(text) or offset == 0:
+            head = [*pieces[:count], Delta(text[:offset], position)]
+            return head, [Delta(text[offset:], position), *pieces[count + 1 :]]
+        offset -= len(text)
+    return pieces, []

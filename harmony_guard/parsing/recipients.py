@@ -1,0 +1,66 @@
+"""Whom a call is for, and whether it is delivered.
+
+An address is repaired only into a tool that was offered, and only by dropping noise around the
+name. A name is never changed into a similar one.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from harmony_guard.protocol.faults import FaultKind
+from harmony_guard.protocol.forms import CONTENT_TYPES, FUNCTIONS, MAX_NAME_LENGTH, Channel
+from harmony_guard.protocol.spec import TurnSpec
+
+_PREFIX = FUNCTIONS + "."
+_CLEAN = re.compile(rf"(?!{FUNCTIONS}$)\w[\w./:@-]*(?<![./:])")
+_NOISE_BEFORE = re.compile(r"^\W*(?:functions?\W+)*")
+_NOISE_AFTER = re.compile(rf"(?:<\|.*|\W|{'|'.join([*CONTENT_TYPES, *Channel])})$")
+
+
+class Routing(NamedTuple):
+    recipient: str | None
+    """None if the call is not delivered."""
+    fault: FaultKind | None = None
+
+
+def route(addresses: Sequence[str], spec: TurnSpec | None) -> Routing:
+    """Decide on a call from what follows each `to=` in its header."""
+    recipients = {_resolve(address, spec) for address in set(addresses)}
+    recipient = recipients.pop()
+    if recipient is None or recipients:
+        return Routing(None, FaultKind.UNCLEAR_RECIPIENT)
+    if spec is None or spec.may_call.admits(recipient):
+        return Routing(recipient)
+    if spec.offered.admits(recipient):
+        fault = FaultKind.TOOL_CHOICE_IGNORED
+    elif spec.functions and recipient.startswith(_PREFIX):
+        fault = FaultKind.UNKNOWN_FUNCTION
+    else:
+        return Routing(None, FaultKind.UNOFFERED_TOOL)
+    return (
+        Routing(recipient, fault) if spec.may_call else Routing(None, FaultKind.TOOL_CHOICE_IGNORED)
+    )
+
+
+def _resolve(address: str, spec: TurnSpec | None) -> str | None:
+    """The offered tool that an address names, or else the clean name that it starts with."""
+    if spec is not None and spec.offered.admits(address):
+        return address
+    candidates = list(_candidates(address[: 2 * MAX_NAME_LENGTH]))
+    if spec is not None:
+        for candidate in candidates:
+            if spec.offered.admits(candidate):
+                return candidate
+            if (name := _NOISE_BEFORE.sub("", candidate)) in spec.functions:
+                return _PREFIX + name
+    return next(filter(_CLEAN.fullmatch, candidates), None)
+
+
+def _candidates(address: str) -> Iterator[str]:
+    """The address, then ever less of it: a name may hold spaces, or have noise glued to it."""
+    while address:
+        yield address
+        address, found = _NOISE_AFTER.subn("", address, count=1)
+        if not found:
+            address = address.rpartition(" ")[0]

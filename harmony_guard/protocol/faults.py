@@ -1,0 +1,166 @@
+"""The ways in which a turn can depart from the format, and what the parser does about each."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from harmony_guard.protocol.forms import MAX_ASIDES
+
+
+class FaultClass(StrEnum):
+    """What a fault says about a turn. Only `FORMAT` makes it malformed."""
+
+    FORMAT = "format"
+    TRUNCATION = "truncation"
+    SCHEMA = "schema"
+
+
+class FaultKind(StrEnum):
+    """The values are stable: reports, metrics and scripts rely on them."""
+
+    STRAY_TOKEN = "stray_token"
+    STRAY_TEXT = "stray_text"
+    BAD_HEADER = "bad_header"
+    UNKNOWN_CHANNEL = "unknown_channel"
+    MISSING_MESSAGE_MARKER = "missing_message_marker"
+    MISSING_CLOSER = "missing_closer"
+    WRONG_CLOSER = "wrong_closer"
+    FOREIGN_MESSAGE = "foreign_message"
+    TRAILING_OUTPUT = "trailing_output"
+    INVALID_UTF8 = "invalid_utf8"
+    UNCLEAR_RECIPIENT = "unclear_recipient"
+    UNKNOWN_FUNCTION = "unknown_function"
+    UNOFFERED_TOOL = "unoffered_tool"
+    INVALID_ARGUMENTS = "invalid_arguments"
+    TOOL_CHOICE_IGNORED = "tool_choice_ignored"
+    TOO_MANY_ASIDES = "too_many_asides"
+    NO_ANSWER = "no_answer"
+    TRUNCATED = "truncated"
+    SCHEMA_MISMATCH = "schema_mismatch"
+
+    @property
+    def fault_class(self) -> FaultClass:
+        return _CLASSES.get(self, FaultClass.FORMAT)
+
+    @property
+    def problem(self) -> str:
+        """What is wrong, as a sentence."""
+        return _EXPLANATIONS[self][0]
+
+    @property
+    def repair(self) -> str:
+        """What the parser does about it, as a sentence."""
+        return _EXPLANATIONS[self][1]
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """One departure from the format."""
+
+    kind: FaultKind
+    position: int
+    """The index in the turn of the token where it starts; the turn's length for what is absent."""
+    text: str = ""
+    """What was set aside, with markers spelled out. It may be reasoning: keep it out of logs."""
+    detail: str = ""
+    """For a schema mismatch, the place in the schema of the keyword that failed."""
+
+    def explain(self) -> str:
+        """The problem and its repair. It holds no generated text."""
+        detail = f" See {self.detail} in the schema." if self.detail else ""
+        return f"{self.kind.problem} {self.kind.repair}{detail}"
+
+
+class FaultError(Exception):
+    """Strict parsing met a fault. The model's output is to blame, not the request."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault)
+        self.fault = fault
+
+    def __str__(self) -> str:
+        return f"{self.fault.kind} at token {self.fault.position}: {self.fault.kind.problem}"
+
+
+_CLASSES = {
+    FaultKind.TRUNCATED: FaultClass.TRUNCATION,
+    FaultKind.SCHEMA_MISMATCH: FaultClass.SCHEMA,
+}
+
+_EXPLANATIONS = {
+    FaultKind.STRAY_TOKEN: (
+        "A special token stands where it has no meaning.",
+        "It is skipped.",
+    ),
+    FaultKind.STRAY_TEXT: (
+        "Text stands between two messages.",
+        "It is set aside.",
+    ),
+    FaultKind.BAD_HEADER: (
+        "A header fits none of the format's forms.",
+        "Any channel and recipient that it names are kept, and the rest is set aside.",
+    ),
+    FaultKind.UNKNOWN_CHANNEL: (
+        "A header leaves the channel in doubt.",
+        "The text is kept as reasoning, unless it ends the turn as an answer would.",
+    ),
+    FaultKind.MISSING_MESSAGE_MARKER: (
+        "A body has no <|message|> before it.",
+        "The text after the header's last known word is taken as the body.",
+    ),
+    FaultKind.MISSING_CLOSER: (
+        "A header starts inside the message before it.",
+        "That message is closed there.",
+    ),
+    FaultKind.WRONG_CLOSER: (
+        "A message ends with the wrong token for its kind.",
+        "It is kept as what its header says.",
+    ),
+    FaultKind.FOREIGN_MESSAGE: (
+        "The model wrote a message as the user, the system or a tool.",
+        "It is set aside.",
+    ),
+    FaultKind.TRAILING_OUTPUT: (
+        "Output goes on after the end of the turn.",
+        "It is set aside.",
+    ),
+    FaultKind.INVALID_UTF8: (
+        "Some bytes are not UTF-8.",
+        "They are replaced by U+FFFD.",
+    ),
+    FaultKind.UNCLEAR_RECIPIENT: (
+        "A call names no tool, or more than one.",
+        "It is set aside.",
+    ),
+    FaultKind.UNKNOWN_FUNCTION: (
+        "A call names a function that is not among those offered.",
+        "It is delivered as written, so that the agent can answer it.",
+    ),
+    FaultKind.UNOFFERED_TOOL: (
+        "A call names a tool of a sort that was not offered.",
+        "It is set aside.",
+    ),
+    FaultKind.INVALID_ARGUMENTS: (
+        "A call's arguments are not one JSON object.",
+        "They are delivered as written.",
+    ),
+    FaultKind.TOOL_CHOICE_IGNORED: (
+        "The turn does what tool_choice rules out.",
+        "A call is set aside if none was allowed, and anything else is delivered.",
+    ),
+    FaultKind.TOO_MANY_ASIDES: (
+        f"More than {MAX_ASIDES} messages come before the answer or call.",
+        "All are kept.",
+    ),
+    FaultKind.NO_ANSWER: (
+        "The turn stops with neither an answer nor a call.",
+        "None is made up.",
+    ),
+    FaultKind.TRUNCATED: (
+        "The turn has no stop token.",
+        "What was written is kept, and nothing is completed.",
+    ),
+    FaultKind.SCHEMA_MISMATCH: (
+        "The arguments or the answer do not match their schema.",
+        "They are delivered as written.",
+    ),
+}
