@@ -8,3 +8,19 @@ MAX_SOURCE_BYTES = 2**20
 
 MAX_DEPTH = 64
 """How deep schemas, or the groups of a regex or a grammar, may nest."""
+
+MAX_GRAMMAR_BYTES = 2**16
+"""The size of one regex, `pattern` or grammar."""
+
+MAX_COUNT = 2**20
+"""No body is this long. A larger minimum length is refused, and a larger maximum lowered."""
+
+MAX_ALTERNATIVES = 1024
+"""The cases that `anyOf`, `oneOf`, `if` and their like may multiply out to, for one value."""
+
+BASE_STEPS = 60_000
+MAX_STEPS = 600_000
+"""The compile budget of the smallest constraint, and of the largest."""
+
+CACHE_BYTES = 2**29
+"""The memory that compiled constraints may keep."""

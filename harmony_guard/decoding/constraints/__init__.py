@@ -1,32 +1,83 @@
-"""Matchers that hold one message body to a schema, a regex, a choice or a grammar."""
+"""Matchers that hold one message body to a schema, a regex, a choice or a grammar.
+
+Each kind is translated into rules (`lark`) over regular terms (`terms`), and llguidance runs
+those. The translation may leave out a valid text, but never lets in an invalid one: a keyword
+that it does not know how to enforce is refused. llguidance caps the work of every step, and
+never sees a user's own syntax.
+"""
 
 import json
-from functools import lru_cache
+import sys
+import threading
 from typing import Any
 
-from llguidance import grammar_from
+from cachetools import LRUCache, cached
 
-from harmony_guard.decoding.constraints.guidance import Lark
-from harmony_guard.decoding.constraints.interface import Compiled, Matcher, Refusal
-from harmony_guard.protocol.constraint import Constraint
+from harmony_guard.decoding.constraints import nodes, patterns, schema
+from harmony_guard.decoding.constraints.guidance import Program
+from harmony_guard.decoding.constraints.interface import Compiled, Matcher
+from harmony_guard.decoding.constraints.lark import Symbol
+from harmony_guard.decoding.constraints.refusal import Budget, Refusal
+from harmony_guard.decoding.constraints.terms import either, literal
+from harmony_guard.decoding.limits import CACHE_BYTES, MAX_DEPTH, MAX_SOURCE_BYTES
+from harmony_guard.protocol.constraint import Constraint, ConstraintKind
 from harmony_guard.protocol.errors import SpecError
 
 __all__ = ["Compiled", "Matcher", "compile_constraint", "export_schema"]
 
 
-@lru_cache(2048)
-def _compile(constraint: Constraint) -> Compiled:
-    kind: Any = constraint.kind.value.replace("arguments", "json_schema")
-    return Lark(grammar_from(kind, constraint.source))
-
-
 def compile_constraint(constraint: Constraint, owner: str) -> Compiled:
-    try:
-        return _compile(constraint)
-    except (Refusal, ValueError) as refusal:
-        raise SpecError(f"{owner}: {refusal}") from None
+    """Compile `constraint`, or find it in the cache. Any thread may call this.
+
+    Raises:
+        SpecError: it cannot be enforced. The message starts with `owner`.
+    """
+    if len(constraint.source) > MAX_SOURCE_BYTES:
+        raise SpecError(f"{owner}: it is larger than the limit of {MAX_SOURCE_BYTES} bytes")
+    outcome, _ = _outcome(constraint)
+    if isinstance(outcome, str):
+        raise SpecError(f"{owner}: {outcome}")
+    return outcome
 
 
 def export_schema(constraint: Constraint) -> dict[str, Any] | None:
-    schema = json.loads(constraint.source)
-    return schema if isinstance(schema, dict) else None
+    return None
+
+
+@cached(LRUCache(CACHE_BYTES, getsizeof=lambda entry: entry[1]), lock=threading.Lock())
+def _outcome(constraint: Constraint) -> tuple[Compiled | str, int]:
+    """The program or the reason for refusing it, and the bytes that the cache then holds."""
+    size = sys.getsizeof(constraint.source) + 2000
+    try:
+        program = _compile(constraint)
+    except Refusal as refusal:
+        return str(refusal), size
+    return program, size + program.size
+
+
+def _compile(constraint: Constraint) -> Program:
+    budget = Budget(constraint.source)
+    try:
+        program = Program(_translate(constraint, budget), budget)
+    except RecursionError:
+        raise Refusal(f"it is nested past the depth limit of {MAX_DEPTH}") from None
+    except UnicodeError:
+        raise Refusal("it holds a lone surrogate, which is not text") from None
+    if not program.can_start():
+        raise Refusal("no text satisfies it, or only the empty one")
+    return program
+
+
+def _translate(constraint: Constraint, budget: Budget) -> Symbol:
+    kind, source = constraint
+    match kind:
+        case ConstraintKind.REGEX:
+            return patterns.full_match(source, budget)
+        case ConstraintKind.CHOICE:
+            return either(map(literal, json.loads(source)))
+        case ConstraintKind.GRAMMAR:
+            from harmony_guard.decoding.constraints import grammar
+
+            return grammar.translate(source, budget)
+    root = nodes.read(source or "{}")
+    return schema.translate(root, budget, object_only=kind is not ConstraintKind.JSON_SCHEMA)

@@ -1,4 +1,4 @@
-"""What every engine offers, and how any step of compiling says no."""
+"""What a compiled constraint offers."""
 
 from typing import Protocol
 
@@ -34,7 +34,3 @@ class Compiled(Protocol):
         """About how many bytes it keeps alive."""
 
     def matcher(self) -> Matcher: ...
-
-
-class Refusal(Exception):
-    """A constraint cannot be enforced. It names no owner, so it can be cached for all of them."""
