@@ -1,6 +1,7 @@
 """Mask rows in xgrammar's layout: bit `id % 32` of word `id // 32` is set if `id` is allowed."""
 
 from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 import numpy.typing as npt
@@ -33,6 +34,12 @@ def of(tokens: Iterable[int]) -> Row:
     allowed = np.zeros(LOGITS_WIDTH, np.bool_)
     allowed[list(tokens)] = True
     return pack(allowed)
+
+
+@cache
+def only(token: int) -> Row:
+    """A shared row that allows one token."""
+    return frozen(of([token]))
 
 
 def tokens_in(row: Row) -> list[int]:

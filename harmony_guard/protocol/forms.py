@@ -88,6 +88,11 @@ class Header(NamedTuple):
     content_type: str | None = None
 
 
+def allowed_forms(may_answer: bool, may_call: bool) -> list[Form]:
+    allowed = {Kind.ASIDE: True, Kind.ANSWER: may_answer, Kind.CALL: may_call}
+    return [form for form in FORMS if allowed[form.kind]]
+
+
 def read_header(text: str) -> Header | None:
     """Read what stands between an opening and `<|message|>`. None if it fits no form.
 

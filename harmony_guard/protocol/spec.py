@@ -50,8 +50,8 @@ class TurnSpec:
 
     Args:
         tools: OpenAI tool dicts, in the Chat or the Responses shape.
-        builtin_tools: `python`, or namespaces such as `browser` or an MCP server's label.
-            The namespace `functions` admits a function of any name.
+        builtin_tools: `python`, namespaces such as `browser` or an MCP server's label, or
+            single members such as `browser.search`. `functions` admits any function.
         tool_choice: `auto`, `none`, `required`, a named function or `allowed_tools`.
         response_format: constrains the body of the answer.
         max_tokens: the room for the whole turn. It turns the budget on.
@@ -91,6 +91,11 @@ class TurnSpec:
     def __repr__(self) -> str:
         arguments = ", ".join(f"{key}={reprlib.repr(v)}" for key, v in self.to_dict().items())
         return f"TurnSpec({arguments})"
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether it has a response format or a strict tool."""
+        return bool(self.answer_constraint or any(f.constraint for f in self.functions.values()))
 
     def function_at(self, recipient: str) -> Function | None:
         """The offered function that `functions.NAME` addresses."""
@@ -145,16 +150,21 @@ class TurnSpec:
     def _chosen(self, tools: Sequence[Any]) -> Recipients:
         functions, builtins = _read_tools(tools, "tool_choice")
         unknown = [name for name in functions if not self.offered.admits(f"{FUNCTIONS}.{name}")]
-        unknown += [name for name in builtins if name not in self.builtin_tools]
+        members: list[str] = []
+        for name in builtins:
+            found = [offer for offer in self.builtin_tools if offer.partition(".")[0] == name]
+            members += found
+            unknown += [] if found else [name]
         if unknown:
             raise SpecError(f"tool_choice names {reprlib.repr(unknown[0])}, which is not in tools")
-        return _recipients(list(functions), builtins)
+        return _recipients(list(functions), members)
 
 
 def _recipients(functions: Sequence[str], builtins: Sequence[str]) -> Recipients:
+    namespaces = tuple(name for name in builtins if name != PYTHON and "." not in name)
     names = [f"{FUNCTIONS}.{name}" for name in functions]
-    names += [name for name in builtins if name == PYTHON]
-    return Recipients(tuple(names), tuple(name for name in builtins if name != PYTHON))
+    names += [name for name in builtins if name not in namespaces]
+    return Recipients(tuple(names), namespaces)
 
 
 def _read_tools(

@@ -1,5 +1,6 @@
 """gpt-oss's tokens: which ids are markers, which are text, and the bytes of each."""
 
+from collections.abc import Callable
 from enum import IntEnum
 from functools import cache
 
@@ -73,3 +74,15 @@ def token_bytes(token: int) -> bytes:
 def ordinary_tokens() -> tuple[bytes, ...]:
     """The bytes of every ordinary token, by id. The first call takes about 0.4 s."""
     return tuple(map(token_bytes.__wrapped__, range(FIRST_SPECIAL)))
+
+
+def find_mismatch(tokenize: Callable[[str], list[int]]) -> str | None:
+    """How a model's tokenizer differs from Harmony's, on the markers and on a sample of text."""
+    for text in (*(marker.text for marker in Marker), _SAMPLE):
+        if (found := tokenize(text)) != encode(text):
+            what = "ordinary text" if text is _SAMPLE else text
+            return f"it reads {what} as {found[:8]}, where Harmony has {encode(text)[:8]}"
+    return None
+
+
+_SAMPLE = 'assistant analysis commentary final to=functions.f {"é": [1024, "棚🫙"]}\n'

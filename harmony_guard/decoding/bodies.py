@@ -1,0 +1,50 @@
+"""Which kind of body follows each header."""
+
+import reprlib
+
+from harmony_guard.decoding.constrained import ConstrainedPhase
+from harmony_guard.decoding.constraints import Compiled, compile_constraint
+from harmony_guard.decoding.json_object import JsonObjectPhase
+from harmony_guard.decoding.text import TextPhase
+from harmony_guard.protocol import forms
+from harmony_guard.protocol.constraint import ConstraintKind
+from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.spec import TurnSpec
+
+
+class Bodies:
+    """The bodies of one spec, compiled. Building it raises any `SpecError` that a guard would."""
+
+    def __init__(self, spec: TurnSpec) -> None:
+        _check_names(spec)
+        self._strict: dict[str | None, Compiled] = {}
+        """By recipient. An answer has none."""
+        for recipient in spec.may_call.names:
+            if (function := spec.function_at(recipient)) and function.constraint:
+                owner = f"tool {function.name!r}"
+                self._strict[recipient] = compile_constraint(function.constraint, owner)
+        answer = spec.answer_constraint
+        self._answer_is_object = answer is not None and answer.kind is ConstraintKind.JSON_OBJECT
+        if answer and spec.may_answer and not self._answer_is_object:
+            self._strict[None] = compile_constraint(answer, "response_format")
+
+    def phase(self, header: forms.Header) -> TextPhase | JsonObjectPhase | ConstrainedPhase:
+        closer = forms.CLOSERS[header.kind]
+        if header.kind is forms.Kind.ASIDE or header.recipient == forms.PYTHON:
+            return TextPhase(closer, may_be_empty=True)
+        if header.recipient in self._strict:
+            return ConstrainedPhase(self._strict[header.recipient], closer)
+        if header.kind is forms.Kind.CALL or self._answer_is_object:
+            return JsonObjectPhase(closer)
+        return TextPhase(closer, may_be_empty=False)
+
+
+def _check_names(spec: TurnSpec) -> None:
+    if spec.functions and forms.FUNCTIONS in spec.builtin_tools:
+        raise SpecError(f"the built-in {forms.FUNCTIONS!r} would hide the function tools")
+    for name in (*spec.functions, *spec.builtin_tools):
+        if not forms.fits_header(name):
+            raise SpecError(
+                f"a Harmony header cannot hold the tool name {reprlib.repr(name)}: use up to "
+                f"{forms.MAX_NAME_LENGTH} printable characters, with no whitespace, '<|' or '|>'"
+            )

@@ -1,0 +1,61 @@
+"""When reasoning must end, so that the turn still reaches its answer.
+
+    0                      asides_end                        max_tokens
+    | asides ............. | closing | header | reserve ...... |
+
+Positions count generated tokens. The budget only ever closes an aside and shortens a header.
+It never closes an answer or a call: one that is cut stays visibly cut.
+"""
+
+import math
+from collections.abc import Iterable
+
+from harmony_guard.decoding.header_lengths import header_lengths
+from harmony_guard.protocol.spec import TurnSpec
+from harmony_guard.protocol.vocabulary import Marker
+
+_CHARACTER = 4
+"""The most tokens that one character can take."""
+_ASIDE_HEADER = 3
+_MAX_DEFAULT_RESERVE = 1024
+
+
+def default_reserve(max_tokens: int) -> int:
+    """A quarter of the room, within bounds. docs/budget.md gives the trade behind it."""
+    return max(_CHARACTER, min(max_tokens // 4, _MAX_DEFAULT_RESERVE))
+
+
+class Budget:
+    def __init__(self, spec: TurnSpec) -> None:
+        self._thinking = math.inf if spec.thinking_budget is None else spec.thinking_budget
+        self._asides_end = self.last_header_end = math.inf
+        """`last_header_end` leaves the answer or the call at least one whole character."""
+        if spec.max_tokens is None or spec.answer_reserve == 0:
+            return
+        reserve = spec.answer_reserve or default_reserve(spec.max_tokens)
+        header = header_lengths(spec.may_answer, spec.may_call).shortest_last
+        # Closing takes the rest of an open character and <|end|>: a character's worth at most.
+        self._asides_end = spec.max_tokens - reserve - header - _CHARACTER
+        self.last_header_end = spec.max_tokens - min(reserve, _CHARACTER)
+
+    def aside_end(self, start: int, spent: int) -> float:
+        """Where an aside that starts at `start` must close, after `spent` tokens in others."""
+        return min(self._asides_end, start + self._thinking - spent)
+
+    def aside_header_end(self, spent: int) -> float:
+        """Where an aside's header must be finished, if the aside is to hold any text."""
+        return self._asides_end - 1 if spent < self._thinking else -math.inf
+
+    def cut_reasoning(self, tokens: Iterable[int]) -> bool:
+        """Whether the budget closed or skipped reasoning in a turn that the guard let through."""
+        if self.aside_header_end(0) < _ASIDE_HEADER:
+            return True
+        start = spent = 0
+        for position, token in enumerate(tokens):
+            if token == Marker.MESSAGE:
+                start = position + 1
+            elif token == Marker.END:
+                if position >= self.aside_end(start, spent):
+                    return True
+                spent += position - start
+        return False

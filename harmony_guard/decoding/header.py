@@ -1,0 +1,143 @@
+"""The header phase: xgrammar's masks for one set of tools, memoised.
+
+A header's state is the bytes written so far, however they were tokenised. xgrammar is asked
+once for each state; after that a step is two cache hits.
+"""
+
+import re
+import weakref
+from collections import defaultdict
+from functools import cache, lru_cache
+
+import xgrammar as xgr
+
+from harmony_guard.decoding import rows
+from harmony_guard.decoding.compiler import compiler
+from harmony_guard.decoding.ebnf import header_grammar
+from harmony_guard.decoding.header_lengths import ANY_MEMBER, Lengths, header_lengths, to_bytes
+from harmony_guard.protocol import forms
+from harmony_guard.protocol.spec import Recipients
+from harmony_guard.protocol.vocabulary import Marker, ordinary_tokens, token_bytes
+
+_SYMBOLS = {marker.value: to_bytes(marker.symbol) for marker in Marker}
+_MARKERS = {symbol: token for token, symbol in _SYMBOLS.items()}
+_MARKER_OR_TEXT = re.compile(b"[%s]|[^%s]+" % ((b"".join(_MARKERS),) * 2))
+_MEMBER = to_bytes(forms.MEMBER_CHARACTERS + "+")
+_OPENING = to_bytes(forms.OPENING)
+
+
+class Headers:
+    """Every header that one set of tools allows. Shared between turns and threads."""
+
+    def __init__(self, may_answer: bool, recipients: Recipients) -> None:
+        self.grammar = compiler().compile_grammar(header_grammar(may_answer, recipients))
+        self.lengths = header_lengths(may_answer, recipients)
+        self.ref = weakref.ref(self)  # Keys the row caches, which must not keep a grammar alive.
+        names = b"|".join(re.escape(to_bytes(forms.TO + name)) for name in recipients.namespaces)
+        self._member = re.compile(b"(%s)[.]%s\\Z" % (names, _MEMBER)) if names else None
+
+    def advance(self, state: bytes, token: int) -> bytes:
+        state += _SYMBOLS.get(token) or token_bytes(token)
+        if self._member and (match := self._member.search(state)):
+            return state[: match.end(1)] + to_bytes(ANY_MEMBER)
+        return state
+
+
+headers = lru_cache(maxsize=256)(Headers)
+
+
+class HeaderPhase:
+    def __init__(self, headers: Headers, opened: bool) -> None:
+        """`opened` says that `<|start|>assistant` has been written already."""
+        self._headers = headers
+        self._states = [_OPENING if opened else b""]
+
+    def row(self) -> rows.Row:
+        return _row(self._headers.ref, self._states[-1])
+
+    def push(self, token: int) -> rows.Row:
+        state = self._headers.advance(self._states[-1], token)
+        self._states.append(state)
+        return _row(self._headers.ref, state)
+
+    def pop(self, count: int) -> None:
+        del self._states[-count:]
+
+    def row_within(self, room: Lengths) -> rows.Row:
+        """Only the tokens after which the header can be finished in the room that it has.
+
+        If there are none, those that finish it soonest, as an answer or a call if it can be.
+        """
+        longest = self._headers.lengths.longest
+        clipped = Lengths(*(max(0, min(tokens, longest)) for tokens in room))
+        return _row_within(self._headers.ref, self._states[-1], clipped)
+
+    def header(self) -> forms.Header:
+        """What the finished header says. A namespace's member is not kept."""
+        return _read(self._states[-1])
+
+
+@lru_cache(maxsize=4096)
+def _read(state: bytes) -> forms.Header:
+    header = forms.read_header(state.removeprefix(_OPENING).decode("utf-8", "surrogateescape"))
+    assert header is not None, "the grammar and read_header come from the same forms"
+    return header
+
+
+def _alive(ref: weakref.ref[Headers]) -> Headers:
+    headers = ref()
+    assert headers is not None, "the phase that asks holds its headers"
+    return headers
+
+
+@lru_cache(maxsize=2048)  # 25 kB a row
+def _row(ref: weakref.ref[Headers], state: bytes) -> rows.Row:
+    matcher = xgr.GrammarMatcher(_alive(ref).grammar)
+    for piece in _MARKER_OR_TEXT.findall(state):
+        if piece in _MARKERS:
+            matcher.accept_token(_MARKERS[piece])
+        else:
+            matcher.accept_string(piece)
+    row = rows.blank()
+    matcher.fill_next_token_bitmask(row)
+    return rows.frozen(row)
+
+
+@lru_cache(maxsize=512)
+def _row_within(ref: weakref.ref[Headers], state: bytes, room: Lengths) -> rows.Row:
+    groups = _tokens_by_length(ref, state)
+    fitting = [left for left in groups if left.aside < room.aside or left.last < room.last]
+    if len(fitting) == len(groups):
+        return _row(ref, state)
+    if not fitting:
+        fitting = [min(groups, key=lambda left: (left.last, left.aside))]
+    row = rows.blank()
+    for left in fitting:
+        row |= groups[left]
+    return rows.frozen(row)
+
+
+@lru_cache(maxsize=256)
+def _tokens_by_length(ref: weakref.ref[Headers], state: bytes) -> dict[Lengths, rows.Row]:
+    """The allowed tokens, grouped by how many more the header needs after them."""
+    headers, row = _alive(ref), _row(ref, state)
+    groups: dict[Lengths, rows.Row] = defaultdict(rows.blank)
+    if state.endswith((b".", to_bytes(ANY_MEMBER))):
+        # Inside a member, some 50,000 tokens all lead to one state. Measure it once.
+        members = row & _member_tokens()
+        if (members == _member_tokens()).all():
+            any_one = rows.tokens_in(members)[0]
+            groups[headers.lengths.after(headers.advance(state, any_one))] = members
+            row = row & ~members
+    by_state = defaultdict(list)
+    for token in rows.tokens_in(row):
+        by_state[headers.advance(state, token)].append(token)
+    for following, tokens in by_state.items():
+        groups[headers.lengths.after(following)] |= rows.of(tokens)
+    return groups
+
+
+@cache
+def _member_tokens() -> rows.Row:
+    is_member = re.compile(_MEMBER).fullmatch
+    return rows.of(token for token, data in enumerate(ordinary_tokens()) if is_member(data))

@@ -1,0 +1,42 @@
+"""The free-text phase, where most tokens are: a precomputed row and one byte of history each."""
+
+from functools import cache
+
+from harmony_guard.decoding import rows, utf8
+from harmony_guard.protocol.vocabulary import Marker
+
+
+class TextPhase:
+    """Valid UTF-8 in ordinary tokens, up to `closer`."""
+
+    def __init__(self, closer: Marker, may_be_empty: bool) -> None:
+        self._closer = closer
+        self._may_be_empty = may_be_empty
+        self._rows = _rows(closer)
+        self._following = utf8.tables().following
+        self._states = bytearray([utf8.BOUNDARY])
+
+    def row(self) -> rows.Row:
+        if len(self._states) == 1 and not self._may_be_empty:
+            return utf8.tables().valid[utf8.BOUNDARY]
+        return self._rows[self._states[-1]]
+
+    def push(self, token: int) -> rows.Row:
+        state = self._following[self._states[-1]][token]
+        self._states.append(state)
+        return self._rows[state]
+
+    def pop(self, count: int) -> None:
+        del self._states[-count:]
+
+    def closing_row(self) -> rows.Row:
+        """Only what ends the text: the rest of an open character, or else the closer."""
+        state = self._states[-1]
+        return rows.only(self._closer) if state == utf8.BOUNDARY else utf8.tables().finishing[state]
+
+
+@cache
+def _rows(closer: Marker) -> tuple[rows.Row, ...]:
+    by_state = list(utf8.tables().valid)
+    by_state[utf8.BOUNDARY] = rows.frozen(by_state[utf8.BOUNDARY] | rows.only(closer))
+    return tuple(by_state)

@@ -1,0 +1,71 @@
+"""Says whether a finished turn is well-formed. It shares no code with the package.
+
+`openai_harmony`'s strict parser is necessary but not sufficient: it passes stray special tokens,
+unknown channels and doubled channels. So the rules of the format are spelled out again here.
+"""
+
+import json
+import re
+
+from openai_harmony import HarmonyEncodingName, HarmonyError, Role, load_harmony_encoding
+
+ENCODING = load_harmony_encoding(HarmonyEncodingName.HARMONY_GPT_OSS)
+RETURN, CONSTRAIN, CHANNEL, START = 200002, 200003, 200005, 200006
+END, MESSAGE, CALL, END_OF_TEXT = 200007, 200008, 200012, 199999
+MARKERS = (RETURN, CONSTRAIN, CHANNEL, START, END, MESSAGE, CALL)
+
+# A marker is written as 0xFF and a letter. No valid text holds 0xFF.
+_LETTERS = dict(zip(MARKERS, (b"R", b"K", b"C", b"S", b"E", b"M", b"L"), strict=True))
+_TURN = re.compile(
+    rb"""(?:\xffC(?:analysis|commentary)\xffM[^\xff]*\xffE\xffSassistant){0,16}
+    (?: \xffCfinal(?:\ \xffK(?:json|JSON))?\xffM(?P<answer>[^\xff]+)\xffR
+      | (?: \xffC(?:analysis|commentary)\ to=(?P<after>[^\xff\ ]+)
+          | \ to=(?P<before>[^\xff\ ]+)\xffC(?:analysis|commentary) )
+        (?:(?:\ |\ ?\xffK)(?:json|JSON|code))?\xffM(?P<body>[^\xff]*)\xffL )""",
+    re.VERBOSE,
+)
+
+
+def ids(source):
+    return ENCODING.encode(source, allowed_special="all")
+
+
+def plain(text):
+    return ENCODING.encode(text, disallowed_special=())
+
+
+def raw(tokens):
+    return ENCODING.decode(tokens, errors="surrogateescape").encode("utf-8", "surrogateescape")
+
+
+def verdict(tokens, functions=(), builtins=(), may_answer=True):
+    """None if the turn is well-formed, else what is wrong with it."""
+    if any(token >= 199998 and token not in MARKERS for token in tokens):
+        return "a special token that is no marker"
+    try:
+        ENCODING.parse_messages_from_completion_tokens(tokens, Role.ASSISTANT, strict=True)
+        raw(tokens).decode()
+    except (HarmonyError, UnicodeDecodeError) as error:
+        return f"unreadable: {error}"
+    spelled = b"".join(b"\xff" + _LETTERS[t] if t in MARKERS else raw([t]) for t in tokens)
+    turn = _TURN.fullmatch(spelled)
+    if not turn:
+        return "not the shape of a turn"
+    if turn["answer"]:
+        return None if may_answer else "an answer where a call was required"
+    return _call_verdict(
+        (turn["after"] or turn["before"]).decode(), turn["body"], functions, builtins
+    )
+
+
+def _call_verdict(recipient, body, functions, builtins):
+    namespace, _, member = recipient.partition(".")
+    if recipient == "python":
+        return None if "python" in builtins else "python was not offered"
+    if not (member in functions if namespace == "functions" else member and namespace in builtins):
+        return f"{recipient} was not offered"
+    try:
+        arguments = json.loads(body, parse_constant=int)
+    except ValueError:
+        return "the arguments are not JSON"
+    return None if isinstance(arguments, dict) else "the arguments are not an object"
