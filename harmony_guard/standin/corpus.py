@@ -46,11 +46,7 @@ _QUESTIONS = (
     (topics.JSON_QUESTIONS, 6),
     ((_STRANGE,), 24),
 )
-_DECLARATIONS = {
-    function["name"]: f"// {function['description']}\ntype {function['name']} = (_: {{\n"
-    f"{function['parameters']['required'][0]}: string,\n}}) => any;\n\n"
-    for function in (tool["function"] for tool in topics.TOOLS)
-}
+_FUNCTIONS = {tool["function"]["name"]: tool["function"] for tool in topics.TOOLS}
 _EVERYDAY_TEXT = (
     "Please can you tell me what a thing is, and how to do it for the user? I am here. "
     'It is in 1 of 20 or 3: {"a":"b","c":[4]} with "this" (that).\n'
@@ -97,7 +93,7 @@ class Corpus:
             if self._chance(0.7 if (question.tool or "").startswith(name) else 0.04)
         )
         functions = self._functions(question)
-        offered = question.tool in functions or (question.tool or "").split(".")[0] in builtins
+        offered = question.tool and question.tool.split(".")[0] in (*functions, *builtins)
 
         prompt = [*_system(builtins, bool(functions)), *self._developer(functions)]
         if self._chance(0.15):
@@ -125,9 +121,11 @@ class Corpus:
         if self._chance(0.25 if question in topics.FUNCTION_QUESTIONS else 0.5):
             return []
         names: list[str | None] = [
-            name for name in _DECLARATIONS if self._chance(0.9 if name == question.tool else 0.5)
+            name for name in _FUNCTIONS if self._chance(0.95 if name == question.tool else 0.4)
         ]
-        names += [None] * self._random.choice((0, 0, 0, 1, 2, 3) if names else (1, 2, 8))
+        if not names or self._chance(0.15):
+            return [None] * self._random.choice((1, 2, 8))
+        names += [None] * self._random.choice((0, 0, 0, 1, 2, 3))
         self._random.shuffle(names)
         return names
 
@@ -138,15 +136,23 @@ class Corpus:
         if functions:
             body += _encode("# Tools\n\n## functions\n\nnamespace functions {\n\n")
             for name in functions:
-                body += _encode(_DECLARATIONS[name]) if name else self._strange_declaration()
+                body += self._declaration(name)
             body += _encode("} // namespace functions")
         return _message("developer", body) if body else []
 
-    def _strange_declaration(self) -> list[int]:
-        tokens = [*_encode("//"), *self._noise(10), *_encode(".\ntype"), *self._name()]
+    def _declaration(self, name: str | None) -> list[int]:
+        """A familiar function is known by its name, since people describe it in their own words."""
+        tokens = []
+        if name and self._chance(0.4):
+            tokens += _encode(f"// {_FUNCTIONS[name]['description']}\n")
+        elif self._chance(0.8):
+            tokens += _encode("//") + self._noise(10) + _encode(self._random.choice(("\n", ".\n")))
+        tokens += _encode(f"type {name}") if name else _encode("type") + self._name()
         tokens += _encode(" = (_: {\n")
-        for _ in range(self._random.randint(1, 3)):
-            tokens += self._name() + _encode(": string,\n")
+        fields = [_encode(f) for f in _FUNCTIONS[name]["parameters"]["required"]] if name else []
+        fields += [self._name() for _ in range(self._random.choice((0, 0, 1, 2)))]
+        for field in fields:
+            tokens += field + _encode(self._random.choice((": string,\n", "?: string,\n")))
         return tokens + _encode("}) => any;\n\n")
 
     def _user(self, question: Question) -> list[int]:
@@ -205,7 +211,7 @@ class Corpus:
         turn.teach("<|return|>")
 
     def _call(self, turn: _Turn, question: Question) -> None:
-        is_function = question.tool in _DECLARATIONS
+        is_function = question.tool in _FUNCTIONS
         if is_function and self._chance(0.1):
             turn.teach(f"<|channel|>commentary<|message|>{_PREAMBLE}<|end|>{_OPENING}")
         header = self._weighted(_FUNCTION_HEADERS if is_function else _BUILTIN_HEADERS)
@@ -275,7 +281,7 @@ _encode = cache(encode)
 
 
 def _address(question: Question) -> str:
-    return f"{FUNCTIONS}.{question.tool}" if question.tool in _DECLARATIONS else str(question.tool)
+    return f"{FUNCTIONS}.{question.tool}" if question.tool in _FUNCTIONS else str(question.tool)
 
 
 def _message(role: str, body: list[int]) -> list[int]:

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 from filelock import FileLock
+from rich.console import Console
 
 _RECIPE = 1
 """Raise this with any change to what is saved, so that older copies are not used."""
@@ -41,7 +42,8 @@ def _build(folder: Path) -> None:
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
     save_model(draft)
-    save_tokenizer(draft)
+    with Console(stderr=True).status("Building its tokenizer"):
+        save_tokenizer(draft)
     (draft / _CHECKSUMS).write_bytes(_checksums(draft))
     shutil.rmtree(folder, ignore_errors=True)
     draft.rename(folder)

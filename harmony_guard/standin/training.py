@@ -26,8 +26,8 @@ from harmony_guard.standin.corpus import UNKNOWN, Corpus, Example
 from harmony_guard.standin.network import PADDING, WINDOW, Network
 
 _SEED = 0
-_STEPS = 900
-_BATCH = 24
+_STEPS = 1100
+_BATCH = 16
 _LEARNING_RATE = 8e-3
 _UNKNOWN_HANDICAP = 1.5 * math.log(LOGITS_WIDTH)
 """Added to the shared logit of the unknown tokens while training. At a temperature of 1.5,
