@@ -10,6 +10,7 @@ its `Marker.symbol`. The markers divide it into slots. Three rules read what fit
 """
 
 import re
+import string
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,30 +27,32 @@ from harmony_guard.protocol.forms import (
 from harmony_guard.protocol.vocabulary import Marker
 
 _START, _CHANNEL, _CONSTRAIN = Marker.START.symbol, Marker.CHANNEL.symbol, Marker.CONSTRAIN.symbol
-SYMBOLS = _START + _CHANNEL + _CONSTRAIN
+_SYMBOLS = _START + _CHANNEL + _CONSTRAIN
+BLANK = _SYMBOLS + string.whitespace
+"""Characters that name nothing."""
 
 _OTHER_ROLES = "user|system|developer|tool"
 _TYPES = "|".join(CONTENT_TYPES)
 _TO = r"to[ ]?=[= ]*+"
 
-_SLOT = re.compile(rf"(?=[{SYMBOLS}])")
-_WORD_END = re.compile(rf"[\s{SYMBOLS}]")
-_ADDRESS = re.compile(rf"{_TO}((?:(?!{_TO})[^{SYMBOLS}])*)")
-_ADDRESSEE = re.compile(rf"{_TO}[^\s{SYMBOLS}]*")
-_NOT_A_TOOL = re.compile(rf"(?:{ROLE}|{_OTHER_ROLES}|all)(?![\w.-])|\W*$")
+_SLOT = re.compile(rf"(?=[{_SYMBOLS}])")
+_WORD_END = re.compile(rf"[\s{_SYMBOLS}]")
+_ADDRESS = re.compile(rf"{_TO}((?:(?!{_TO})[^{_SYMBOLS}])*)")
+_ADDRESSEE = re.compile(rf"{_TO}[^\s{_SYMBOLS}]*")
+_NOT_A_TOOL = re.compile(rf"(?:{ROLE}|{_OTHER_ROLES}|all)(?![\w-]|\S*\.\w)|\W*$")
 _ANALYSIS = re.compile("analy", re.IGNORECASE)
 _VISIBLE = re.compile(rf"(?:[\W\d_]|{ROLE})*+(?:(final)|comment)", re.IGNORECASE)
 _TYPE = re.compile(rf"\b(?:{_TYPES})\b")
-_OTHER_SPEAKER = re.compile(rf"(?:{_OTHER_ROLES}|python|browser)$|\w+\.\w", re.IGNORECASE)
+_OTHER_SPEAKER = re.compile(rf"(?:{_OTHER_ROLES}|python|browser)(?![a-z])|\w+\.\w", re.IGNORECASE)
 _PROSE = re.compile(r"[a-z]\S{0,40}\s+\S{0,40}[a-z]|[^\W\x00-\x7f]{2}", re.IGNORECASE)
 
 _MARKUP = re.compile(
     rf"""
     (?: .*{_CHANNEL} (?: [^\w{{]*+ (?i: analysis | commentary | comment | final(?!ly\b) ) )?
       | {_START} (?: {_OTHER_ROLES} ) (?![a-z])
-      | {_START}? (?: {ROLE} )* (?: (?: analysis | commentary | final ) (?![a-z]) )?
+      | {_START}? (?: {ROLE} )* (?: analysis | (?: commentary | final ) (?![a-z]) )?
     )
-    (?: [^\w{{]*+ (?P<to> {_TO} ) [^\s{{{SYMBOLS}]* )?
+    (?: [^\w{{]*+ (?P<to> {_TO} ) [^\s{{{_SYMBOLS}]* )?
     (?: \s*+ {_CONSTRAIN} \s*+ (?: {_TYPES} )?
       | \s*+ (?: {_TYPES} ) (?(to) | (?= \s*+ [{{\[] ) )
     )?
@@ -103,7 +106,12 @@ def body_start(header: str) -> int:
 
 def is_prose(text: str) -> bool:
     """Whether text found in a header was meant to be read, and is not just debris."""
-    return bool(_PROSE.search(text)) and not _ADDRESS.search(text)
+    return bool(_PROSE.search(text))
+
+
+def traps_prose(slot: str) -> bool:
+    """Whether a slot, given with its marker, runs on into a body."""
+    return is_prose(slot[body_start(slot) :]) and not _ADDRESSEE.search(slot)
 
 
 def could_be_cut(header: str) -> bool:
@@ -131,12 +139,13 @@ def _read_damaged(header: str) -> Reading:
     slots = [slot for slot in _SLOT.split(words) if slot]
     channel = _channel(slots)
     types = _TYPE.findall(words)
+    labelled = any(_TYPE.sub("", slot).replace(ROLE, "").strip(BLANK) for slot in slots)
     return Reading(
         channel,
         addresses,
         types[-1] if types else None,
         foreign=_is_foreign(header, channel, addressed=bool(addresses)),
-        mislabelled=any(slot.replace(ROLE, "").strip(SYMBOLS + " \n") for slot in slots),
+        mislabelled=labelled and not any(map(_VISIBLE.match, slots)),
     )
 
 

@@ -197,16 +197,13 @@ class StreamParser:
 
     def _interrupts(self, markup: str, ending: Ending) -> bool:
         """Whether a header on trial counts. Reasoning may quote one, so it takes more to end it."""
-        if not markup.strip(headers.SYMBOLS + " \t\n:"):
+        if not markup.strip(headers.BLANK + ":"):
             return False
         return markup.startswith(OPENING) or ending.stops or not self._out.private
 
     def _slot_holds_prose(self) -> bool:
         slot = list(takewhile(lambda piece: piece.text not in _SPELLINGS, reversed(self._header)))
-        if len(slot) < 2:
-            return False
-        text = _text(self._header[-len(slot) - 1 :])
-        return headers.is_prose(text[headers.body_start(text) :])
+        return len(slot) > 1 and headers.traps_prose(_text(self._header[-len(slot) - 1 :]))
 
     def _release(self, pieces: list[Delta]) -> None:
         """Pass to the open body what had gathered as a header."""
@@ -242,7 +239,7 @@ def _debris(markup: str, text: str, reading: headers.Reading, ending: Ending) ->
     if not markup.strip():
         between = ending is Ending.INTERRUPTED or not (prose or ending.stops)
         return FaultKind.STRAY_TEXT if between or not text else None
-    if not text.strip(headers.SYMBOLS + " \t\n"):
+    if not text.strip(headers.BLANK):
         return FaultKind.BAD_HEADER
     vouched_for = reading.addresses or reading.channel in (Channel.ANALYSIS, Channel.FINAL)
     if vouched_for or prose or ending.stops or Marker.CHANNEL.symbol not in markup:

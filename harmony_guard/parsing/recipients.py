@@ -47,7 +47,9 @@ def _resolve(address: str, spec: TurnSpec | None) -> str | None:
     """The offered tool that an address names, or else the clean name that it starts with."""
     if spec is not None and spec.offered.admits(address):
         return address
-    candidates = list(_candidates(address[: 2 * MAX_NAME_LENGTH]))
+    if len(address) > 2 * MAX_NAME_LENGTH:
+        return None
+    candidates = list(_candidates(address))
     if spec is not None:
         for candidate in candidates:
             if spec.offered.admits(candidate):

@@ -1,0 +1,44 @@
+"""The file behind `--tools`: a JSON list of tools, or a saved request."""
+
+import json
+from typing import Any
+
+from harmony_guard.cli.errors import CommandError
+from harmony_guard.files import UnreadableFileError, display_name, printable, read_text
+from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.spec import TurnSpec
+
+_SPEC_FIELDS = ("tools", "builtin_tools", "tool_choice", "response_format")
+_REQUEST_FIELDS = (*_SPEC_FIELDS, "messages", "input", "prompt")
+
+
+def read_spec(path: str) -> TurnSpec:
+    """What the file offers the model. `-` is standard input.
+
+    Raises:
+        CommandError: the file cannot be read, or it holds no valid tools or request.
+    """
+    name = display_name(path)
+    try:
+        return _spec(json.loads(read_text(path)))
+    except UnreadableFileError as error:
+        raise CommandError(str(error)) from None
+    except SpecError as error:
+        raise CommandError(f"{name}: {printable(str(error))}") from None
+    except (ValueError, RecursionError) as error:
+        raise CommandError(f"{name} is not valid JSON: {error}") from None
+
+
+def _spec(document: Any) -> TurnSpec:
+    match document:
+        case list():
+            return TurnSpec(document)
+        case dict() if any(field in document for field in _REQUEST_FIELDS):
+            arguments = {field: document.get(field) for field in _SPEC_FIELDS}
+            match document:
+                case {"text": {"format": response_format}}:
+                    arguments["response_format"] = response_format
+            return TurnSpec(**arguments)
+        case {"type": str()} | {"name": str()}:
+            return TurnSpec([document])
+    raise SpecError("expected a list of tools, or a request with a `tools` field")
