@@ -14,7 +14,7 @@ from harmony_guard.protocol.spec import TurnSpec
 
 _PREFIX = FUNCTIONS + "."
 _CLEAN = re.compile(rf"(?!{FUNCTIONS}$)\w[\w./:@-]*(?<![./:])")
-_NOISE_BEFORE = re.compile(r"^\W*(?:functions?\W+)*")
+_NOISE_BEFORE = re.compile(r"^(?:\W|to=|functions?\W)*")
 _NOISE_AFTER = re.compile(rf"(?:<\|.*|\W|{'|'.join([*CONTENT_TYPES, *Channel])})$")
 
 

@@ -94,8 +94,8 @@ def assert_nothing_is_lost(tokens, events, turn):
     assert positions == sorted(positions)
     assert all(0 <= tokens[position] < FIRST_SPECIAL for position in positions)
 
-    headers = "".join(f"{m.recipient} {m.content_type}" for m in turn.messages)
-    elsewhere = "assistant analysis commentary final to= " + headers
+    headers = "".join(f" to={m.recipient} {m.content_type}" for m in turn.messages)
+    elsewhere = "assistant analysis commentary final" + headers
     elsewhere += "".join(fault.text for fault in turn.faults)
     for position in set(range(len(tokens))).difference(positions):
         if 0 <= tokens[position] < FIRST_SPECIAL:
