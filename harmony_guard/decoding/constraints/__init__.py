@@ -13,7 +13,7 @@ from typing import Any
 
 from cachetools import LRUCache, cached
 
-from harmony_guard.decoding.constraints import nodes, patterns, schema
+from harmony_guard.decoding.constraints import export, grammar, nodes, patterns, schema
 from harmony_guard.decoding.constraints.guidance import Program
 from harmony_guard.decoding.constraints.interface import Compiled, Matcher
 from harmony_guard.decoding.constraints.lark import Symbol
@@ -41,7 +41,15 @@ def compile_constraint(constraint: Constraint, owner: str) -> Compiled:
 
 
 def export_schema(constraint: Constraint) -> dict[str, Any] | None:
-    return None
+    """A schema for which xgrammar's converter yields only valid instances, if there is one."""
+    if constraint.kind not in (ConstraintKind.JSON_SCHEMA, ConstraintKind.ARGUMENTS):
+        return None
+    if isinstance(_outcome(constraint)[0], str):
+        return None
+    try:
+        return export.rebuild(_roots(constraint), Budget(constraint.source))
+    except (Refusal, RecursionError):
+        return None
 
 
 @cached(LRUCache(CACHE_BYTES, getsizeof=lambda entry: entry[1]), lock=threading.Lock())
@@ -76,8 +84,12 @@ def _translate(constraint: Constraint, budget: Budget) -> Symbol:
         case ConstraintKind.CHOICE:
             return either(map(literal, json.loads(source)))
         case ConstraintKind.GRAMMAR:
-            from harmony_guard.decoding.constraints import grammar
-
             return grammar.translate(source, budget)
-    root = nodes.read(source or "{}")
-    return schema.translate(root, budget, object_only=kind is not ConstraintKind.JSON_SCHEMA)
+    return schema.translate(_roots(constraint), budget)
+
+
+def _roots(constraint: Constraint) -> list[nodes.Node]:
+    root = nodes.read(constraint.source or "{}")
+    if constraint.kind is ConstraintKind.JSON_SCHEMA:
+        return [root]
+    return [root, root.derive({"type": "object"})]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from string import ascii_letters
 
 from harmony_guard.decoding.constraints.terms import NOTHING, Term, concat, literal, regex
 
@@ -40,6 +41,12 @@ def of(characters: str) -> Ranges:
 
 def holds(ranges: Ranges, point: int) -> bool:
     return any(low <= point <= high for low, high in ranges)
+
+
+def in_either_case(ranges: Ranges) -> Ranges:
+    """Only ASCII letters are folded."""
+    letters = "".join(each for each in ascii_letters if holds(ranges, ord(each)))
+    return union(ranges + of(letters.swapcase()))
 
 
 @lru_cache(256)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -82,6 +82,12 @@ class Node:
             if isinstance(identifier, str) and identifier.partition("#")[0]:
                 self._resource = self
 
+    @property
+    def place(self) -> str:
+        """The JSON pointer, made safe and short enough for a message."""
+        text = json.dumps(self.pointer)[1:-1]
+        return text if len(text) <= 400 else f"{text[:200]}...{text[-200:]}"
+
     def child(self, key: str | int, *keys: str | int) -> "Node":
         if key not in self._children:
             value, step = self.value[key], str(key).replace("~", "~0").replace("/", "~1")
@@ -102,9 +108,7 @@ class Node:
         if isinstance(self.value, bool):
             return {} if self.value else {"enum": []}
         if not isinstance(self.value, dict):
-            raise Refusal(
-                f"the schema at {_printable(self.pointer)} must be an object or a boolean"
-            )
+            raise Refusal(f"the schema at {self.place} must be an object or a boolean")
         if self._draft == 3:
             raise self.refusal("$schema", "draft 3 is not supported")
         found = {key: value for key, value in self.value.items() if key in _KEYWORDS}
@@ -140,7 +144,7 @@ class Node:
     def refusal(self, keyword: str, reason: object) -> Refusal:
         if isinstance(reason, _Placed):
             return reason
-        return _Placed(f"`{keyword}` at {_printable(self.pointer)} cannot be enforced: {reason}")
+        return _Placed(f"`{keyword}` at {self.place} cannot be enforced: {reason}")
 
     @contextmanager
     def blame(self, keyword: str) -> Iterator[None]:
@@ -158,16 +162,15 @@ class _Placed(Refusal):
 def read(source: str) -> Node:
     schema = json.loads(source)
     level = [schema]
-    # A schema nests two containers deep for each level: itself, and `properties` or `anyOf`.
-    for _ in range(2 * MAX_DEPTH + 2):
-        values = (each.values() if isinstance(each, dict) else each for each in level)
-        nested = (each for each in values if not isinstance(each, bool))
-        level = [value for each in nested for value in each if isinstance(value, dict | list)]
+    # Each level of a schema is two containers deep: itself, and `properties` or `anyOf`.
+    for _ in range(2 * MAX_DEPTH + 3):
+        level = [value for each in level for value in _contents(each)]
     if level:
         raise Refusal(f"the schema is nested past the depth limit of {MAX_DEPTH}")
     return Node(schema)
 
 
-def _printable(pointer: str) -> str:
-    text = json.dumps(pointer)[1:-1]
-    return text if len(text) <= 400 else f"{text[:200]}...{text[-200:]}"
+def _contents(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else ()

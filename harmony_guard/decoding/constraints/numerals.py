@@ -19,7 +19,7 @@ from harmony_guard.decoding.constraints.terms import NOTHING, Term, either, lite
 Number = int | float
 
 _LARGEST = sys.float_info.max
-_LARGEST_EXACT = 2**53 - 1
+LARGEST_EXACT = 2**53 - 1
 _INTEGER = regex("-?(0|[1-9][0-9]{0,307})")
 _FINITE = regex(
     r"-?(0|[1-9][0-9]{0,199})(\.[0-9]+)?([eE](-[0-9]{1,3}|\+?0?[0-9]{1,2}))?"
@@ -62,7 +62,7 @@ def exact(number: Number | Fraction) -> Fraction:
 
 
 def spellings(number: Number, *, integer: bool) -> Term:
-    if number != int(number) or abs(number) > _LARGEST_EXACT:
+    if number != int(number) or abs(number) > LARGEST_EXACT:
         return literal(json.dumps(number))
     whole = literal(str(int(number)))
     return whole if integer else whole + regex(r"(\.0{1,16})?")
@@ -79,7 +79,7 @@ def within(interval: Interval, *, integer: bool) -> Term:
 def multiples(interval: Interval, step: int) -> Rule:
     """The integers in `interval` that `step` divides, as far as a double holds them exactly."""
     rule = Rule()
-    least, most = interval.integers(_LARGEST_EXACT)
+    least, most = interval.integers(LARGEST_EXACT)
     for sign, low, high in ([], max(least, 0), most), ([_MINUS], max(-most, 1), -least):
         if high // step * step >= low:
             schema = {"type": "integer", "multipleOf": step, "minimum": low, "maximum": high}

@@ -170,8 +170,7 @@ def _category(name: str, sure: bool) -> Ranges:
 
 def _fold(ranges: Ranges, sure: bool) -> Ranges:
     """Add the other case. It is sure only in ASCII, which a few other letters fold into."""
-    letters = "".join(each for each in ascii_letters if characters.holds(ranges, ord(each)))
-    folded = [*ranges, *of(letters.swapcase())]
+    folded = list(characters.in_either_case(ranges))
     if not sure:
         folded += of("\u0130\u0131\u017f\u212a")
         if ranges and ranges[-1][1] > 0x7F:

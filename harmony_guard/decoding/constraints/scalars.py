@@ -8,7 +8,7 @@ from operator import and_
 from harmony_guard.decoding.constraints import characters, guidance, numerals, patterns
 from harmony_guard.decoding.constraints.formats import FORMATS
 from harmony_guard.decoding.constraints.lark import Symbol
-from harmony_guard.decoding.constraints.numerals import Bound, Interval, exact
+from harmony_guard.decoding.constraints.numerals import exact
 from harmony_guard.decoding.constraints.refusal import Budget
 from harmony_guard.decoding.constraints.shapes import Exclusion, Scalar, Shape
 from harmony_guard.decoding.constraints.terms import NOTHING, Term, concat, either, literal, regex
@@ -42,7 +42,7 @@ class Scalars:
 
     def listed(self, shape: Shape) -> dict[Scalar, Term]:
         """The members of `enum` that the shape's other keywords allow. Without one, constants."""
-        interval, steps = _interval(shape), shape.each("multipleOf")
+        interval, steps = shape.interval, shape.each("multipleOf")
         least, most = shape.counts("Length")
         filters = self._filters(shape) if "string" in shape.types else []
         terms = {}
@@ -101,7 +101,7 @@ class Scalars:
     def _numbers(self, shape: Shape) -> Symbol:
         if "integer" not in shape.types:
             return NOTHING
-        interval, integer = _interval(shape), "number" not in shape.types
+        interval, integer = shape.interval, "number" not in shape.types
         self._budget.spend(40 * sum(map(len, interval)))
         if not (nodes := shape.having("multipleOf")):
             return numerals.within(interval, integer=integer)
@@ -123,16 +123,6 @@ class Scalars:
 
 def _quoted(inside: Term) -> Term:
     return concat([_QUOTE, inside, _QUOTE])
-
-
-def _interval(shape: Shape) -> Interval:
-    def bounds(sign: int, inclusive: str, exclusive: str) -> list[Bound]:
-        keywords = (inclusive, exclusive)
-        return [Bound(sign * value, k == exclusive) for k in keywords for value in shape.each(k)]
-
-    return Interval(
-        bounds(1, "minimum", "exclusiveMinimum"), bounds(-1, "maximum", "exclusiveMaximum")
-    )
 
 
 def _only_integers(shape: Shape) -> bool:

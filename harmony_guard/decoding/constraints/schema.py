@@ -11,11 +11,11 @@ from harmony_guard.decoding.constraints.refusal import Budget, Refusal
 from harmony_guard.decoding.constraints.scalars import KEY, Scalars
 from harmony_guard.decoding.constraints.shapes import Shape
 from harmony_guard.decoding.constraints.terms import NOTHING, Term, either, literal, regex
-from harmony_guard.decoding.limits import MAX_WHITESPACE
+from harmony_guard.decoding.limits import MAX_DEPTH, MAX_WHITESPACE
 
 _SPACE = regex(r"[ \t\n\r]").repeat(1, MAX_WHITESPACE)
 _COMMA, _COLON, _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = map(literal, ",:{}[]")
-_UNSUPPORTED = {"object": ["unevaluatedProperties"], "array": ["contains", "unevaluatedItems"]}
+_UNSUPPORTED = {"contains": "array", "unevaluatedItems": "array", "unevaluatedProperties": "object"}
 _MAX_SET = 64
 """llguidance gives a rule 64 bits of memory."""
 
@@ -23,12 +23,9 @@ _Runs = dict[int, Symbol | None]
 """Runs of members, by how many they hold. The run of none has no symbol."""
 
 
-def translate(root: Node, budget: Budget, *, object_only: bool) -> Rule:
-    nodes = [root, root.derive({"type": "object"})] if object_only else [root]
-    start = _Translator(budget).document(nodes)
-    if not lark.prune(start):
-        raise Refusal(f"no {'object' if object_only else 'value'} satisfies the schema")
-    return start
+def translate(nodes: Sequence[Node], budget: Budget) -> Rule:
+    """The rule for a body whose value satisfies all of `nodes`."""
+    return _Translator(budget).document(nodes)
 
 
 class _Translator:
@@ -45,21 +42,37 @@ class _Translator:
     def document(self, nodes: Sequence[Node]) -> Rule:
         start = Rule([self._space, self._value(nodes)])
         while self._pending:
-            shape, rule = self._pending.pop()
-            self._budget.spend(10 * (1 + len(shape.nodes)))
-            for kind, keywords in _UNSUPPORTED.items():
-                for keyword in keywords:
-                    if kind in shape.types and (found := shape.having(keyword)):
-                        raise found[0].refusal(keyword, "it is not supported")
-            for scalar in self._scalars.of(shape):
-                rule.add(scalar, self._space)
-            if "object" in shape.types:
-                rule.add(
-                    _OPEN_OBJECT, self._space, self._members(shape), _CLOSE_OBJECT, self._space
-                )
-            if "array" in shape.types:
-                rule.add(_OPEN_ARRAY, self._space, self._items(shape), _CLOSE_ARRAY, self._space)
+            self._define(*self._pending.pop())
+        if not lark.prune(start):
+            raise Refusal(f"no value satisfies the schema at {self._culprit(nodes).place}")
         return start
+
+    def _define(self, shape: Shape, rule: Rule) -> None:
+        self._budget.spend(10 * (1 + len(shape.nodes)))
+        for keyword, kind in _UNSUPPORTED.items():
+            if kind in shape.types and (found := shape.having(keyword)):
+                raise found[0].refusal(keyword, "it is not supported")
+        space = self._space
+        for scalar in self._scalars.of(shape):
+            rule.add(scalar, space)
+        if "object" in shape.types:
+            rule.add(_OPEN_OBJECT, space, self._members(shape), _CLOSE_OBJECT, space)
+        if "array" in shape.types:
+            rule.add(_OPEN_ARRAY, space, self._items(shape), _CLOSE_ARRAY, space)
+
+    def _culprit(self, nodes: Sequence[Node]) -> Node:
+        """Follow required properties down to the innermost that can have no value."""
+        for _ in range(MAX_DEPTH):
+            shapes = self._cases.of(nodes)
+            needed = (shape.declared(name) for shape in shapes for name in shape.required)
+            if not (inner := next(filter(self._is_impossible, needed), None)):
+                break
+            nodes = inner
+        return nodes[0]
+
+    def _is_impossible(self, nodes: Sequence[Node]) -> bool:
+        rules = (self._rules.get(shape.nodes) for shape in self._cases.of(nodes))
+        return all(rule is not None and not rule.productions for rule in rules)
 
     def _value(self, nodes: Sequence[Node]) -> Rule:
         """The rule for a value that satisfies all of `nodes`. `document` fills it in."""

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from harmony_guard.decoding.constraints.nodes import TYPES, Node
+from harmony_guard.decoding.constraints.numerals import Bound, Interval
 
 Scalar = tuple[str, Any]
 """A JSON value with its type, since Python holds `True == 1`."""
@@ -47,6 +48,15 @@ class Shape:
     def declared(self, name: str) -> list[Node]:
         nodes = (node for node in self.having("properties") if name in node.keywords["properties"])
         return [node.child("properties", name) for node in nodes]
+
+    @cached_property
+    def interval(self) -> Interval:
+        def bounds(sign: int, inclusive: str, exclusive: str) -> list[Bound]:
+            keywords = (inclusive, exclusive)
+            return [Bound(sign * value, k == exclusive) for k in keywords for value in self.each(k)]
+
+        lower = bounds(1, "minimum", "exclusiveMinimum")
+        return Interval(lower, bounds(-1, "maximum", "exclusiveMaximum"))
 
     @cached_property
     def required(self) -> dict[str, None]:

@@ -18,6 +18,7 @@ class _Type(IntEnum):
 
     BYTES, CLASS, CLASS_STAR, EMPTY, RULE, SEQUENCE, CHOICE = range(7)
     REPEAT = 8
+    REGEX = 12
 
 
 _NO_ATTRIBUTES = [-1, -1, False]
@@ -60,16 +61,20 @@ def read(source: str, budget: Budget) -> Expression:
         raise Refusal("`%json` in a grammar is not supported; use a `json_schema` format")
     try:
         grammar = xgr.Grammar.from_ebnf(source) if is_ebnf else xgr.Grammar.from_lark(source)
+        return _Reader(grammar, budget).root()
+    except RecursionError:
+        raise
     except RuntimeError as error:
         reason = _PREFIX.sub("", str(error)).strip().partition("\n")[0][:300]
         raise Refusal(f"the grammar cannot be read: {reason}") from None
-    return _Reader(grammar.serialize_json(), budget).root()
 
 
 class _Reader:
-    def __init__(self, serialised: str, budget: Budget) -> None:
+    def __init__(self, grammar: xgr.Grammar, budget: Budget, *, any_case: bool = False) -> None:
+        serialised = grammar.serialize_json()
         budget.spend(len(serialised) // 20)
         self._grammar = json.loads(serialised)
+        self._budget, self._any_case = budget, any_case
         self._rules: dict[int, Expression] = {}
 
     def root(self) -> Expression:
@@ -93,11 +98,10 @@ class _Reader:
         kind, data = table[start], table[start + 2 : start + 2 + table[start + 1]]
         match kind:
             case _Type.BYTES:
-                text = bytes(byte & 0xFF for byte in data).decode()
-                return _row(Character([], True, characters.of(each)) for each in text)
+                return _row(self._character(characters.of(each)) for each in _text(data))
             case _Type.CLASS | _Type.CLASS_STAR:
                 ranges = characters.union(zip(data[1::2], data[2::2], strict=True))
-                one = Character([], True, characters.complement(ranges) if data[0] else ranges)
+                one = self._character(ranges, negated=bool(data[0]))
                 return one if kind == _Type.CLASS else _repeat(one)
             case _Type.EMPTY:
                 return _row([])
@@ -111,7 +115,21 @@ class _Reader:
                 if data[1] > MAX_COUNT:
                     raise Refusal(f"the rule `{rule}` repeats more than {MAX_COUNT} times")
                 return _repeat(self._rule(data[0]), data[1], None if data[2] < 0 else data[2])
+            case _Type.REGEX if not data[0]:
+                pattern = _text(data[1:])
+                grammar = xgr.Grammar.from_regex(pattern.removeprefix("(?i)"))
+                return _choice(
+                    [_Reader(grammar, self._budget, any_case=pattern.startswith("(?i)")).root()]
+                )
         raise Refusal(f"the rule `{rule}` names tokens or uses a macro; a body is plain text")
+
+    def _character(self, ranges: characters.Ranges, *, negated: bool = False) -> Character:
+        ranges = characters.in_either_case(ranges) if self._any_case else ranges
+        return Character([], True, characters.complement(ranges) if negated else ranges)
+
+
+def _text(data: list[int]) -> str:
+    return bytes(byte & 0xFF for byte in data).decode()
 
 
 def _as_loops(rule: Expression, options: list[Expression]) -> Expression:
