@@ -1,0 +1,149 @@
+"""The logits processor.
+
+transformers tells a processor nothing but the tokens so far. So each step compares them with
+the last step's, and rolls every row's guard back to where the two part. That one rule covers
+reordered beams and rejected drafts. Tokens that continue nothing begin a new generation.
+"""
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from transformers import LogitsProcessor
+
+from harmony_guard.decoding.effect import Effect, Meter
+from harmony_guard.decoding.follower import Follower
+from harmony_guard.decoding.guard import Guard
+from harmony_guard.decoding.masker import Masker, masker_for
+from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.spec import TurnSpec
+from harmony_guard.protocol.vocabulary import STOP_TOKENS, Marker
+
+_Tokens = npt.NDArray[np.int64]
+
+
+class HarmonyLogitsProcessor(LogitsProcessor):
+    """Keeps every row of `generate` well-formed. It serves one call at a time, of any number.
+
+    Args:
+        spec: what the turns may do, or a list with one spec for each prompt.
+        measure: record the mask's effect, for `effects`. It costs passes over the logits.
+        temperature: the one that `generate` samples at, or 0 for greedy. Only measuring uses it.
+
+    Raises:
+        SpecError: a spec cannot be enforced.
+    """
+
+    supports_continuous_batching = False
+
+    def __init__(
+        self,
+        spec: TurnSpec | Sequence[TurnSpec] | None = None,
+        *,
+        measure: bool = False,
+        temperature: float = 1.0,
+    ) -> None:
+        self._specs = list(spec) if isinstance(spec, Sequence) else [spec or TurnSpec()]
+        if not self._specs or not all(isinstance(each, TurnSpec) for each in self._specs):
+            raise SpecError("spec must be a TurnSpec, or a list with a TurnSpec for each prompt")
+        for each in self._specs:
+            Guard(each)  # Compile now, so that a bad spec fails before the model has run.
+        self._meter = Meter(temperature) if measure else None
+        self._masker: Masker | None = None
+        self._followers: list[Follower] = []
+        self._seen: _Tokens = np.empty((0, 0), np.int64)
+        self._prompt_length = 0
+        self._reordered = False
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        """Mask `scores` in place."""
+        masker = self._masker
+        if masker is None or (masker.width, masker.device) != (scores.shape[1], scores.device):
+            masker = self._masker = masker_for(scores.shape[1], scores.device)
+        tokens = masker.read(input_ids)
+        if not self._follow(tokens):
+            self._begin(tokens)
+        self._seen = tokens
+
+        followers = self._followers
+        masks = [follower.mask() for follower in followers]
+        before = self._meter.weigh(scores) if self._meter else None
+        masker.apply(scores, masks, lambda row: followers[row].note_no_legal_token())
+        if self._meter and before is not None:
+            position = tokens.shape[1] - self._prompt_length
+            self._meter.record(position, before, self._meter.weigh(scores))
+        return scores
+
+    def effects(self, sequences: torch.Tensor) -> list[Effect]:
+        """The mask's effect on each of the sequences that the last `generate` returned."""
+        if self._meter is None or not self._followers:
+            raise ValueError("nothing was measured: pass measure=True, then call generate")
+        if self._reordered or len(sequences) != len(self._followers):
+            raise ValueError("effects are for the rows of one generate call, with no beam search")
+        turns = sequences[:, self._prompt_length :].tolist()
+        return self._meter.effects(len(until_stop(turn)) for turn in turns)
+
+    def _follow(self, tokens: _Tokens) -> bool:
+        """Bring the guards up to `tokens`, if each row is a token past something seen before."""
+        seen, start, stem = self._seen, self._prompt_length, tokens.shape[1] - 1
+        if len(tokens) != len(seen) or not start <= stem <= seen.shape[1]:
+            return False
+        differs = tokens[:, :stem] != seen[:, :stem]
+        for row in np.flatnonzero(differs.any(axis=1)).tolist():
+            fork = int(differs[row].argmax())
+            if fork < start or not (seen[:, :stem] == tokens[row, :stem]).all(axis=1).any():
+                return False
+            self._reordered = True
+            self._followers[row].truncate(fork - start)
+            for token in tokens[row, fork:stem].tolist():
+                self._followers[row].append(token)
+        if stem < seen.shape[1]:
+            for follower in self._followers:
+                follower.truncate(stem - start)
+        for follower, token in zip(self._followers, tokens[:, stem].tolist(), strict=True):
+            follower.append(token)
+        return True
+
+    def _begin(self, prompts: _Tokens) -> None:
+        self._followers, self._seen = [], prompts[:0]
+        # Beams and `num_return_sequences` repeat each prompt in adjacent rows.
+        repeats, left_over = divmod(len(prompts), len(self._specs))
+        if left_over:
+            raise SpecError(f"{len(self._specs)} specs do not fit a batch of {len(prompts)} rows")
+        self._followers = [
+            Follower(_guard(self._specs[row // repeats], prompt, row), partial(_warn, row))
+            for row, prompt in enumerate(prompts.tolist())
+        ]
+        self._prompt_length, self._reordered = prompts.shape[1], False
+
+
+def until_stop(tokens: list[int], stop_tokens: Sequence[int] = STOP_TOKENS) -> list[int]:
+    """Up to and including the first stop token."""
+    end = next((index for index, token in enumerate(tokens) if token in stop_tokens), len(tokens))
+    return tokens[: end + 1]
+
+
+def _guard(spec: TurnSpec, prompt: list[int], row: int) -> Guard:
+    if Marker.START.value not in prompt:
+        if prompt:  # With `inputs_embeds`, transformers shows no prompt.
+            warnings.warn(
+                "harmony-guard: a prompt is not in the Harmony format, so it is guarded as if it "
+                "ended in <|start|>assistant. Render it with the model's chat template.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return Guard(spec)
+    try:
+        return Guard(spec, prompt=prompt)
+    except SpecError as error:
+        raise SpecError(
+            f"row {row}: {error}. Pad on the left, and render with add_generation_prompt=True."
+        ) from None
+
+
+def _warn(row: int, reason: str) -> None:
+    message = f"harmony-guard stood down on row {row}: {reason}. Parse the turn for its faults."
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
