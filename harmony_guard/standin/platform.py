@@ -26,6 +26,10 @@ class StandinPlatform(Platform):
         """There is no attention backend to suit."""
 
     @classmethod
+    def set_device(cls, device: Any) -> None:
+        """Every thread is on the CPU already."""
+
+    @classmethod
     def is_pin_memory_available(cls) -> bool:
         return False
 
