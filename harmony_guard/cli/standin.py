@@ -22,10 +22,11 @@ def run(args: argparse.Namespace) -> int:
     from harmony_guard.standin import environment
     from harmony_guard.standin.server import command
 
+    env = environment()
     try:
-        arguments = command(*args.passthrough)
+        arguments = command(args.passthrough, env)
     except OSError as error:
         raise CommandError(
             f"cannot save the stand-in: {error}. Set HARMONY_GUARD_CACHE to a writable folder."
         ) from None
-    os.execve(arguments[0], arguments, environment())
+    os.execve(arguments[0], arguments, env)

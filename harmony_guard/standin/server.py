@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,12 +18,8 @@ from harmony_guard.standin import MODEL_NAME, environment
 from harmony_guard.standin.model import ensure_model
 
 _HOST = "127.0.0.1"
-_FLAGS = (
-    *("--host", _HOST),
-    *("--served-model-name", MODEL_NAME),
-    *("--enable-auto-tool-choice", "--tool-call-parser", "openai"),
-    "--enforce-eager",
-)
+_FLAGS = ("--host", _HOST, "--served-model-name", MODEL_NAME, "--enforce-eager")
+_TOOL_FLAGS = ("--enable-auto-tool-choice", "--tool-call-parser", "openai")
 _START_SECONDS = 600
 _STOP_SECONDS = 10
 _TAIL_LINES = 40
@@ -41,11 +37,13 @@ class Server:
     pid: int
 
 
-def command(*flags: str) -> list[str]:
-    """The `vllm serve` command line, to be run in `environment()`. Later flags win."""
+def command(flags: Sequence[str], env: Mapping[str, str]) -> list[str]:
+    """The `vllm serve` command line to run in `env`. The given flags come last, so they win."""
+    # The Rust front end has no parser of that name, and reads Harmony calls unasked.
+    tool_flags = () if env.get("VLLM_USE_RUST_FRONTEND") == "1" else _TOOL_FLAGS
     # -P keeps a folder named `vllm` in the working directory from shadowing the package.
     vllm = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main"]
-    return [*vllm, "serve", str(ensure_model()), *_FLAGS, *flags]
+    return [*vllm, "serve", str(ensure_model()), *_FLAGS, *tool_flags, *flags]
 
 
 @contextmanager
@@ -62,13 +60,14 @@ def serve(
     Raises:
         ServerError: the server died, or was not healthy in time.
     """
-    arguments, port = command(*flags), _free_port()
+    env = {**environment(), "PYTHONUNBUFFERED": "1", **(env or {})}
+    arguments, port = command(flags, env), _free_port()
     with tempfile.TemporaryDirectory(prefix="harmony-guard-") as scratch:
         log = Path(log or Path(scratch, "server.log"))
         with log.open("wb") as output:
             process = subprocess.Popen(
                 [*arguments, "--port", str(port)],
-                env={**environment(), "PYTHONUNBUFFERED": "1", **(env or {})},
+                env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
