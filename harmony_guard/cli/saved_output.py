@@ -22,6 +22,8 @@ _IDS = re.compile(r"[\d\s,;()\[\]]*")
 _STOPPED = re.compile(r"<\|(?:return|call|endoftext)\|>\s*$")
 _OPENS_TURN = re.compile(r"\s*(?:<\|(?:channel|start)\|>|to=)")
 _MARKERS_REMOVED = re.compile(r"analysis(?!.*<\|).*assistant(?:final|commentary|analysis)", re.S)
+_FIELDS = "|".join(_ID_FIELDS + _TEXT_FIELDS + _WRAPPER_FIELDS)
+_DATA = re.compile(rf'"(?:{_FIELDS})":|\b20000\d\b')  # a field that we read, or a marker's id
 _JSON_SPACE = re.compile(r"[\s,]*")
 
 _Lines = Iterable[tuple[int, str]]
@@ -48,7 +50,7 @@ def read_saved(path: str) -> Iterator[Saved | Unreadable]:
     if (first := next(rest, None)) is None:
         return
     lines, head = chain([first], rest), first[1].strip()
-    if head.startswith(("data:", "event:")):
+    if head.startswith(("data:", "event:", ": ")):
         yield from _read_events(lines)
     elif head.startswith(("{", "[", '"')) and not head.endswith("|>") and not _is_bare_ids(head):
         yield from _read_json_lines(lines) if _is_json(head) else _read_json_document(lines)
@@ -66,6 +68,10 @@ def _is_json(text: str) -> bool:
     return True
 
 
+def _is_numeral(value: Any) -> bool:
+    return isinstance(value, str) and value.isdigit()
+
+
 def _is_bare_ids(line: str) -> bool:
     """A list as NumPy prints it, without commas."""
     return bool(_IDS.fullmatch(line) and re.search(r"\d\s+\d", line))
@@ -76,18 +82,22 @@ def _read_text(lines: _Lines) -> Iterator[Saved | Unreadable]:
     start, turn, stopped = 0, list[str](), False
     for number, line in lines:
         if stopped and _OPENS_TURN.match(line):
-            yield _from_text(start, _trim("".join(turn)))
+            yield _from_lines(start, turn)
             turn = []
         start = start if turn else number
         turn.append(line)
         stopped = stopped if line.isspace() else bool(_STOPPED.search(line))
-    yield _from_text(start, _trim("".join(turn)))
+    yield _from_lines(start, turn)
 
 
-def _trim(text: str) -> str:
-    """Remove the final newlines, and any whitespace outside the outermost markers."""
+def _from_lines(line: int, lines: list[str]) -> Saved | Unreadable:
+    text = "".join(lines)
+    # Final newlines, and any whitespace outside the outermost markers, came with saving it.
     text = text.lstrip() if text.lstrip().startswith("<|") else text
-    return text.rstrip() if text.rstrip().endswith("|>") else text.rstrip("\n")
+    text = text.rstrip() if text.rstrip().endswith("|>") else text.rstrip("\n")
+    if not _OPENS_TURN.match(text) and not text.endswith("|>") and _DATA.search(text):
+        return Unreadable(line, "JSON or token ids are mixed with other text; remove that text")
+    return _from_text(line, text)
 
 
 def _read_ids(lines: _Lines) -> Iterator[Saved | Unreadable]:
@@ -171,7 +181,7 @@ def _from_json(line: int, value: Any) -> Iterator[Saved | Unreadable]:
         match value := pending.pop():
             case str():
                 yield _from_text(line, value)
-            case [int() | float(), *_]:
+            case [first, *_] if isinstance(first, int | float) or _is_numeral(first):
                 yield _from_ids(line, value)
             case [_, *_]:
                 pending += reversed(value)
@@ -212,7 +222,8 @@ def _from_ids(line: int, ids: list[Any], finish_reason: str | None = None) -> Sa
     for index, token in enumerate(ids):
         if type(token) not in (int, float) or not 0 <= token < LOGITS_WIDTH or token % 1:
             return Unreadable(
-                line, f"item {index} is not a token id, a whole number below {LOGITS_WIDTH}"
+                line,
+                f"item {index} is not a token id: a whole number below {LOGITS_WIDTH}, unquoted",
             )
     return Saved(line, list(map(int, ids)), finish_reason)
 

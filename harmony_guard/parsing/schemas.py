@@ -22,7 +22,7 @@ from referencing import Registry
 _MAX_TEXT = 1 << 18
 _MAX_DEPTH = 100
 _MAX_PATTERN = 1000
-_MAX_UNROLLED_PATTERN = 1_000_000
+_MAX_UNROLLED_PATTERN = 100_000
 
 _Errors = Iterator[ValidationError]
 _Keyword = Callable[[Any, Any, Any, Any], _Errors]
@@ -99,13 +99,19 @@ def _metered(keyword: _Keyword) -> _Keyword:
 
 @lru_cache(maxsize=64)
 def _compile(pattern: str) -> regex.Pattern[str]:
-    # Compiling has no timeout, and it writes each counted repeat out in full.
-    if len(pattern) > _MAX_PATTERN or regex.search(r"\(\?[\w-]*x", pattern):
-        raise _UndecidedError
-    repeats = math.prod(int(count) or 1 for count in regex.findall(r"\{(\d+)", pattern))
-    if repeats * len(pattern) > _MAX_UNROLLED_PATTERN:
+    if len(pattern) > _MAX_PATTERN or _unrolled_length(pattern) > _MAX_UNROLLED_PATTERN:
         raise _UndecidedError
     return regex.compile(pattern, cache_pattern=False)
+
+
+def _unrolled_length(pattern: str) -> float:
+    """A bound on the work of compiling, which has no timeout and writes repeats out in full."""
+    # Verbose mode can hide a repeat behind spaces, and full case folding expands each set.
+    if regex.search(r"\(\?[\w-]*[xfV]", pattern):
+        return math.inf
+    innermost = max(map(int, regex.findall(r"\{(\d+)", pattern)), default=0)
+    groups = regex.findall(r"\)(?:\+|\{(\d+))", pattern)
+    return len(pattern) * (innermost + 1) * math.prod(int(least or 1) + 1 for least in groups)
 
 
 def _matches(pattern: str, text: str) -> bool:

@@ -102,12 +102,13 @@ def doubling(keyword, leaf, **extra):
         ({"additionalProperties": False, "patternProperties": {EVIL: {}}}, {"a" * 5000 + "!": 0}),
         ({"unevaluatedProperties": False, "patternProperties": {EVIL: {}}}, {"a" * 5000 + "!": 0}),
         ({"properties": {"a": {"pattern": "((a{1000}){1000}){1000}"}}}, {"a": "a"}),
+        ({"properties": {"a": {"pattern": "(" * 40 + "b" + ")+" * 40}}}, {"a": "a"}),
         (doubling("anyOf", False), {}),
         (doubling("allOf", True), {}),
         (doubling("allOf", True, **{"$schema": "http://json-schema.org/draft-07/schema#"}), {}),
         ({"properties": {"a": {"uniqueItems": True}}}, {"a": [{"n": n} for n in range(15_000)]}),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_check_that_would_run_for_hours_gives_up(schema, instance):
     assert call(json.dumps(instance), schema).faults == []

@@ -1,0 +1,167 @@
+import io
+import json
+
+import pytest
+
+from harmony_guard.cli import main
+from harmony_guard.protocol.vocabulary import encode
+
+GOOD = (
+    "<|channel|>analysis<|message|>Tally\nthe café's jars.<|end|>"
+    "<|start|>assistant<|channel|>final<|message|>Nine jars.<|return|>"
+)
+BAD = GOOD.replace("final<|message|>", "final ")
+IDS = encode(BAD)
+CALL = "<|channel|>commentary to=functions.f<|message|>{}<|call|>"
+PROMPT = "<|start|>system<|message|>Be brief.<|end|><|start|>user<|message|>Jars?<|end|>"
+HISTORY = f"{PROMPT}<|start|>assistant{CALL}<|start|>functions.f to=assistant<|message|>9<|end|>"
+
+
+@pytest.fixture
+def check(tmp_path, capsys):
+    def run(content, *options):
+        path = tmp_path / "saved"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return main(["check", str(path), *options]), *capsys.readouterr()
+
+    return run
+
+
+def response(**choice):
+    return {"id": "a", "choices": [{"index": 0, "finish_reason": "stop", **choice}]}
+
+
+def events(chunks):
+    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n"
+
+
+LAYOUTS = {
+    "text": BAD,
+    "blank lines": f"\n\n{BAD} \n\n",
+    "windows": f"{BAD}\n".replace("\n", "\r\n").encode("utf-16"),
+    "opening": f"<|start|>assistant{BAD}",
+    "prompt": f"{PROMPT}<|start|>assistant{BAD}",
+    "history": f"{HISTORY}<|start|>assistant{BAD}",
+    "ids": json.dumps(IDS),
+    "ids with a prompt": json.dumps(encode(f"{PROMPT}<|start|>assistant") + IDS),
+    "indented ids": json.dumps(IDS, indent=2),
+    "bare ids": "\n".join(map(str, IDS)),
+    "numpy ids": f"[{' '.join(map(str, IDS[:9]))}\n {' '.join(map(str, IDS[9:]))}]",
+    "string": json.dumps(BAD),
+    "record": json.dumps({"completion": BAD}) + "\n\n",
+    "records in a list": json.dumps([{"token_ids": IDS}], indent=2),
+    "chat": json.dumps(response(message={"content": None}, token_ids=IDS), indent=2),
+    "completion": json.dumps(response(text=BAD.removesuffix("<|return|>"), token_ids=None)),
+    "batch": json.dumps({"response": {"body": response(token_ids=IDS)}}),
+    "stream": events(
+        [*(response(token_ids=[token], finish_reason=None) for token in IDS[:-1]), response()]
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_result(check, layout):
+    status, out, err = check(LAYOUTS[layout], "--json")
+    [turn] = json.loads(out)["turns"]
+    assert (status, err) == (1, "")
+    assert [(fault["kind"], fault["position"]) for fault in turn["faults"]] == [
+        ("missing_message_marker", IDS.index(200006))
+    ]
+    assert (turn["content"], turn["repaired"]) == ("Nine jars.", GOOD)
+
+
+@pytest.mark.parametrize("write", [str, json.dumps, lambda text: " ".join(map(str, encode(text)))])
+def test_turns_on_separate_lines_are_totalled(check, write):
+    _, out, _ = check("\n".join(map(write, [BAD, GOOD, BAD])), "--json")
+    assert json.loads(out)["totals"] == {
+        "turns": 3,
+        "with_faults": 2,
+        "unreadable": 0,
+        "faults": {"missing_message_marker": 2},
+    }
+
+
+def test_a_fault_is_shown_in_place_and_cannot_steer_the_terminal(check):
+    status, out, _ = check("<|channel|>final<|message|>棚\x1b[2J\u202e<|call|>")
+    assert status == 1
+    assert out.splitlines()[1:] == [
+        "  wrong_closer at token 9",
+        r"    ...|channel|>final<|message|>棚\x1b[2J\u202e<|call|>",
+        " " * 48 + "^",
+        "    A message ends with the wrong token for its kind. It is kept as what its header says.",
+        "  read as:",
+        r"    content    棚\x1b[2J\u202e",
+        "",
+        "1 turn checked, 1 with faults",
+        "      1  wrong_closer",
+    ]
+
+
+def test_standard_input(monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(GOOD.encode("utf-8-sig"))))
+    assert main(["check"]) == 0
+    assert capsys.readouterr().out == "1 turn checked, 0 with faults\n"
+
+
+def test_an_invented_user_turn_is_not_taken_for_a_prompt(check):
+    invented = GOOD.replace("<|end|>", "<|end|><|start|>user<|message|>Go on.<|end|>")
+    status, out, _ = check(f"{PROMPT}<|start|>assistant{invented}")
+    assert status == 1
+    assert "foreign_message" in out
+
+
+def test_a_missing_stop_token_is_a_cut_unless_it_was_stripped(check):
+    text = GOOD.removesuffix("<|return|>")
+    assert "truncated" in check(text)[1]
+    assert "truncated" in check(json.dumps(response(text=text, stop_reason="jars.")))[1]
+    assert check(text, "--stop-stripped")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (" \n", "holds no model output"),
+        ("café".encode("cp1252"), "not valid UTF-8"),
+        ('{"completion": ', "not valid JSON"),
+        ("[" * 100_000, "nested too deeply"),
+        ('{"prompt": "Jars?"}', "expected model output"),
+        ('["200005"]', "unquoted"),
+        ("[1, -2]", "item 1 is not a token id"),
+        ("200005 17196\nthe end", "line 2: expected only token ids"),
+        (f"```json\n{IDS}\n```", "mixed with other text"),
+        ("analysisTally.assistantfinalNine jars.", "skip_special_tokens"),
+        (json.dumps(response(message={"content": "Nine jars."})), "return_token_ids"),
+        (json.dumps(response(text="Nine jars.")), "return_token_ids"),
+        ('{"error": {"message": "no"}}', "an error from the server"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_unreadable_input_names_the_cause(check, content, cause):
+    status, out, err = check(content)
+    assert (status, out) == (2, "")
+    assert cause in err
+
+
+def test_a_broken_line_does_not_hide_the_others(check):
+    status, out, err = check("\n".join([json.dumps(GOOD), '{"text": "cut', json.dumps(BAD)]))
+    assert status == 2
+    assert "line 2: not valid JSON" in err
+    assert "2 turns checked, 1 with faults, 1 unreadable" in out
+
+
+@pytest.mark.parametrize(
+    ("tools", "status", "shown"),
+    [
+        ([{"type": "function", "function": {"name": "f"}}], 0, "0 with faults"),
+        ({"name": "g"}, 1, "unknown_function"),
+        ({"messages": []}, 1, "unoffered_tool"),
+        ({"tools": [{"name": "f"}], "tool_choice": "none"}, 1, "tool_choice_ignored"),
+        ([{"name": "f"}, {"name": "f"}], 2, "duplicate tool name"),
+        ({"f": {}}, 2, "expected a list of tools"),
+    ],
+)
+def test_tools_file(check, tmp_path, tools, status, shown):
+    (tmp_path / "tools").write_text(json.dumps(tools), encoding="utf-16")
+    result, out, err = check(CALL, "--tools", str(tmp_path / "tools"))
+    assert result == status
+    assert shown in out + err
