@@ -1,0 +1,25 @@
+"""What a check says."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Status(StrEnum):
+    OK = "ok"
+    WARNING = "warning"
+    """Worth knowing, and it may be meant."""
+    PROBLEM = "PROBLEM"
+    UNKNOWN = "unknown"
+
+
+class Finding(NamedTuple):
+    """Its text may quote a file or a server."""
+
+    status: Status
+    check: str
+    message: str
+    fix: str = ""
+
+
+class CannotCheckError(Exception):
+    """The target is out of reach. The message names the cause and the way out."""

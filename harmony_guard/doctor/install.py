@@ -1,0 +1,70 @@
+"""The packages and the environment of this Python."""
+
+import os
+from collections.abc import Iterator
+from importlib import metadata
+
+from packaging.requirements import Requirement
+
+from harmony_guard.doctor.findings import Finding, Status
+from harmony_guard.engines.vllm.options import NAME, Mode, Options
+from harmony_guard.protocol.errors import SpecError
+
+_SHOWN = ("vllm", "transformers", "torch", "xgrammar", "llguidance")
+
+
+def check_install() -> Iterator[Finding]:
+    yield from _versions()
+    yield _harmony_packages()
+    yield from _settings()
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _versions() -> list[Finding]:
+    findings = []
+    for needed in map(Requirement, metadata.requires("harmony-guard") or ()):
+        version, wanted = _version(needed.name), f"{needed.name}{needed.specifier}"
+        if version is None and needed.marker:  # An extra.
+            continue
+        if version is None or not needed.specifier.contains(version, prereleases=True):
+            state = f"is at {version}" if version else "is not installed"
+            message = f"{needed.name} {state}, and harmony-guard needs {wanted}"
+            findings.append(Finding(Status.PROBLEM, "versions", message, f"pip install '{wanted}'"))
+    summary = ", ".join(f"{name} {_version(name) or 'not installed'}" for name in _SHOWN)
+    return findings or [Finding(Status.OK, "versions", summary)]
+
+
+def _harmony_packages() -> Finding:
+    if version := _version("openai-harmony"):
+        return Finding(
+            Status.PROBLEM,
+            "Harmony package",
+            f"openai-harmony {version} is installed. It has the same files as oss-harmony, which "
+            "vLLM and harmony-guard need, so either one overwrites the other",
+            "pip uninstall openai-harmony oss-harmony, then pip install oss-harmony",
+        )
+    return Finding(Status.OK, "Harmony package", "openai-harmony is not there to clash")
+
+
+def _settings() -> list[Finding]:
+    findings = []
+    try:
+        Options.from_environment(Mode.OFF)
+    except SpecError as error:
+        fix = "correct or unset it: vLLM will not start with it"
+        findings.append(Finding(Status.PROBLEM, "environment", str(error), fix))
+    plugins = os.environ.get("VLLM_PLUGINS")
+    if plugins is not None and NAME not in plugins.split(","):
+        message = "VLLM_PLUGINS keeps vLLM from loading the backend"
+        findings.append(Finding(Status.WARNING, "environment", message, f"add {NAME} to it"))
+    if os.environ.get("VLLM_USE_RUST_FRONTEND") == "1":
+        message = "vLLM's Rust front end has no tolerant parser, and refuses the backend's name"
+        fix = "unset VLLM_USE_RUST_FRONTEND"
+        findings.append(Finding(Status.WARNING, "environment", message, fix))
+    return findings or [Finding(Status.OK, "environment", "no setting is in the way")]
