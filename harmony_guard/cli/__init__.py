@@ -12,7 +12,7 @@ from importlib import import_module, metadata
 
 from harmony_guard.cli.errors import CommandError
 
-_COMMANDS = ("check", "doctor", "grammar", "standin")
+_COMMANDS = ("ab", "check", "demo", "doctor", "grammar", "standin")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

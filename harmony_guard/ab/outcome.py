@@ -1,0 +1,44 @@
+"""What came back for one trial in one arm, before any grading."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Outcome:
+    """Its fields are the stored format: add to them, with a default, and never change one."""
+
+    token_ids: list[int] | None = None
+    finish_reason: str | None = None
+    replay: str | None = None
+    """Set if the ids come from a second request: `same` if it matched the first, or `different`."""
+
+    content: str = ""
+    calls: list[dict[str, str]] = field(default_factory=list)
+    """The `name` and `arguments` of each. With `content`, this is what the client got."""
+    report: dict[str, Any] | None = None
+    """The response's `harmony_guard` field."""
+
+    error: str | None = None
+    status: int | None = None
+    """The HTTP status of an error. An error without one is a transport failure."""
+    retries: int = 0
+
+    output_tokens: int = 0
+    seconds: float = 0.0
+    first_token_seconds: float | None = None
+    removed_probability: float | None = None
+
+    @property
+    def undelivered(self) -> bool:
+        """No reply came, so this says nothing about the model."""
+        return self.error is not None and self.status is None
+
+
+def holds(text: str, part: str) -> bool:
+    """Whether `part` is in `text`, in order, though other characters may come between.
+
+    Parsers differ in the white space, stray markers and bad bytes that they keep.
+    """
+    remaining = iter(text)
+    return all(c in remaining for c in part if not c.isspace() and c != "\ufffd")

@@ -1,0 +1,95 @@
+"""What a comparison sends: arms, settings, and the trials that follow from them."""
+
+import random
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from itertools import product
+from typing import Any, NamedTuple
+
+from harmony_guard.ab.workload import Case
+
+
+class Arm(StrEnum):
+    """From the least guarded to the most."""
+
+    OFF = "off"
+    STRICT_TOOLS = "strict-tools"
+    REPAIR = "repair"
+    GUARD = "guard"
+
+    @property
+    def is_stock(self) -> bool:
+        return self in (Arm.OFF, Arm.STRICT_TOOLS)
+
+    @property
+    def is_masked(self) -> bool:
+        return self in (Arm.STRICT_TOOLS, Arm.GUARD)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that must stay the same for results to belong to one run."""
+
+    model: str
+    base_url: str | None = None
+    """Without credentials. None for a run through transformers."""
+    api: str = "chat"
+    stream: bool = True
+    concurrency: int = 8
+    temperature: list[float] = field(default_factory=list)
+    max_tokens: list[int] = field(default_factory=list)
+    """Like `temperature`, the values to sweep. With none, each request keeps its own."""
+    sampling_policy: bool = False
+    seed: int = 0
+
+
+class Trial(NamedTuple):
+    """One request, the same in every arm."""
+
+    number: int
+    case: Case
+    request: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A trial depends on its number alone, so a stored run can take more requests or arms."""
+
+    settings: Settings
+    arms: list[Arm]
+    """In the order of `Arm`. The others are compared with the first."""
+    requests: int
+    workload: str
+    cases: list[Case]
+    stand_in: bool = False
+    engine: str | None = None
+    """The name and version of what ran the model."""
+    date: str | None = None
+    notes: list[str] = field(default_factory=list)
+    """What the checks before the run could not establish."""
+
+    @cached_property
+    def trials(self) -> list[Trial]:
+        """Stored runs rely on this order. Only `random()` is the same in every Python."""
+        sweep = _sweep(self.settings)
+        # Shuffled, so that a short run is a fair sample of a file that is sorted by kind.
+        dice = random.Random(self.settings.seed)
+        cases = sorted(self.cases, key=lambda _: dice.random())
+        trials = []
+        for number in range(self.requests):
+            lap, step = divmod(number, len(sweep))
+            case, seed = cases[lap % len(cases)], int(dice.random() * 2**31)
+            trials.append(Trial(number, case, case.request | sweep[step] | {"seed": seed}))
+        return trials
+
+
+def one_pass(settings: Settings, cases: list[Case]) -> int:
+    """How many requests it takes to send each case at each swept value."""
+    return len(cases) * len(_sweep(settings))
+
+
+def _sweep(settings: Settings) -> list[dict[str, Any]]:
+    factors = {"temperature": settings.temperature, "max_tokens": settings.max_tokens}
+    swept = {name: values for name, values in factors.items() if values}
+    return [dict(zip(swept, values, strict=True)) for values in product(*swept.values())]

@@ -1,0 +1,110 @@
+"""Malformed turns to show, each beside the guarded turn for the same prompt and seed."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+from harmony_guard.ab.grading import Grade, Measure
+from harmony_guard.ab.plan import Arm, Trial
+from harmony_guard.ab.results import Results
+from harmony_guard.ab.workload import text_of
+from harmony_guard.files import printable
+from harmony_guard.parsing.tokens import spell
+from harmony_guard.protocol.faults import Fault
+from harmony_guard.protocol.vocabulary import FIRST_SPECIAL
+
+_MAX_FAULTS = 3
+_CONTEXT_TOKENS = 24
+"""Shown around each fault, and at each end of a turn."""
+_MAX_CHARACTERS = 240
+
+
+class Piece(NamedTuple):
+    kind: str
+    """`text`, `marker` for special tokens, `gap` for what is left out, or `fault` for a label."""
+    text: str
+    at_fault: bool = False
+
+
+class Shown(NamedTuple):
+    arm: Arm
+    pieces: list[Piece]
+    faults: list[Fault]
+    reply: str
+    is_broken: bool
+
+
+class Sample(NamedTuple):
+    trial: Trial
+    prompt: str
+    turns: list[Shown]
+
+
+def choose_samples(results: Results, limit: int) -> list[Sample]:
+    """One for each kind of first fault. The clearest come first: those that broke the reply."""
+    malformed = [
+        (arm, graded)
+        for arm, grades in results.grades.items()
+        for graded in grades.values()
+        if graded.faults
+    ]
+    malformed.sort(key=lambda pair: _clarity(results, *pair))
+    samples, seen = [], set()
+    for arm, graded in malformed:
+        kind, number = graded.faults[0].kind, graded.trial.number
+        if kind in seen or number in seen:
+            continue
+        seen |= {kind, number}
+        turns = [_show(arm, graded)]
+        other = results.grades[results.candidate].get(number)
+        if arm is not results.candidate and other and other.outcome.token_ids:
+            turns.append(_show(results.candidate, other))
+        asked = [m for m in graded.trial.request["messages"] if m["role"] == "user"]
+        samples.append(Sample(graded.trial, _brief(text_of(asked[-1]) if asked else ""), turns))
+    return samples[:limit]
+
+
+def _clarity(results: Results, arm: Arm, graded: Grade) -> tuple[int, ...]:
+    return (
+        arm is not Arm.GUARD,  # A fault under the guard must never be crowded out.
+        results.run.arms.index(arm),
+        not graded.marks[Measure.BROKEN],
+        len(graded.faults),
+        len(graded.outcome.token_ids or ()),
+    )
+
+
+def _show(arm: Arm, graded: Grade) -> Shown:
+    outcome, faults = graded.outcome, graded.faults[:_MAX_FAULTS]
+    if outcome.error is not None:
+        parts = [f"HTTP {outcome.status}: {outcome.error}"]
+    else:
+        parts = [outcome.content, *(f"{c['name']}({c['arguments']})" for c in outcome.calls)]
+    reply = _brief(" ".join(filter(None, parts)))
+    pieces = list(_pieces(outcome.token_ids or [], faults))
+    return Shown(arm, pieces, faults, reply, graded.marks[Measure.BROKEN])
+
+
+def _pieces(tokens: list[int], faults: list[Fault]) -> Iterator[Piece]:
+    places = {fault.position for fault in faults}
+    anchors = (0, len(tokens), *places)
+
+    def look(index: int) -> tuple[str, int | None]:
+        if all(abs(index - anchor) > _CONTEXT_TOKENS for anchor in anchors):
+            return "gap", None
+        kind = "text" if tokens[index] < FIRST_SPECIAL else "marker"
+        return kind, index if index in places else None
+
+    def labels(position: int | None) -> list[Piece]:
+        return [Piece("fault", fault.kind) for fault in faults if fault.position == position]
+
+    for (kind, place), indices in groupby(range(len(tokens)), look):
+        run = [tokens[index] for index in indices]
+        yield from labels(place)
+        text = f"[{len(run)} tokens]" if kind == "gap" else printable(spell(run))
+        yield Piece(kind, text, place is not None)
+    yield from labels(len(tokens))
+
+
+def _brief(text: str) -> str:
+    return printable(text if len(text) <= _MAX_CHARACTERS else text[:_MAX_CHARACTERS] + "...")

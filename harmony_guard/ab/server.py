@@ -1,0 +1,171 @@
+"""Playing trials on a vLLM server, and making sure that each arm is what it claims to be."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import httpx
+
+from harmony_guard.ab import wire
+from harmony_guard.ab.client import Client
+from harmony_guard.ab.errors import RunError
+from harmony_guard.ab.outcome import Outcome, holds
+from harmony_guard.ab.plan import Arm, Settings, Trial
+from harmony_guard.ab.workload import Case, ask
+from harmony_guard.files import printable
+from harmony_guard.parsing.tokens import spell
+from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, encode_text
+
+_PROBE_TOOL = {"name": "wave", "description": "Wave.", "parameters": {"type": "object"}}
+_PROBE = ask(
+    "Hello!", tools=[{"type": "function", "function": _PROBE_TOOL}], max_tokens=16, temperature=0
+)
+_NO_MASK = {
+    Arm.STRICT_TOOLS: "start vLLM with --enable-auto-tool-choice --tool-call-parser openai",
+    Arm.GUARD: "run `harmony-guard doctor` on the server",
+}
+
+
+def find_model(client: Client, name: str | None) -> tuple[str, str]:
+    """The model's served name, and the checkpoint behind it if the server tells."""
+    try:
+        served = {card["id"]: card.get("root") for card in client.get("/v1/models")["data"]}
+    except (LookupError, TypeError, AttributeError):
+        raise RunError(f"{client.url}/v1/models is not a list of models") from None
+    name = name or next(iter(served), None)  # vLLM lists the base model before its adapters
+    if name is None or name not in served:
+        names = printable(", ".join(map(str, served)))
+        raise RunError(f"choose with --model one of the models that the server has: {names}")
+    return name, str(served[name] or "")
+
+
+class Server:
+    def __init__(self, client: Client, settings: Settings) -> None:
+        self._client, self._settings = client, settings
+        self._salt = secrets.token_hex(8)
+
+    def engine(self) -> str | None:
+        with suppress(RunError, LookupError, TypeError):
+            return f"vLLM {self._client.get('/version')['version']}"
+        return None
+
+    def check(self, arms: Sequence[Arm]) -> list[str]:
+        """Try each arm once. A mask shows itself by stopping a word that `logit_bias` forces."""
+        for arm in arms:
+            outcome = self._probe(arm, _PROBE)
+            if outcome.error is not None:
+                hint = ". Or pass --sampling-policy" if "guard's sampling" in outcome.error else ""
+                raise RunError(
+                    f"a test request in arm {arm} failed: {printable(outcome.error)}{hint}"
+                )
+            if max(outcome.token_ids or [0]) < FIRST_SPECIAL and arm is Arm.OFF:
+                raise RunError("this model writes no Harmony markers; is it gpt-oss?")
+
+        masked = [arm for arm in arms if arm.is_masked]
+        (word,) = encode_text("apple")
+        forced = _PROBE | {"logit_bias": {str(word): 100}}
+
+        def opens_with_word(arm: Arm) -> bool:
+            return (self._probe(arm, forced).token_ids or [])[:1] == [word]
+
+        if masked and not opens_with_word(Arm.OFF):
+            return [
+                f"The mask in {' and '.join(masked)} could not be confirmed: even in mode off, "
+                "this server does not let logit_bias force a token."
+            ]
+        for arm in filter(opens_with_word, masked):
+            raise RunError(
+                f"arm {arm} has no effect: the server let a turn open with a plain word. "
+                f"Leave it out of --arms, or {_NO_MASK[arm]}"
+            )
+        return []
+
+    def play(
+        self, arm: Arm, trials: Sequence[Trial], record: Callable[[Trial, Outcome], None]
+    ) -> None:
+        waiting = iter(trials)
+
+        async def work(http: httpx.AsyncClient) -> None:
+            for trial in waiting:
+                outcome = await self._send(http, arm, trial.request)
+                if outcome.error is None:
+                    self._verify(arm, outcome)
+                record(trial, outcome)
+
+        async def play() -> None:
+            async with self._client.connect() as http, asyncio.TaskGroup() as workers:
+                for _ in range(min(self._settings.concurrency, len(trials))):
+                    workers.create_task(work(http))
+
+        try:
+            asyncio.run(play())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    def _probe(self, arm: Arm, request: dict[str, Any]) -> Outcome:
+        outcomes = []
+        self.play(arm, [Trial(0, Case(request), request)], lambda _, got: outcomes.append(got))
+        return outcomes[0]
+
+    async def _send(self, http: httpx.AsyncClient, arm: Arm, request: dict[str, Any]) -> Outcome:
+        settings = self._settings
+        body = wire.in_arm(request, arm, settings.sampling_policy)
+        # Without a salt, later arms would find each prompt in the prefix cache, and seem faster.
+        body |= {"model": settings.model, "cache_salt": f"{self._salt}-{arm}"}
+        chat = body | {"return_token_ids": True, "stream": settings.stream}
+        if settings.api == "chat":
+            return (await self._client.generate(http, "/v1/chat/completions", chat)).outcome
+
+        body = wire.to_responses(body) | {"stream": settings.stream}
+        first = await self._client.generate(http, "/v1/responses", body)
+        if first.outcome.undelivered:
+            return first.outcome
+        second = await self._client.generate(http, "/v1/chat/completions", chat | {"stream": False})
+        return _with_replayed_ids(first, second)
+
+    def _verify(self, arm: Arm, outcome: Outcome) -> None:
+        report = outcome.report if isinstance(outcome.report, dict) else {}
+        mode = Arm.GUARD if report.get("stood_down") and arm is Arm.GUARD else report.get("mode")
+        if mode is None and not arm.is_stock:
+            raise RunError(
+                f"the server ignores the harmony_guard flag: a reply in arm {arm} has no report. "
+                "Install harmony-guard beside vLLM and restart it, or use --arms off,strict-tools"
+            )
+        if mode != (None if arm.is_stock else arm):
+            raise RunError(
+                f"the server ignores the harmony_guard flag: arm {arm} ran in mode {mode!r}. "
+                "Does a proxy drop `vllm_xargs`?"
+            )
+        if report.get("sampling") and not self._settings.sampling_policy:
+            raise RunError(f"the server changed the sampling in arm {arm}; pass --sampling-policy")
+        if outcome.token_ids is None and outcome.replay is None:
+            raise RunError(
+                "the server returns no token ids, so turns cannot be graded. "
+                "It must be vLLM, and a proxy must pass `return_token_ids` on"
+            )
+
+
+def _with_replayed_ids(first: wire.Reply, second: wire.Reply) -> Outcome:
+    """Responses has no token ids, so they come from the same seeded request, sent as chat.
+
+    A replay that differs is still a fair sample of the arm. To drop it would favour short turns.
+    """
+    retries = first.outcome.retries + second.outcome.retries
+    if second.outcome.undelivered:
+        return replace(second.outcome, retries=retries)
+    ids = second.outcome.token_ids
+    same = (
+        ids is not None
+        and (first.prompt_tokens, first.outcome.output_tokens) == (second.prompt_tokens, len(ids))
+        and holds(spell(ids), first.text)
+    )
+    return replace(
+        first.outcome,
+        token_ids=ids,
+        finish_reason=second.outcome.finish_reason,
+        replay="same" if same else "different",
+        retries=retries,
+    )

@@ -1,0 +1,121 @@
+"""A run's folder: `run.json` says what is sent, and `outcomes.jsonl` grows as replies come."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from harmony_guard.ab.errors import RunError
+from harmony_guard.ab.outcome import Outcome
+from harmony_guard.ab.plan import Arm, Run, Settings
+from harmony_guard.ab.workload import Case
+from harmony_guard.files import display_name
+
+FORMAT = 1
+
+Outcomes = dict[tuple[Arm, int], Outcome]
+"""By arm and trial number."""
+
+_DAMAGE = (ValueError, TypeError, KeyError, AttributeError)
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._run, self._outcomes = folder / "run.json", folder / "outcomes.jsonl"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Make the folder, and keep other runs out of it."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.folder / ".lock", blocking=False):
+                yield
+        except Timeout:
+            raise RunError(f"another run is writing to {display_name(self.folder)}") from None
+
+    def exists(self) -> bool:
+        return self._run.exists()
+
+    def load_run(self) -> Run:
+        try:
+            fields = _unversioned(json.loads(self._run.read_bytes()), self._run)
+            parts = {
+                "settings": Settings(**fields["settings"]),
+                "arms": list(map(Arm, fields["arms"])),
+                "cases": [Case(**case) for case in fields["cases"]],
+            }
+            return Run(**fields | parts)
+        except _DAMAGE as error:
+            raise RunError(
+                f"{display_name(self._run)} is damaged, or is not from `ab`: {error!r}"
+            ) from None
+
+    def check_resumable(self, run: Run) -> None:
+        """Raises RunError if the folder holds a run whose results would not mix with these."""
+        if not self.exists():
+            return
+        stored = self.load_run()
+        was, now = asdict(stored.settings), asdict(run.settings)
+        changes = [f"{key} was {was[key]!r}" for key in now if was[key] != now[key]]
+        changes += ["the workload differs"] if stored.cases != run.cases else []
+        if changes:
+            raise RunError(
+                f"{display_name(self.folder)} holds another run ({'; '.join(changes)}). "
+                "Repeat its settings to resume it, or choose another --out"
+            )
+
+    def begin(self, run: Run) -> None:
+        """Start a run, or go on with the stored one."""
+        if not self.exists() and self._outcomes.exists():
+            raise RunError(f"{display_name(self._run)} is missing; choose another --out")
+        self.write(self._run.name, json.dumps({"format": FORMAT, **asdict(run)}) + "\n")
+        if (log := self._log()) and not log.endswith(b"\n"):
+            self._append("")  # A crash tore the last line; keep the next one apart from it.
+
+    def clear(self) -> None:
+        self._outcomes.unlink(missing_ok=True)
+        self._run.unlink(missing_ok=True)
+
+    def add(self, arm: Arm, number: int, outcome: Outcome) -> None:
+        record = {"format": FORMAT, "arm": arm, "trial": number, **asdict(outcome)}
+        self._append(json.dumps(record, separators=(",", ":")))
+
+    def load_outcomes(self) -> Outcomes:
+        """The last outcome of each trial. One on a damaged line counts as not yet sent."""
+        outcomes: Outcomes = {}
+        for line in self._log().splitlines():
+            with suppress(*_DAMAGE):
+                fields = _unversioned(json.loads(line), self._outcomes)
+                key = Arm(fields.pop("arm")), fields.pop("trial")
+                outcome = Outcome(**fields)
+                if earlier := outcomes.get(key):
+                    outcome.retries += earlier.retries + 1
+                outcomes[key] = outcome
+        return outcomes
+
+    def write(self, name: str, text: str) -> Path:
+        """Replace a file in one step."""
+        draft = self.folder / f".{name}.partial"
+        draft.write_text(text, "utf-8", "backslashreplace")
+        return draft.replace(self.folder / name)
+
+    def _log(self) -> bytes:
+        return self._outcomes.read_bytes() if self._outcomes.exists() else b""
+
+    def _append(self, line: str) -> None:
+        with self._outcomes.open("a", encoding="ascii") as file:
+            file.write(line + "\n")
+
+
+def _unversioned(fields: dict[str, Any], path: Path) -> dict[str, Any]:
+    if (version := fields.pop("format")) > FORMAT:
+        raise RunError(
+            f"{display_name(path)} has format {version}, and this release reads up to {FORMAT}; "
+            "upgrade harmony-guard"
+        )
+    return fields

@@ -1,0 +1,174 @@
+"""`harmony-guard ab`: how often the format breaks, with and without the guard."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from harmony_guard.ab.errors import RunError
+from harmony_guard.ab.plan import Arm, Settings
+from harmony_guard.cli.errors import CommandError
+from harmony_guard.files import printable
+from harmony_guard.standin import MODEL_NAME
+
+if TYPE_CHECKING:
+    from harmony_guard.ab.results import Results
+
+HELP = "Compare how often a model breaks the format with and without the guard."
+
+_BUILTIN_REQUESTS = 200
+_T = TypeVar("_T")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("what to measure").add_argument
+    add("--base-url", metavar="URL", help="a vLLM server, with or without /v1")
+    add(
+        "--model",
+        metavar="PATH",
+        help="a checkpoint to run through transformers; with --base-url, the served model's name",
+    )
+    add("--rebuild", metavar="DIR", type=Path, help="send nothing: report on a stored run")
+
+    add = parser.add_argument_group("what to send").add_argument
+    add("--arms", metavar="LIST", type=_list_of(_arm), help=f"(default: {','.join(Arm)})")
+    add(
+        "--requests",
+        metavar="N",
+        type=count,
+        help=f"for each arm (default: {_BUILTIN_REQUESTS}, or a workload file once at each value)",
+    )
+    add(
+        "--workload",
+        metavar="FILE",
+        help="chat requests as JSON Lines or a JSON array, a batch file, or one prompt a line",
+    )
+    add("--temperature", metavar="LIST", **_sweep(_temperature))
+    add("--max-tokens", metavar="LIST", **_sweep(count))
+    add("--sampling-policy", action="store_true", help="let the guard change sampling values")
+    add("--seed", metavar="N", type=int, default=0, help="(default: 0)")
+
+    add = parser.add_argument_group("how to run").add_argument
+    add("--api", choices=("chat", "responses"), default="chat", help="(default: chat)")
+    add("--stream", action=argparse.BooleanOptionalAction, default=True, help="(default: on)")
+    add("--concurrency", metavar="N", type=count, default=8, help="(default: 8)")
+    add("--timeout", metavar="SECONDS", type=_seconds, default=600, help="a request (default: 600)")
+    add(
+        "--out",
+        metavar="DIR",
+        type=Path,
+        default="ab-results",
+        help="the same command resumes a run that is stored here (default: %(default)s)",
+    )
+    add(
+        "--fail-above",
+        metavar="RATE",
+        type=_rate,
+        help="exit with 1 if more of the most guarded arm's requests are malformed or ungraded",
+    )
+    parser.epilog = "A server's key is read from OPENAI_API_KEY."
+
+
+def run(args: argparse.Namespace) -> int:
+    if bool(args.rebuild) == bool(args.base_url or args.model):
+        raise CommandError("give one of --base-url URL, --model PATH and --rebuild DIR")
+    from harmony_guard.ab import session
+
+    try:
+        results = session.rebuild(args.rebuild) if args.rebuild else _compare(args)
+    except RunError as error:
+        raise CommandError(str(error)) from None
+    if args.fail_above is not None and (failure := results.gate(args.fail_above)):
+        print(f"FAILED: {failure}")
+        return 1
+    if not all(figures.graded for figures in results.arms.values()):
+        raise CommandError("an arm has no turn that could be graded")
+    return 0
+
+
+def _compare(args: argparse.Namespace) -> "Results":
+    from harmony_guard.ab import session
+    from harmony_guard.ab.builtin import builtin_workload
+    from harmony_guard.ab.client import Client
+    from harmony_guard.ab.plan import Run, one_pass
+    from harmony_guard.ab.runner import Player
+    from harmony_guard.ab.server import Server, find_model
+    from harmony_guard.ab.workload import read_workload
+
+    cases = read_workload(args.workload) if args.workload else builtin_workload()
+    names = ("temperature", "max_tokens", "sampling_policy", "seed")
+    shared = {name: getattr(args, name) for name in names}
+    player: Player
+    if args.base_url:
+        client = Client(args.base_url, args.timeout)
+        model, checkpoint = find_model(client, args.model)
+        settings = Settings(model, client.url, args.api, args.stream, args.concurrency, **shared)
+        player, arms = Server(client, settings), list(Arm)
+    else:
+        from harmony_guard.ab.local import LocalModel
+
+        model = checkpoint = args.model
+        settings = Settings(model, stream=False, concurrency=1, **shared)
+        player, arms = LocalModel(settings), [Arm.OFF, Arm.REPAIR, Arm.GUARD]
+
+    default_requests = one_pass(settings, cases) if args.workload else _BUILTIN_REQUESTS
+    plan = Run(
+        settings,
+        arms=[arm for arm in Arm if arm in (args.arms or arms)],
+        requests=args.requests or default_requests,
+        workload=Path(args.workload).name if args.workload else "built-in",
+        cases=cases,
+        stand_in=model == MODEL_NAME or Path(checkpoint).resolve().name.startswith("standin-"),
+    )
+    return session.compare(plan, player, args.out)
+
+
+def count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise _bad(text, "a whole number from 1 up")
+    return int(text)
+
+
+def _arm(text: str) -> Arm:
+    if text not in list(Arm):
+        raise _bad(text, f"one of {', '.join(Arm)}")
+    return Arm(text)
+
+
+def _temperature(text: str) -> float:
+    if not 0 <= _number(text) < math.inf:
+        raise _bad(text, "a temperature, from 0 up")
+    return float(text)
+
+
+def _seconds(text: str) -> float:
+    if not 0 < _number(text) < math.inf:
+        raise _bad(text, "a number of seconds")
+    return float(text)
+
+
+def _rate(text: str) -> float:
+    rate = _number(text[:-1]) / 100 if text.endswith("%") else _number(text)
+    if not 0 <= rate <= 1:
+        raise _bad(text, "a rate such as 0.01 or 1%")
+    return rate
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _bad(text: str, wanted: str) -> argparse.ArgumentTypeError:
+    return argparse.ArgumentTypeError(f"'{printable(text)}' is not {wanted}")
+
+
+def _list_of(read: Callable[[str], _T]) -> Callable[[str], list[_T]]:
+    return lambda text: list(dict.fromkeys(read(item.strip()) for item in text.split(",")))
+
+
+def _sweep(read: Callable[[str], float]) -> dict[str, Any]:
+    return {"type": _list_of(read), "default": [], "help": "values to sweep, with commas between"}
