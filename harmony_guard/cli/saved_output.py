@@ -179,7 +179,7 @@ def _from_json(line: int, value: Any) -> Iterator[Saved | Unreadable]:
     pending = [value]
     while pending:
         match value := pending.pop():
-            case str():
+            case str() if not value.isdigit():
                 yield _from_text(line, value)
             case [first, *_] if isinstance(first, int | float) or _is_numeral(first):
                 yield _from_ids(line, value)

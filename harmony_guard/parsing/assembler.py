@@ -138,6 +138,8 @@ class Assembler:
         if reading.channel is Channel.COMMENTARY:
             arguments = text.lstrip().startswith("{") and ending is not Ending.RETURN
             return None if arguments else Channel.COMMENTARY
+        if text.startswith(Channel.ANALYSIS):  # its label came after an early <|message|>
+            return Channel.ANALYSIS
         # A label of the model's own may be its word for reasoning, unless it has reasoned already.
         could_answer = not reading.mislabelled or bool(self.turn.messages)
         return Channel.FINAL if ending in _ANSWERING and could_answer else Channel.ANALYSIS

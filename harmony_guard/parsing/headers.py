@@ -49,6 +49,7 @@ _PROSE = re.compile(r"[a-z]\S{0,40}\s+\S{0,40}[a-z]|[^\W\x00-\x7f]{2}", re.IGNOR
 _MARKUP = re.compile(
     rf"""
     (?: .*{_CHANNEL} (?: [^\w{{]*+ (?i: analysis | commentary | comment | final(?!ly\b) ) )?
+          (?: analysis )?
       | {_START} (?: {_OTHER_ROLES} ) (?![a-z])
       | {_START}? (?: {ROLE} )* (?: analysis | (?: commentary | final ) (?![a-z]) )?
     )

@@ -126,6 +126,7 @@ def test_a_missing_stop_token_is_a_cut_unless_it_was_stripped(check):
         ("[" * 100_000, "nested too deeply"),
         ('{"prompt": "Jars?"}', "expected model output"),
         ('["200005"]', "unquoted"),
+        ('"200005","17196"', "expected Harmony text"),
         ("[1, -2]", "item 1 is not a token id"),
         ("200005 17196\nthe end", "line 2: expected only token ids"),
         (f"```json\n{IDS}\n```", "mixed with other text"),

@@ -66,6 +66,7 @@ def test_the_answer_survives(rest, faults):
         "<|channel|>analysis<|channel|>final<|message|>Think it over.",
         "<|channel|>thinking<|message|>Think it over.",
         "<|channel|>Think it over.",
+        "<|channel|>finalanalysis Think it over.",
         "analysisThink it over.",
         "final Think it over.",
         "Finally, a thought<|message|>Think it over.",
@@ -86,6 +87,11 @@ def test_reasoning_that_quotes_half_a_header_stays_private():
     turn = read(THOUGHT + " Use <|channel|>final for the answer." + NEXT + ANSWER)
     assert turn.reasoning == "Think it over. Use final for the answer."
     assert turn.content == "Nine jars."
+
+
+def test_a_label_that_slipped_into_the_body_keeps_it_private():
+    turn = read("<|channel|><|message|>analysisThink it over.<|return|>")
+    assert (turn.reasoning, turn.content) == ("analysisThink it over.", None)
 
 
 def test_a_preamble_is_recovered_from_its_header():
