@@ -18,8 +18,11 @@ MAX_COUNT = 2**20
 MAX_ALTERNATIVES = 1024
 """The cases that `anyOf`, `oneOf`, `if` and their like may multiply out to, for one value."""
 
-BASE_STEPS = 60_000
-MAX_STEPS = 600_000
+MAX_OPEN_KEYS = 512
+"""The optional properties of one object, over all its cases. Each adds to the cost of a key."""
+
+BASE_STEPS = 30_000
+MAX_STEPS = 400_000
 """The compile budget of the smallest constraint, and of the largest."""
 
 CACHE_BYTES = 2**29

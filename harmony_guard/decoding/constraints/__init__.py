@@ -13,10 +13,9 @@ from typing import Any
 
 from cachetools import LRUCache, cached
 
-from harmony_guard.decoding.constraints import export, grammar, nodes, patterns, schema
+from harmony_guard.decoding.constraints import export, grammar, lark, nodes, patterns, schema, sets
 from harmony_guard.decoding.constraints.guidance import Program
 from harmony_guard.decoding.constraints.interface import Compiled, Matcher
-from harmony_guard.decoding.constraints.lark import Symbol
 from harmony_guard.decoding.constraints.refusal import Budget, Refusal
 from harmony_guard.decoding.constraints.terms import either, literal
 from harmony_guard.decoding.limits import CACHE_BYTES, MAX_DEPTH, MAX_SOURCE_BYTES
@@ -24,6 +23,8 @@ from harmony_guard.protocol.constraint import Constraint, ConstraintKind
 from harmony_guard.protocol.errors import SpecError
 
 __all__ = ["Compiled", "Matcher", "compile_constraint", "export_schema"]
+
+_SCHEMAS = (ConstraintKind.JSON_SCHEMA, ConstraintKind.ARGUMENTS)
 
 
 def compile_constraint(constraint: Constraint, owner: str) -> Compiled:
@@ -42,7 +43,7 @@ def compile_constraint(constraint: Constraint, owner: str) -> Compiled:
 
 def export_schema(constraint: Constraint) -> dict[str, Any] | None:
     """A schema for which xgrammar's converter yields only valid instances, if there is one."""
-    if constraint.kind not in (ConstraintKind.JSON_SCHEMA, ConstraintKind.ARGUMENTS):
+    if constraint.kind not in _SCHEMAS:
         return None
     if isinstance(_outcome(constraint)[0], str):
         return None
@@ -63,20 +64,22 @@ def _outcome(constraint: Constraint) -> tuple[Compiled | str, int]:
     return program, size + program.size
 
 
-def _compile(constraint: Constraint) -> Program:
+def _compile(constraint: Constraint) -> Compiled:
     budget = Budget(constraint.source)
     try:
-        program = Program(_translate(constraint, budget), budget)
+        start = _translate(constraint, budget)
+        program = Program(start, budget)
     except RecursionError:
         raise Refusal(f"it is nested past the depth limit of {MAX_DEPTH}") from None
     except UnicodeError:
         raise Refusal("it holds a lone surrogate, which is not text") from None
-    if not program.can_start():
+    # A schema's costly parts were rehearsed one by one. The other kinds are all of a piece.
+    if not program.rehearse(1 if constraint.kind in _SCHEMAS else 12):
         raise Refusal("no text satisfies it, or only the empty one")
-    return program
+    return sets.WithSets(program) if sets.MARK in lark.symbols(start) else program
 
 
-def _translate(constraint: Constraint, budget: Budget) -> Symbol:
+def _translate(constraint: Constraint, budget: Budget) -> lark.Symbol:
     kind, source = constraint
     match kind:
         case ConstraintKind.REGEX:

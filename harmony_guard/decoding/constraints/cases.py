@@ -8,7 +8,7 @@ from typing import Any
 from harmony_guard.decoding.constraints.negation import negate
 from harmony_guard.decoding.constraints.nodes import TYPES, Node
 from harmony_guard.decoding.constraints.refusal import Budget, Refusal
-from harmony_guard.decoding.constraints.shapes import Shape, is_scalar
+from harmony_guard.decoding.constraints.shapes import Scalar, Shape, is_scalar
 from harmony_guard.decoding.limits import MAX_ALTERNATIVES, MAX_DEPTH
 
 _LOGIC = {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
@@ -44,7 +44,7 @@ class _Cover:
         return self._shapes[node]
 
     def _expand(self, node: Node) -> list[Shape]:
-        self._budget.spend(3)
+        self._budget.spend(5 + node.weight)
         shapes = [Shape.of(node) if node.keywords.keys() - _LOGIC else _ANYTHING]
         for keyword in node.keywords:
             with node.blame(keyword):
@@ -68,7 +68,7 @@ class _Cover:
         shapes: dict[tuple[Node, ...], Shape] = {}
         for one in left:
             for other in right:
-                self._budget.spend(1 + len(one.nodes) + len(other.nodes))
+                self._budget.spend(1 + sum(node.weight for node in one.nodes + other.nodes))
                 if types := one.types & other.types:
                     nodes = tuple(dict.fromkeys(one.nodes + other.nodes))
                     shapes[nodes] = Shape(nodes, types)
@@ -117,8 +117,11 @@ class Cases(_Cover):
         options: list[Any]
         match keyword:
             case "oneOf":
-                branches = node.children(keyword)
-                yield [self._alone(branch, branches, known) for branch in branches]
+                covers = {branch: self._cover.of([branch]) for branch in node.children(keyword)}
+                if _is_enumeration([shape for shapes in covers.values() for shape in shapes]):
+                    yield list(covers)
+                else:
+                    yield [self._alone(branch, covers, known) for branch in covers]
             case "not":
                 yield [self._negate(node.child(keyword))]
             case "if" if node.keywords.keys() & {"then", "else"}:
@@ -146,12 +149,12 @@ class Cases(_Cover):
             case _:
                 yield from super()._choices(node, keyword, known)
 
-    def _alone(self, branch: Node, branches: list[Node], known: list[Shape]) -> Node:
+    def _alone(self, branch: Node, covers: dict[Node, list[Shape]], known: list[Shape]) -> Node:
         """A branch of `oneOf`, narrowed until no other branch can hold with it."""
-        shapes = self._both(known, self._cover.of([branch]))
+        shapes = self._both(known, covers[branch])
         extras = []
-        for rival in branches:
-            theirs = self._cover.of([rival])
+        for rival, theirs in covers.items():
+            self._budget.spend(1)
             if rival is branch or self._cover.apart(shapes, theirs):
                 continue
             for extra in map(branch.derive, _distinctions(shapes, theirs)):
@@ -163,6 +166,16 @@ class Cases(_Cover):
             else:
                 extras.append(self._negate(rival))
         return branch.derive({"allOf": [branch, *extras]})
+
+
+def _is_enumeration(shapes: list[Shape]) -> bool:
+    """Whether they list distinct scalars. A long `oneOf` is often an `enum` with titles."""
+    seen: set[Scalar] = set()
+    for shape in shapes:
+        if not shape.is_finite or not seen.isdisjoint(shape.scalars or ()):
+            return False
+        seen.update(shape.scalars or ())
+    return True
 
 
 def _distinctions(ours: list[Shape], theirs: list[Shape]) -> Iterator[dict[str, Any]]:

@@ -58,7 +58,7 @@ class _Builder:
         else:
             values = [value for _, value in self._scalars.listed(shape)]
             exact = all(not isinstance(v, int | float) or abs(v) <= LARGEST_EXACT for v in values)
-            _need(exact and bool(values) and shape.types.isdisjoint({"object", "array"}))
+            _need(exact and bool(values) and shape.is_finite)
             schema["enum"] = values
         return schema
 

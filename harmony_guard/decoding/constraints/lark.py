@@ -44,12 +44,22 @@ def repeated(symbol: Symbol, least: int = 0, most: int | None = None) -> Rule:
     return rule
 
 
+def symbols(start: Symbol) -> dict[Symbol, None]:
+    """`start`, and the rules and terms that its rules name."""
+    found = {start: None}
+    for symbol in (queue := [start]):
+        for production in symbol.productions if isinstance(symbol, Rule) else ():
+            queue += (part for part in dict.fromkeys(production.parts) if part not in found)
+            found |= dict.fromkeys(production.parts)
+    return found
+
+
 def prune(start: Rule) -> bool:
     """Drop each production that can never be finished. Return whether `start` still has one.
 
     An Earley parser would enter such a production, and leave the model with no way out.
     """
-    rules = [start]
+    rules = [symbol for symbol in symbols(start) if isinstance(symbol, Rule)]
     users: defaultdict[Symbol, list[tuple[Rule, set[Symbol]]]] = defaultdict(list)
     ready = []
     for rule in rules:
@@ -58,8 +68,6 @@ def prune(start: Rule) -> bool:
             if not needs:
                 ready.append(rule)
             for part in needs:
-                if isinstance(part, Rule) and part not in users:
-                    rules.append(part)
                 users[part].append((rule, needs))
 
     finite = set()

@@ -3,7 +3,6 @@
 from typing import Any
 
 from harmony_guard.decoding.constraints.nodes import TYPES, Node
-from harmony_guard.decoding.constraints.refusal import Refusal
 from harmony_guard.decoding.constraints.shapes import Exclusion, named_types, type_of
 
 _OPPOSITES = {
@@ -26,16 +25,11 @@ def negate(node: Node) -> Node:
 def _violations(node: Node, keyword: str) -> list[Any]:
     """Schemas that each break `keyword`."""
     value = node.keywords[keyword]
+    values = value if keyword == "enum" else [value]
     match keyword:
-        case "type":
-            types = named_types(value)
-            if "integer" in types and "number" not in types:
-                raise Refusal("it needs the opposite of the type `integer`")
-            return [{"type": [name for name in TYPES if name not in types]}]
-        case "enum" | "const":
-            values = value if keyword == "enum" else [value]
-            if not {type_of(each) for each in values} <= {"string", "boolean", "null"}:
-                raise Refusal(f"it needs the opposite of a number or container in `{keyword}`")
+        case "type" if ("integer" in named_types(value)) == ("number" in named_types(value)):
+            return [{"type": [name for name in TYPES if name not in named_types(value)]}]
+        case "enum" | "const" if {*map(type_of, values)} <= {"string", "boolean", "null"}:
             others = [each for each in (None, True, False) if each not in values]
             strings = Exclusion([each for each in values if isinstance(each, str)])
             types = {"object", "array", "string", "number"}
@@ -58,4 +52,5 @@ def _violations(node: Node, keyword: str) -> list[Any]:
         case _ if keyword in _OPPOSITES:
             kind, opposite, step = _OPPOSITES[keyword]
             return [] if step < 0 and not value else [{"type": kind, opposite: value + step}]
-    raise Refusal(f"it needs the opposite of `{keyword}`, which is not supported")
+    reason = "its opposite is not supported, and a `not`, `if` or overlapping `oneOf` needs it"
+    raise node.refusal(keyword, reason)

@@ -17,7 +17,7 @@ _Check = tuple[str, Callable[[Any], bool]]
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) is int or (type(value) is float and math.isfinite(value))
+    return type(value) in (int, float)
 
 
 def _is_names(value: Any) -> bool:
@@ -69,11 +69,14 @@ _LATEST = 2020
 class Node:
     """Compared by identity. A document has one node for each place, so nodes can key a memo."""
 
-    def __init__(self, value: Any, parent: "Node | None" = None, pointer: str = "#") -> None:
-        self.value, self.pointer = value, pointer
+    def __init__(
+        self, value: Any, parent: "Node | None" = None, step: str | int | None = None
+    ) -> None:
+        self.value, self._parent, self._step = value, parent, step
+        self._derived: bool = parent is not None and (step is None or parent._derived)
         self._children: dict[str | int, Node] = {}
         self._resource: Node = parent._resource if parent else self
-        self._draft: int = parent._draft if parent else _LATEST
+        self._draft: int = parent._draft if parent and not self._derived else _LATEST
         if isinstance(value, dict):
             if isinstance(dialect := value.get("$schema"), str):
                 drafts = (draft for name, draft in _DRAFTS.items() if name in dialect)
@@ -85,14 +88,18 @@ class Node:
     @property
     def place(self) -> str:
         """The JSON pointer, made safe and short enough for a message."""
-        text = json.dumps(self.pointer)[1:-1]
+        steps, node = [], self
+        while node._parent:
+            if not node._derived:
+                steps.append(str(node._step).replace("~", "~0").replace("/", "~1"))
+            node = node._parent
+        text = json.dumps("/".join(["#", *reversed(steps)]))[1:-1]
         return text if len(text) <= 400 else f"{text[:200]}...{text[-200:]}"
 
     def child(self, key: str | int, *keys: str | int) -> "Node":
         if key not in self._children:
-            value, step = self.value[key], str(key).replace("~", "~0").replace("/", "~1")
-            pointer = f"{self.pointer}/{step}"
-            self._children[key] = value if isinstance(value, Node) else Node(value, self, pointer)
+            value = self.value[key]
+            self._children[key] = value if isinstance(value, Node) else Node(value, self, key)
         return self._children[key].child(*keys) if keys else self._children[key]
 
     def children(self, keyword: str) -> list["Node"]:
@@ -100,7 +107,7 @@ class Node:
 
     def derive(self, schema: Any) -> "Node":
         """A schema of our own making, which is blamed on this place. It may hold nodes."""
-        return Node(schema, pointer=self.pointer)
+        return Node(schema, self)
 
     @cached_property
     def keywords(self) -> dict[str, Any]:
@@ -124,6 +131,12 @@ class Node:
             if not check(value):
                 raise self.refusal(keyword, f"it must be {expected}")
         return found
+
+    @cached_property
+    def weight(self) -> int:
+        """The steps that it takes to read the keywords, without going into subschemas."""
+        lists = (value for value in self.keywords.values() if isinstance(value, dict | list))
+        return 1 + sum(map(len, lists)) // 4
 
     def target(self) -> "Node":
         """Where `$ref` leads. Nothing is ever fetched."""
@@ -160,7 +173,7 @@ class _Placed(Refusal):
 
 
 def read(source: str) -> Node:
-    schema = json.loads(source)
+    schema = json.loads(source, parse_float=_finite, parse_constant=_finite)
     level = [schema]
     # Each level of a schema is two containers deep: itself, and `properties` or `anyOf`.
     for _ in range(2 * MAX_DEPTH + 3):
@@ -168,6 +181,12 @@ def read(source: str) -> Node:
     if level:
         raise Refusal(f"the schema is nested past the depth limit of {MAX_DEPTH}")
     return Node(schema)
+
+
+def _finite(numeral: str) -> float:
+    if not math.isfinite(number := float(numeral)):
+        raise Refusal("the schema holds a number that is not finite")
+    return number
 
 
 def _contents(value: Any) -> Iterable[Any]:

@@ -76,6 +76,13 @@ def within(interval: Interval, *, integer: bool) -> Term:
     return integers if integer else integers | _signed(*interval.doubles(), integer=False)
 
 
+def unending(interval: Interval) -> Term:
+    """Integers with one spelling each, and no cap on their digits. There is no upper bound."""
+    if not interval.lower:
+        return regex("0|-?[1-9][0-9]*")
+    return (within(interval, integer=True) + regex("[0-9]*")) & regex("0|[1-9][0-9]*")
+
+
 def multiples(interval: Interval, step: int) -> Rule:
     """The integers in `interval` that `step` divides, as far as a double holds them exactly."""
     rule = Rule()

@@ -29,7 +29,8 @@ _ECMASCRIPT_SPACE = " \t\n\r\f\v\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".j
 _SURELY = {"DIGIT": digits, "WORD": ascii_letters + digits + "_", "SPACE": _ECMASCRIPT_SPACE}
 _POSSIBLY: dict[str, Callable[[str], bool]] = {
     "DIGIT": str.isdecimal,
-    "WORD": lambda character: character.isalnum() or character == "_",
+    # Unicode's letters lie in some 700 ranges, which would make every step slow.
+    "WORD": lambda character: character.isalnum() or character == "_" or not character.isascii(),
     "SPACE": lambda character: character.isspace() or character == "\ufeff",
 }
 _UNSUPPORTED = {
@@ -143,13 +144,17 @@ class _Reader:
         raise Refusal(f"{feature} is not supported")
 
     def _members(self, members: Sequence[_Item], sure: bool) -> Ranges:
+        names = {argument.name for operator, argument in members if operator is _parser.CATEGORY}
+        if any(name.replace("_", "_NOT_", 1) in names for name in names):
+            return ALL
         ranges: list[tuple[int, int]] = []
         for operator, argument in members:
             if operator is _parser.CATEGORY:
                 ranges += _category(argument.name.removeprefix("CATEGORY_"), sure)
             else:
                 ranges.append(argument if operator is _parser.RANGE else (argument, argument))
-            self._budget.spend(2 + len(ranges) // len(members))
+            self._budget.spend(2)
+        self._budget.spend(len(ranges))
         return _fold(union(ranges), sure) if self._flags & re.IGNORECASE else union(ranges)
 
 

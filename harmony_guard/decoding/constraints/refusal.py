@@ -15,7 +15,7 @@ class Budget:
     """
 
     def __init__(self, source: str) -> None:
-        self._left = min(BASE_STEPS + 4 * len(source), MAX_STEPS)
+        self._left = min(BASE_STEPS + 10 * len(source), MAX_STEPS)
 
     def spend(self, steps: int) -> None:
         self._left -= steps

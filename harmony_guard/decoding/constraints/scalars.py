@@ -20,6 +20,7 @@ _ANY_CHARACTER = regex(
     r"|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})"
 )
 _CONSTANTS: tuple[Scalar, ...] = (("boolean", True), ("boolean", False), ("null", None))
+_REHEARSAL = 6
 _MAX_STEP = 2**31 - 1
 _MAX_DENOMINATOR = 256
 
@@ -45,15 +46,16 @@ class Scalars:
         interval, steps = shape.interval, shape.each("multipleOf")
         least, most = shape.counts("Length")
         filters = self._filters(shape) if "string" in shape.types else []
+        program = filters and guidance.Program(reduce(and_, filters), self._budget)
         terms = {}
         for kind, value in _CONSTANTS if shape.scalars is None else shape.scalars:
             self._budget.spend(2 + len(shape.nodes))
             term = NOTHING
             if kind == "string":
-                if len(value) >= least and (most is None or len(value) <= most):
-                    term = self.spelled(value)
-                if filters:
-                    term = guidance.settle(reduce(and_, filters, term), self._budget)
+                fits = len(value) >= least and (most is None or len(value) <= most)
+                raw, escaped = json.dumps(value, ensure_ascii=False), json.dumps(value)
+                if fits and (not program or program.matches(raw, self._budget)):
+                    term = literal(raw) if raw == escaped else literal(raw) | literal(escaped)
             elif kind in ("number", "integer"):
                 if interval.admits(value) and all(_divides(step, value) for step in steps):
                     term = numerals.spellings(value, integer=_only_integers(shape))
@@ -62,6 +64,16 @@ class Scalars:
             if term is not NOTHING:
                 terms[kind, value] = term
         return terms
+
+    def extensible(self, shape: Shape) -> Term | None:
+        """The shape's values, if they are strings or integers that can always be made longer."""
+        limits = ("enum", "const", "maxLength", "multipleOf", "maximum", "exclusiveMaximum")
+        if not shape.types <= {"string", "integer"} or any(map(shape.having, limits)):
+            return None
+        if self._filters(shape) or any(bound.value < 0 for bound in shape.interval.lower):
+            return None
+        integers = numerals.unending(shape.interval) if "integer" in shape.types else NOTHING
+        return self.strings(shape) | integers
 
     def spelled(self, text: str) -> Term:
         self._budget.spend(len(text) // 20 if text.isascii() else 2 * len(text))
@@ -79,9 +91,11 @@ class Scalars:
             return _quoted(_ANY_CHARACTER.repeat(*counts))
         if counts != (0, None):
             filters.append(_quoted(_CHARACTER.repeat(*counts)))
+        if len(filters) == 1 and not shape.having("pattern"):
+            return filters[0]
         keyword = "pattern" if shape.having("pattern") else "format"
         with (shape.having(keyword) or shape.nodes)[0].blame(keyword):
-            return guidance.settle(reduce(and_, filters), self._budget)
+            return guidance.settle(reduce(and_, filters), self._budget, _REHEARSAL)
 
     def matching(self, pattern: str, *, sure: bool = True) -> Term:
         if (pattern, sure) not in self._patterns:

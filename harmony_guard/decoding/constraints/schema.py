@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import product
 
-from harmony_guard.decoding.constraints import guidance, lark
+from harmony_guard.decoding.constraints import guidance, lark, sets
 from harmony_guard.decoding.constraints.cases import Cases
 from harmony_guard.decoding.constraints.lark import Rule, Symbol, repeated
 from harmony_guard.decoding.constraints.nodes import Node
@@ -11,13 +11,16 @@ from harmony_guard.decoding.constraints.refusal import Budget, Refusal
 from harmony_guard.decoding.constraints.scalars import KEY, Scalars
 from harmony_guard.decoding.constraints.shapes import Shape
 from harmony_guard.decoding.constraints.terms import NOTHING, Term, either, literal, regex
-from harmony_guard.decoding.limits import MAX_DEPTH, MAX_WHITESPACE
+from harmony_guard.decoding.limits import MAX_DEPTH, MAX_OPEN_KEYS, MAX_WHITESPACE
 
 _SPACE = regex(r"[ \t\n\r]").repeat(1, MAX_WHITESPACE)
 _COMMA, _COLON, _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = map(literal, ",:{}[]")
 _UNSUPPORTED = {"contains": "array", "unevaluatedItems": "array", "unevaluatedProperties": "object"}
 _MAX_SET = 64
 """llguidance gives a rule 64 bits of memory."""
+
+_Classes = list[tuple[Term, list[Node]]]
+"""Sets of names, each with the schemas that hold for its values."""
 
 _Runs = dict[int, Symbol | None]
 """Runs of members, by how many they hold. The run of none has no symbol."""
@@ -48,7 +51,7 @@ class _Translator:
         return start
 
     def _define(self, shape: Shape, rule: Rule) -> None:
-        self._budget.spend(10 * (1 + len(shape.nodes)))
+        self._budget.spend(20 + 10 * len(shape.nodes))
         for keyword, kind in _UNSUPPORTED.items():
             if kind in shape.types and (found := shape.having(keyword)):
                 raise found[0].refusal(keyword, "it is not supported")
@@ -78,6 +81,10 @@ class _Translator:
         """The rule for a value that satisfies all of `nodes`. `document` fills it in."""
         shapes = self._cases.of(nodes)
         self._budget.spend(1 + len(shapes))
+        objects = [shape for shape in shapes if "object" in shape.types]
+        if sum(1 + len(shape.names) - len(shape.required) for shape in objects) > MAX_OPEN_KEYS:
+            reason = f"more than {MAX_OPEN_KEYS} different keys could come next in the object"
+            raise nodes[0].refusal("properties", reason)
         for shape in shapes:
             if shape.nodes not in self._rules:
                 self._rules[shape.nodes] = Rule()
@@ -102,34 +109,44 @@ class _Translator:
         items: Symbol
         if unique and (most is None or most > 1):
             with unique[0].blame("uniqueItems"):
-                items = self._set(None if length else rest, least, most)
+                items = self._set([] if length else rest, least, most)
         else:
             items = self._list(self._value(rest), least - length, most and most - length)
+        self._budget.spend(length * len(tuples))
         for index in reversed(range(length)):
             item = self._value(
-                [n for prefix, others in tuples for n in prefix[index:][:1] or others]
+                [n for prefix, others in tuples for n in prefix[index : index + 1] or others]
             )
             items = Rule([item, self._comma, items])
             if index + 1 >= least:
                 items.add(item)
         return Rule([items]) if least else Rule([items], [])
 
-    def _set(self, nodes: Sequence[Node] | None, least: int, most: int | None) -> Rule:
-        """Distinct items, in any order. The rules remember each one used as a bit."""
-        shapes = self._cases.of(nodes or ())
-        open_types = {"object", "array", "string", "number", "integer"}
-        values = {}
-        for shape in shapes:
-            if shape.types & (open_types if shape.scalars is None else {"object", "array"}):
-                raise Refusal("the items must come from an `enum` of scalars")
-            values.update(self._scalars.listed(shape))
+    def _set(self, nodes: Sequence[Node], least: int, most: int | None) -> Rule:
+        shapes = self._cases.of(nodes)
+        if all(shape.is_finite or shape.types <= {"boolean", "null"} for shape in shapes):
+            values = {
+                k: term for shape in shapes for k, term in self._scalars.listed(shape).items()
+            }
+            return self._subset(list(values.values()), least, most)
+        terms = [self._scalars.extensible(shape) for shape in shapes]
+        if None in terms:
+            raise Refusal(
+                "the items must come from an `enum` of scalars, or be strings or integers with "
+                "no maximum, pattern or format"
+            )
+        item = either(filter(None, terms))
+        return self._list(Rule([item, self._space], [item, sets.MARK]), least, most)
+
+    def _subset(self, values: list[Term], least: int, most: int | None) -> Rule:
+        """Distinct values, in any order. The rules remember each one used as a bit."""
         if len(values) > _MAX_SET:
             raise Refusal(f"the items must come from at most {_MAX_SET} values")
         most = len(values) if most is None else min(most, len(values))
         if most < max(least, 1):
             return Rule()
         item, after = Rule(parameter=True), Rule(parameter=True)
-        for bit, value in enumerate(values.values()):
+        for bit, value in enumerate(values):
             template = f"{{}} {{}} {{}}::set_bit({bit}) %if bit_clear({bit})"
             item.add(value, self._space, after, template=template)
         after.add(self._comma, item, template=f"{{}} {{}}::_ %if bit_count_lt(_, {most})")
@@ -210,9 +227,10 @@ class _Translator:
 
     def _other_member(self, shape: Shape, keys: Term) -> Rule:
         """A member whose name is not declared, by the set of patterns that the name matches."""
-        classes: list[tuple[Term, list[Node]]] = [(keys, [])]
+        classes: _Classes = [(keys, [])]
         for node in shape.nodes:
-            unmatched, matched = classes, []
+            unmatched = classes
+            matched: _Classes = []
             for pattern in node.keywords.get("patternProperties", ()):
                 surely, possibly = (self._matching(node, pattern, sure=s) for s in (True, False))
                 schema = node.child("patternProperties", pattern)
@@ -227,7 +245,7 @@ class _Translator:
             classes = self._inhabited(classes)
         return Rule(*([self._member(key, nodes)] for key, nodes in classes))
 
-    def _inhabited(self, classes: list[tuple[Term, list[Node]]]) -> list[tuple[Term, list[Node]]]:
+    def _inhabited(self, classes: _Classes) -> _Classes:
         return [each for each in classes if guidance.settle(each[0], self._budget) is not NOTHING]
 
 

@@ -34,6 +34,11 @@ class Shape:
             types &= set(map(type_of, values))
         return cls((node,), frozenset(types))
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether `scalars` lists every value."""
+        return self.scalars is not None and self.types.isdisjoint({"object", "array"})
+
     def having(self, keyword: str) -> list[Node]:
         return [node for node in self.nodes if keyword in node.keywords]
 

@@ -22,7 +22,7 @@ class _Type(IntEnum):
 
 
 _NO_ATTRIBUTES = [-1, -1, False]
-_PREFIX = re.compile(r"^\[[\d:]+\] \S+:\d+: ")
+_SOURCE_LINE = re.compile(r"\[[\d:]+\] \S+:\d+: ")
 
 
 @dataclass(eq=False, repr=False)
@@ -65,7 +65,7 @@ def read(source: str, budget: Budget) -> Expression:
     except RecursionError:
         raise
     except RuntimeError as error:
-        reason = _PREFIX.sub("", str(error)).strip().partition("\n")[0][:300]
+        reason = _SOURCE_LINE.sub("", str(error)).strip().partition("\n")[0][:300]
         raise Refusal(f"the grammar cannot be read: {reason}") from None
 
 

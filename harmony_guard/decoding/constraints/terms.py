@@ -65,7 +65,16 @@ def concat(terms: Iterable[Term]) -> Term:
 
 
 def either(terms: Iterable[Term]) -> Term:
-    return _join(" | ", tuple(term for term in terms if term is not NOTHING), NOTHING)
+    parts, literals = [], []
+    for term in terms:
+        if term.template.startswith('"'):
+            literals.append(term.template)
+        elif term is not NOTHING:
+            parts.append(term)
+    # A long list of literals is several times cheaper as one terminal.
+    if literals:
+        parts.append(Term(" | ".join(literals)))
+    return _join(" | ", tuple(parts), NOTHING)
 
 
 def _join(operator: str, parts: tuple[Term, ...], neutral: Term) -> Term:

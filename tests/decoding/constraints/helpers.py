@@ -3,11 +3,14 @@ import random
 from functools import cache
 
 import numpy as np
+from jsonschema import Draft202012Validator
+from jsonschema.validators import validator_for
 
 from harmony_guard.decoding import rows
 from harmony_guard.decoding.constraints import compile_constraint
+from harmony_guard.decoding.guard import Guard
 from harmony_guard.protocol.constraint import Constraint, ConstraintKind
-from harmony_guard.protocol.vocabulary import encode_text, ordinary_tokens
+from harmony_guard.protocol.vocabulary import Marker, encode_text, ordinary_tokens
 
 
 def compile_schema(schema, kind=ConstraintKind.JSON_SCHEMA):
@@ -74,4 +77,36 @@ def walk(compiled, seed, *, wander=40, limit=1500):
             return text.decode()
         assert matcher.accept(token), f"the mask allowed {token} after {text!r}"
         text += ordinary_tokens()[token]
+    return None
+
+
+def assert_valid(text, schema):
+    """By `jsonschema`, and as JSON that any reader takes: finite numbers, no lone surrogates."""
+    value = json.loads(text)
+    json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    judge = validator_for(schema, default=Draft202012Validator)
+    assert judge(schema).is_valid(value), f"{text!r} against {schema}"
+    return value
+
+
+def finished_walks(compiled, seeds, **options):
+    texts = [text for seed in seeds if (text := walk(compiled, seed, **options)) is not None]
+    assert texts, "no walk came to an end"
+    return texts
+
+
+def walk_turn(spec, seed, *, limit=3000):
+    """The tokens of a whole turn under the guard, or None if it did not end within `limit`."""
+    rng, guard, row, tokens = random.Random(seed), Guard(spec), rows.blank(), []
+    wander = 10 + rng.randrange(40)
+    for step in range(limit):
+        guard.fill_mask(row)
+        markers = [marker.value for marker in Marker if rows.allows(row, marker)]
+        token = pick(row, rng, hurry=step > wander)
+        if token is None or (markers and (step > wander or rng.random() < 0.5)):
+            token = rng.choice(markers)
+        assert guard.accept(token)
+        tokens.append(token)
+        if guard.finished:
+            return tokens
     return None
