@@ -39,7 +39,7 @@ class Logits:
 
     @property
     def is_empty(self) -> bool:
-        return self._peak() == -math.inf
+        return bool(self._classes()[0].max() == -np.inf)
 
     def dense(self) -> NDArray[np.float32]:
         row = np.where(_unpack(self.crowd), np.float32(self.shared), np.float32(-np.inf))
@@ -138,9 +138,6 @@ class Logits:
         counts = np.append(np.ones_like(self.ids), self._crowd_size())
         return values[counts > 0], counts[counts > 0]
 
-    def _peak(self) -> float:
-        return float(self._classes()[0].max())
-
     def _crowd_size(self) -> int:
         return int(np.bitwise_count(self.crowd.view(np.uint64)).sum())
 
@@ -153,7 +150,7 @@ def _unpack(bits: Bits) -> NDArray[np.bool_]:
 
 
 def _holds(bits: Bits, tokens: Ids) -> NDArray[np.bool_]:
-    return (bits[tokens >> 3] >> (tokens & 7) & 1).astype(bool)
+    return np.asarray(bits[tokens >> 3] >> (tokens & 7) & 1, bool)
 
 
 def _places(ids: Ids, tokens: Ids) -> Ids:

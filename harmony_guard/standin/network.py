@@ -58,7 +58,8 @@ class Network:
         hidden = functional.embedding(rows[:, -last:], self.weights[_EMBEDDING])
         hidden = hidden + self._attend(rows, tokens != PADDING, last)
         hidden = hidden + self._expert(hidden)
-        return _norm(hidden, self.weights["model.norm.weight"]) @ self.weights[_OUTPUT].T
+        hidden = _norm(hidden, self.weights["model.norm.weight"])
+        return functional.linear(hidden, self.weights[_OUTPUT])
 
     def _attend(self, rows: Tensor, present: Tensor, last: int) -> Tensor:
         table = _norm(self.weights[_EMBEDDING], self._layer("input_layernorm.weight"))

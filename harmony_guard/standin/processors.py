@@ -19,7 +19,7 @@ class Processors:
 
     def __init__(self, config: VllmConfig) -> None:
         size = config.scheduler_config.max_num_seqs
-        self._state: Any = SimpleNamespace(
+        state: Any = SimpleNamespace(
             device=torch.device("cpu"),
             max_num_reqs=size,
             vocab_size=LOGITS_WIDTH,
@@ -28,8 +28,9 @@ class Processors:
             prompt_len=_mirrored_buffer(size),
             prefill_len=_mirrored_buffer(size),
         )
+        self._state = state
         self._processors = build_custom_logits_processors(
-            config, self._state, False, config.model_config.logits_processors or ()
+            config, state, False, config.model_config.logits_processors or ()
         )
         self._free = list(range(size))
         self._slots: dict[Request, int] = {}
@@ -59,7 +60,6 @@ class Processors:
 
     def apply(self, rows: Sequence[Row], logits: list[Logits]) -> list[Logits]:
         """Run the whole batch through every processor, if any has claimed a request in it."""
-        # A request's last row is the one that stays.
         ends = {row.request: row.position for row in rows}
         if self._claimed.isdisjoint(ends):
             return logits

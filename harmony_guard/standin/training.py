@@ -22,13 +22,16 @@ from harmony_guard.protocol.vocabulary import (
     encode,
 )
 from harmony_guard.standin import network
-from harmony_guard.standin.corpus import UNKNOWN, Corpus, Example
+from harmony_guard.standin.corpus import Corpus, Example
+from harmony_guard.standin.dice import UNKNOWN
 from harmony_guard.standin.network import PADDING, WINDOW, Network
 
 _SEED = 0
-_STEPS = 1100
+_STEPS = 1200
 _BATCH = 16
 _LEARNING_RATE = 8e-3
+_WEIGHT_DECAY = 0.3
+"""It keeps the model from growing certain, and so sets how often sampling breaks a turn."""
 _UNKNOWN_HANDICAP = 1.5 * math.log(LOGITS_WIDTH)
 """Added to the shared logit of the unknown tokens while training. At a temperature of 1.5,
 all of them together are then as unlikely as one wrong token that the model knows."""
@@ -82,7 +85,9 @@ def _train() -> Network:
     corpus = Corpus(_SEED)
     examples = [corpus.example() for _ in range(_STEPS * _BATCH)]
     model = _untrained(examples)
-    optimizer = torch.optim.AdamW(model.weights.values(), betas=(0.9, 0.98), fused=True)
+    optimizer = torch.optim.AdamW(
+        model.weights.values(), betas=(0.9, 0.98), weight_decay=_WEIGHT_DECAY, fused=True
+    )
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, _LEARNING_RATE, _STEPS, pct_start=0.1, cycle_momentum=False
     )
