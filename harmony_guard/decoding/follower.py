@@ -7,6 +7,7 @@ from harmony_guard.decoding.guard import Guard, current_row
 from harmony_guard.protocol.vocabulary import Marker
 
 _STOP = rows.only(Marker.RETURN.value)
+_GAVE_UP = "the schema engine gave up"  # Its own message may quote the output.
 
 
 class Follower:
@@ -37,16 +38,16 @@ class Follower:
         if self._guard is not None and self._accepted == self.length:
             try:
                 self._accepted += self._guard.accept(token)
-            except RuntimeError as error:
-                self.abandon(str(error))
+            except RuntimeError:
+                self.abandon(_GAVE_UP)
         self.length += 1
 
     def truncate(self, length: int) -> None:
         if self._guard is not None and length < self._accepted:
             try:
                 self._guard.rollback(self._accepted - length)
-            except RuntimeError as error:
-                self.abandon(str(error))
+            except RuntimeError:
+                self.abandon(_GAVE_UP)
             self._accepted = length
         self.length = min(self.length, length)
 

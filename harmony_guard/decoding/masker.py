@@ -53,6 +53,8 @@ class Masker:
 
     def read(self, tokens: torch.Tensor) -> npt.NDArray[Any]:
         """Copy integers to the host: a step's one copy, which also brings back the stuck rows."""
+        if not self._unread:
+            return tokens.to("cpu", copy=True).numpy()
         unread, self._unread = self._unread, []
         parts = [tokens.flatten(), *(stuck.to(tokens) for stuck, _, _ in unread)]
         sizes = np.cumsum([len(part) for part in parts])

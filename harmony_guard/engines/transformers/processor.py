@@ -32,6 +32,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         spec: what the turns may do, or a list with one spec for each prompt.
         measure: record the mask's effect, for `effects`. It costs passes over the logits.
         temperature: the one that `generate` samples at, or 0 for greedy. Only measuring uses it.
+        in_place: False masks a copy, which keeps the result of `output_logits=True` raw.
 
     Raises:
         SpecError: a spec cannot be enforced.
@@ -45,6 +46,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         *,
         measure: bool = False,
         temperature: float = 1.0,
+        in_place: bool = True,
     ) -> None:
         self._specs = list(spec) if isinstance(spec, Sequence) else [spec or TurnSpec()]
         if not self._specs or not all(isinstance(each, TurnSpec) for each in self._specs):
@@ -52,6 +54,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         for each in self._specs:
             Guard(each)  # Compile now, so that a bad spec fails before the model has run.
         self._meter = Meter(temperature) if measure else None
+        self._in_place = in_place
         self._masker: Masker | None = None
         self._followers: list[Follower] = []
         self._seen: _Tokens = np.empty((0, 0), np.int64)
@@ -59,7 +62,9 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         self._reordered = False
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
-        """Mask `scores` in place."""
+        # Prompt lookup, which takes one row only, tries draft after draft on the same scores.
+        if len(scores) == 1 or not self._in_place:
+            scores = scores.clone()
         masker = self._masker
         if masker is None or (masker.width, masker.device) != (scores.shape[1], scores.device):
             masker = self._masker = masker_for(scores.shape[1], scores.device)

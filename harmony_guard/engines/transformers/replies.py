@@ -47,7 +47,7 @@ def chat(
     builtin_tools: Sequence[str] | None = None,
     tool_choice: str | Mapping[str, Any] | None = "auto",
     response_format: Mapping[str, Any] | None = None,
-    max_tokens: int = 4096,
+    max_tokens: int | None = 4096,
     answer_reserve: int | None = None,
     thinking_budget: int | None = None,
     reasoning_effort: str = "medium",
@@ -59,7 +59,8 @@ def chat(
     """Generate the assistant's next turn for one conversation, or for a batch of them.
 
     There is one reply for each conversation, or `num_return_sequences` adjacent ones. The
-    arguments from `tools` to `thinking_budget` are those of `TurnSpec`.
+    arguments from `tools` to `thinking_budget` are those of `TurnSpec`, and the room left in the
+    model's context caps `max_tokens`.
 
     Args:
         guard: False leaves the mask and the budget off. The turns are still parsed.
@@ -71,7 +72,7 @@ def chat(
         SpecError: an argument is at fault.
     """
 
-    def spec_with(room: int) -> TurnSpec:
+    def spec_with(room: int | None) -> TurnSpec:
         budget = {"answer_reserve": answer_reserve, "thinking_budget": thinking_budget}
         return TurnSpec(tools, builtin_tools, tool_choice, response_format, room, **budget)
 
@@ -79,7 +80,7 @@ def chat(
     width, context = max(map(len, prompts)), model.config.max_position_embeddings
     if width >= context:
         raise SpecError(f"a prompt has {width} tokens, and the model's context is {context}")
-    room = min(max_tokens, context - width)
+    room = min(max_tokens or context, context - width)
     spec = spec_with(room)
     settings, changes = _settings(model.generation_config, generate_kwargs, sampling)
 
