@@ -60,7 +60,8 @@ def _outcome(constraint: Constraint) -> tuple[Compiled | str, int]:
     try:
         program = _compile(constraint)
     except Refusal as refusal:
-        return str(refusal), size
+        # It may quote the user's text, and it goes into responses and logs.
+        return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(refusal)[:1000]), size
     return program, size + program.size
 
 

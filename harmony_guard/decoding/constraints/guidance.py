@@ -69,6 +69,7 @@ class Program:
 
     def __init__(self, start: lark.Symbol, budget: Budget) -> None:
         source = lark.write(start, budget)
+        # Encoding also raises on a lone surrogate, which llguidance would report obscurely.
         self.size = 60_000 + 100 * len(source.encode())
         with _tokenizer_lock:
             tokenizer = _tokenizer()

@@ -87,13 +87,13 @@ class Node:
 
     @property
     def place(self) -> str:
-        """The JSON pointer, made safe and short enough for a message."""
+        """The JSON pointer, cut short enough for a message."""
         steps, node = [], self
         while node._parent:
             if not node._derived:
                 steps.append(str(node._step).replace("~", "~0").replace("/", "~1"))
             node = node._parent
-        text = json.dumps("/".join(["#", *reversed(steps)]))[1:-1]
+        text = "/".join(["#", *reversed(steps)])
         return text if len(text) <= 400 else f"{text[:200]}...{text[-200:]}"
 
     def child(self, key: str | int, *keys: str | int) -> "Node":

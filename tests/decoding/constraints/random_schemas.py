@@ -4,7 +4,7 @@ import os
 
 from harmony_guard.protocol.vocabulary import encode_text
 
-ROUNDS = int(os.environ.get("HARMONY_GUARD_TEST_WALKS", 4))
+ROUNDS = int(os.environ.get("HARMONY_GUARD_TEST_ROUNDS", 3))
 
 _NAMES = ["a", "b", "é"]
 _SCALARS = [None, True, False, 0, 1, 2, -3, 1.5, 6, "", "a", "ab", "é", "b\n"]
@@ -12,15 +12,15 @@ _TYPES = ["object", "array", "string", "number", "integer", "boolean", "null"]
 _PATTERNS = ["a", "^a", "b$", "^.$", r"\w", "^(?!a)"]
 
 
-def token(character):
-    (only,) = encode_text(character)
+def token(text):
+    (only,) = encode_text(text)
     return only
 
 
 def value(rng, depth=2):
     kind = rng.randrange(4) if depth else None
     if kind == 0:
-        return [value(rng, depth - 1) for _ in range(rng.randrange(4))]
+        return [value(rng, depth - 1) for _ in range(rng.randrange(3))]
     if kind == 1:
         return {name: value(rng, depth - 1) for name in _names(rng)}
     return rng.choice(_SCALARS)

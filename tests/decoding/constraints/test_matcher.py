@@ -81,11 +81,11 @@ def test_a_choice_is_literal_text():
 
 
 def test_an_ambiguous_grammar_fails_its_own_request_once_it_grows_too_slow():
-    matcher = compile_text("grammar", 'root ::= root root root | "(" root ")" | [a-c]').matcher()
+    matcher = compile_text("grammar", 'root ::= root root root | "(" root ")" | "a"').matcher()
     with pytest.raises(RuntimeError, match="too complex"):
         for _ in range(2000):
             mask(matcher)
-            matcher.accept(token("a"))
+            matcher.accept(token("aaaaaaaa"))
 
 
 def test_a_request_of_1024_tools_stays_cached_and_threads_share_it():

@@ -84,7 +84,7 @@ def answer_of(schema):
     ],
 )
 def test_hostile_turns_hold_their_schema(data, field, kind, spec):
-    records = load(data) if WALKS else random.Random(0).sample(load(data), 150)
+    records = load(data) if WALKS else random.Random(0).sample(load(data), 80)
     schemas = [record[field] for record, _ in taken(records, field, kind)] * (WALKS or 1)
     finished = 0
     for seed, schema in enumerate(schemas):

@@ -58,6 +58,7 @@ def test_an_impossible_schema_is_traced_to_its_cause():
         ("regex", "", "only the empty"),
         ("regex", "a$b", "no text"),
         ("regex", r"\p{L}", "bad escape"),
+        ("regex", "[\x1b-\x01]", r"range \\x1b-\\x01"),
         ("choice", "[]", "no text"),
         ("choice", '[""]', "only the empty"),
         ("choice", r'["\ud800"]', "surrogate"),
@@ -74,7 +75,7 @@ def test_an_impossible_schema_is_traced_to_its_cause():
         ("grammar", "start: %json {}", "json_schema"),
         ("grammar", "start: x\nx[max_tokens=3]: /a+/", "attributes"),
     ],
-    ids=lambda value: value[:30],
+    ids=lambda value: ascii(value[:30]),
 )
 def test_other_refusals_name_their_cause(kind, source, cause):
     with pytest.raises(SpecError, match=f"^response_format: .*{cause}"):

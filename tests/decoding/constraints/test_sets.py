@@ -36,7 +36,9 @@ def test_only_sets_are_held_to_it_and_each_on_its_own():
 def test_a_model_that_keeps_repeating_itself_is_steered_round(seed):
     """It has only a few characters, so nearly every item that it begins is one that it has."""
     rng, row, tokens = random.Random(seed), rows.blank(), ordinary_tokens()
-    pool = rows.of(i for i, token in enumerate(tokens) if not token.strip(b'[",.01 '))
+    pool = rows.of(
+        i for i, token in enumerate(tokens) if len(token) < 5 and not token.strip(b'[",.01 ')
+    )
     (closer,), (quote,) = encode_text("]"), encode_text('"')
     matcher, text = compile_schema(SET).matcher(), b""
     while not matcher.complete:
