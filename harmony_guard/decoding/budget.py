@@ -8,11 +8,11 @@ It never closes an answer or a call: one that is cut stays visibly cut.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from harmony_guard.decoding.header_lengths import header_lengths
 from harmony_guard.protocol.spec import TurnSpec
-from harmony_guard.protocol.vocabulary import Marker
+from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker
 
 _CHARACTER = 4
 """The most tokens that one character can take."""
@@ -46,12 +46,17 @@ class Budget:
         """Where an aside's header must be finished, if the aside is to hold any text."""
         return self._asides_end - 1 if spent < self._thinking else -math.inf
 
-    def cut_reasoning(self, tokens: Iterable[int]) -> bool:
-        """Whether the budget closed or skipped reasoning in a turn that the guard let through."""
-        if self.aside_header_end(0) < _ASIDE_HEADER:
+    def cut_reasoning(self, tokens: Sequence[int], written: Sequence[int] = ()) -> bool:
+        """Whether the budget closed or skipped reasoning in a turn that the guard let through.
+
+        `written` is what the prompt held of the turn's first message.
+        """
+        if Marker.MESSAGE not in written and self.aside_header_end(0) < _ASIDE_HEADER:
             return True
         start = spent = 0
-        for position, token in enumerate(tokens):
+        for position, token in enumerate([*written, *tokens], start=-len(written)):
+            if token < FIRST_SPECIAL:
+                continue
             if token == Marker.MESSAGE:
                 start = position + 1
             elif token == Marker.END:

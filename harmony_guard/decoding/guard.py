@@ -21,7 +21,7 @@ from harmony_guard.decoding.budget import Budget
 from harmony_guard.decoding.header import HeaderPhase, headers
 from harmony_guard.decoding.header_lengths import Lengths
 from harmony_guard.decoding.text import TextPhase
-from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.errors import PromptError
 from harmony_guard.protocol.forms import MAX_ASIDES, Kind
 from harmony_guard.protocol.prompt import open_message
 from harmony_guard.protocol.spec import TurnSpec
@@ -81,13 +81,16 @@ class Guard:
 
         written = [] if prompt is None else open_message(prompt)
         if written is None:
-            raise SpecError("the prompt does not end in an assistant's turn in the Harmony format")
+            raise PromptError(
+                "the prompt does not end in an assistant's turn in the Harmony format"
+            )
+        self._row: rows.Row
         self._position = -len(written)
         self._budget = _NO_BUDGET  # What is written already is not the budget's to refuse.
         self._stages = [_Stage(HeaderPhase(self._headers, prompt is None), self._position)]
         self._enter()
         if not all(map(self.accept, written)):
-            raise SpecError("the prompt ends in a message that the grammar does not allow")
+            raise PromptError("the prompt ends in a message that the grammar does not allow")
         self._budget = Budget(spec)
         self._enter()
 

@@ -3,3 +3,7 @@
 
 class SpecError(ValueError):
     """A turn cannot be guarded as it was specified. The message names the cause."""
+
+
+class PromptError(SpecError):
+    """A prompt ends where the grammar cannot go on."""

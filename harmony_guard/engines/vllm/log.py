@@ -1,0 +1,33 @@
+"""Warnings that cannot flood a log, and that hold no generated text."""
+
+import logging
+import math
+import time
+import traceback
+from collections import Counter
+
+from harmony_guard.engines.vllm.options import NAME
+
+logger = logging.getLogger(f"vllm.{NAME}")  # A child of vLLM's logger, to share its handlers.
+
+_INTERVAL_SECONDS = 60
+_last_logged: dict[str, float] = {}
+_skipped: Counter[str] = Counter()
+
+
+def warn(topic: str, message: str) -> None:
+    """Log at most one warning a minute on each topic. Topics must come from a small set."""
+    now = time.monotonic()
+    if now - _last_logged.get(topic, -math.inf) < _INTERVAL_SECONDS:
+        _skipped[topic] += 1
+        return
+    _last_logged[topic] = now
+    skipped = _skipped.pop(topic, 0)
+    more = f" ({skipped} more like it since the last warning)" if skipped else ""
+    logger.warning("harmony-guard: %s%s", message, more)
+
+
+def warn_of_error(hook: str, error: Exception) -> None:
+    """The error's own message is left out, since a grammar engine may quote the output in it."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    warn(hook, f"{type(error).__name__} in the {hook} hook. Only one request is hit.\n{frames}")

@@ -1,0 +1,70 @@
+"""Prometheus counters. They live in the API process, which is the one that serves `/metrics`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+
+from prometheus_client import Counter
+from vllm.exceptions import VLLMClientError
+
+from harmony_guard.engines.vllm import log
+from harmony_guard.engines.vllm.options import NAME, Mode
+from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.faults import FaultKind
+
+
+class Outcome(StrEnum):
+    CLEAN = "clean"
+    REPAIRED = "repaired"
+    """Malformed, but the client got a usable answer or call."""
+    UNUSABLE = "unusable"
+    TRUNCATED = "truncated"
+    REJECTED = "rejected"
+    """A 400 of ours."""
+    UNFINISHED = "unfinished"
+    """The client left, or the request failed."""
+    UNREAD = "unread"
+    """Mode `off`."""
+
+
+def _counter(name: str, meaning: str, *labels: str) -> Counter:
+    # No `vllm:` prefix: vLLM unregisters every metric that has one.
+    return Counter(f"{NAME}_{name}", meaning, labels)
+
+
+REQUESTS = _counter("requests", "Generated turns, and refused requests.", "mode", "outcome")
+FAULTS = _counter("faults", "Faults that the parser found.", "mode", "kind")
+REASONING_CUTS = _counter("reasoning_cuts", "Turns whose reasoning the budget closed or skipped.")
+SAMPLING_CHANGES = _counter("sampling_changes", "Values that the policy changed.", "parameter")
+STAND_DOWNS = _counter("stand_downs", "Turns that were to be masked, and were not.", "reason")
+UNENFORCED = _counter("unenforced_schemas", "Schemas that --tool-strict-level could not enforce.")
+ERRORS = _counter("errors", "Errors inside harmony-guard, each contained to one request.", "hook")
+
+HOOKS = ("request", "input", "stop", "parser", "admit", "compile", "mask", "accept", "rollback")
+
+
+def start_at_zero() -> None:
+    """`increase()` misses the first event of a series that did not exist before it."""
+    for mode in (Mode.GUARD, Mode.REPAIR):
+        for outcome in set(Outcome) - {Outcome.UNREAD}:
+            REQUESTS.labels(mode, outcome)
+        for kind in FaultKind:
+            FAULTS.labels(mode, kind)
+    for hook in HOOKS:
+        ERRORS.labels(hook)
+
+
+def count_error(hook: str, error: Exception) -> None:
+    ERRORS.labels(hook).inc()
+    log.warn_of_error(hook, error)
+
+
+@contextmanager
+def contained(hook: str) -> Iterator[None]:
+    """Count and swallow an error of ours, so that the caller can go on as stock vLLM would."""
+    try:
+        yield
+    except (SpecError, VLLMClientError):
+        raise
+    except Exception as error:
+        count_error(hook, error)

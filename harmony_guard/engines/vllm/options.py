@@ -1,0 +1,125 @@
+"""The server's settings, and what a request may change of them. Nothing here imports vLLM."""
+
+import os
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any
+
+from harmony_guard.decoding.sampling import SamplingPolicy
+from harmony_guard.protocol.errors import SpecError
+
+NAME = "harmony_guard"
+"""The name of the backend, of the flag in `vllm_xargs` and of the report."""
+SPEC_KEY = "harmony_guard_spec"
+"""In `vllm_xargs`: the arguments of a `TurnSpec`, as JSON text."""
+PLANNED_KEY = "harmony_guard_planned"
+"""Set by us: the request runs in mode `guard` or `repair`."""
+WATCHED_KEY = "harmony_guard_watched"
+"""Set by us: an `Exchange` reads the request's output, and will undo a `failure_note`."""
+
+_STOCK_BACKENDS = ("auto", "guidance", "lm-format-enforcer", "outlines", "xgrammar")
+
+
+class Mode(StrEnum):
+    GUARD = "guard"
+    REPAIR = "repair"
+    OFF = "off"
+
+
+def _mode(value: Any) -> Mode:
+    # vLLM turns true and false in `vllm_xargs` into 1 and 0.
+    spelled = str(value).lower() if isinstance(value, str | int) else ""
+    flags = {"true": Mode.GUARD, "1": Mode.GUARD, "false": Mode.OFF, "0": Mode.OFF}
+    return flags.get(spelled) or Mode(spelled)
+
+
+def _reserve(value: Any) -> int | None:
+    if value in ("auto", "off"):
+        return None if value == "auto" else 0
+    if not str(value).isdecimal():
+        raise ValueError
+    return int(value)
+
+
+# option: (its key in `vllm_xargs`, its reader, the values that the reader takes)
+_OPTIONS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
+    "mode": (NAME, _mode, '"guard", "repair", "off", true or false'),
+    "sampling": (f"{NAME}_sampling", SamplingPolicy, '"clamp", "pin" or "off"'),
+    "reserve": (f"{NAME}_reserve", _reserve, '"auto", "off" or a number of tokens'),
+}
+
+
+def _read(option: str, value: Any, source: str) -> Any:
+    _, reader, good_values = _OPTIONS[option]
+    try:
+        return reader(value)
+    except ValueError:
+        raise SpecError(f"{source} is {reprlib.repr(value)}; use {good_values}") from None
+
+
+@dataclass(frozen=True)
+class Options:
+    mode: Mode = Mode.OFF
+    sampling: SamplingPolicy = SamplingPolicy.CLAMP
+    reserve: int | None = None
+    """`TurnSpec`'s `answer_reserve`."""
+    overrides: frozenset[str] = frozenset(_OPTIONS)
+    """Which of the above a request may change."""
+
+    @classmethod
+    def from_environment(cls, default_mode: Mode) -> "Options":
+        """Raises SpecError for a bad value, which should stop the server."""
+        values: dict[str, Any] = {"mode": default_mode}
+        for option in _OPTIONS:
+            variable = f"HARMONY_GUARD_{option.upper()}"
+            if value := os.environ.get(variable):
+                values[option] = _read(option, value, variable)
+        if listed := os.environ.get("HARMONY_GUARD_OVERRIDES"):
+            values["overrides"] = frozenset(map(str.strip, listed.split(","))) - {"none"}
+            if not values["overrides"] <= _OPTIONS.keys():
+                raise SpecError(
+                    f'HARMONY_GUARD_OVERRIDES is {listed!r}; use "none", or any of '
+                    f"{','.join(_OPTIONS)} with commas between them"
+                )
+        return cls(**values)
+
+    def in_mode(self, mode: Mode) -> "Options":
+        return replace(self, mode=mode)
+
+    def for_request(self, xargs: Mapping[str, Any] | None) -> "Options":
+        """Raises SpecError for a bad value, or for a change that the operator has forbidden."""
+        options = self
+        for option, (key, _, _) in _OPTIONS.items():
+            if not xargs or xargs.get(key) is None:
+                continue
+            value = _read(option, xargs[key], f"vllm_xargs.{key}")
+            if value != getattr(self, option) and option not in self.overrides:
+                raise SpecError(
+                    f"this server does not let a request change harmony-guard's {option}; "
+                    "see HARMONY_GUARD_OVERRIDES"
+                )
+            options = replace(options, **{option: value})
+        return options
+
+
+def with_mode_flag(xargs: Mapping[str, Any] | None, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """`xargs`, with the mode that a request's `guided_decoding` fields ask for, if they do."""
+    flags = {f"vllm_xargs.{NAME}": (xargs or {}).get(NAME)}
+    backends = {"guided_decoding_backend": fields.get("guided_decoding_backend")}
+    if isinstance(guided := fields.get("guided_decoding"), Mapping):
+        backends["guided_decoding.backend"] = guided.get("backend")
+    else:
+        flags["guided_decoding"] = guided
+
+    modes = {_read("mode", flag, source) for source, flag in flags.items() if flag is not None}
+    for source, backend in backends.items():
+        if backend == NAME:
+            modes.add(Mode.GUARD)
+        # Old clients still name vLLM's own backends here, and stock vLLM ignores them.
+        elif backend is not None and str(backend).partition(":")[0] not in _STOCK_BACKENDS:
+            raise SpecError(f'{source} is {reprlib.repr(backend)}; use "{NAME}"')
+    if len(modes) > 1:
+        raise SpecError(f"the request asks for the modes {' and '.join(sorted(modes))}; choose one")
+    return {**(xargs or {}), **({NAME: modes.pop().value} if modes else {})}

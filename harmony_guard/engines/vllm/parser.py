@@ -1,0 +1,180 @@
+"""The parser that vLLM calls: it puts a `Reading`'s events into vLLM's shapes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import openai_harmony
+from vllm.entrypoints.generate.base.protocol import (
+    DeltaFunctionCall,
+    DeltaMessage,
+    DeltaToolCall,
+    FunctionCall,
+)
+from vllm.parser.harmony import ChunkResult, HarmonyParser, Segment
+from vllm.renderers.chat_utils import make_tool_call_id
+from vllm.tool_parsers.gptoss_tool_parser import GptOssToolParser
+
+from harmony_guard.engines.vllm.reading import ReadTokens
+from harmony_guard.parsing.events import Closed, Delta, Event, Opened
+from harmony_guard.parsing.turn import Message, Part
+from harmony_guard.protocol.faults import Fault, FaultKind
+from harmony_guard.protocol.forms import FUNCTIONS, Channel
+from harmony_guard.protocol.vocabulary import Marker
+
+_FUNCTION = FUNCTIONS + "."
+
+
+class TolerantParser(HarmonyParser):
+    """For one choice of a chat completion, or for all the turns of one Response."""
+
+    # Stock chat shows the model its tools, but drops its calls unless a tool parser was named.
+    tool_parser_cls = GptOssToolParser
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._open = Opened(Part.REASONING, Channel.ANALYSIS)
+        self._reasoning_tokens = 0
+        self._counted = -1
+        # Chat
+        self._calls = 0
+        self._separators = {Part.REASONING: "", Part.CONTENT: ""}
+        self._has_text = False
+        # Responses
+        self._held: list[str] = []
+        self._bad_arguments = False
+        self._cut: list[Segment] = []
+
+    def count_reasoning_tokens(self, token_ids: Sequence[int]) -> int:
+        return self._reasoning_tokens
+
+    def parse(
+        self,
+        model_output: str,
+        request: Any,
+        enable_auto_tools: bool = False,
+        model_output_token_ids: Sequence[int] = (),
+    ) -> tuple[str | None, str | None, list[FunctionCall] | None]:
+        """A whole message is one large delta, so that it cannot differ from the stream."""
+        delta = self._chat_delta(model_output_token_ids)
+        calls = [
+            FunctionCall(name=call.function.name or "", arguments=call.function.arguments or "")
+            for call in delta.tool_calls
+            if call.function
+        ]
+        return delta.reasoning, delta.content, calls or None
+
+    def parse_delta(
+        self,
+        delta_text: str,
+        delta_token_ids: list[int],
+        request: Any,
+        prompt_token_ids: list[int] | None = None,
+        *,
+        finished: bool,
+    ) -> DeltaMessage | None:
+        delta = self._chat_delta(delta_token_ids, request.include_reasoning)
+        return delta if delta.model_fields_set else None
+
+    def process_chunk(self, token_ids: Sequence[int]) -> ChunkResult:
+        """The Responses API's way in."""
+        before, segments = self._reasoning_tokens, []
+        first = token_ids.first_position if isinstance(token_ids, ReadTokens) else 0
+        for event in _events(token_ids):
+            is_new_token = self._follow(event)
+            if isinstance(event, Delta) and _is_builtin(self._open.recipient):
+                self._held.append(event.text)
+            elif isinstance(event, Delta):
+                index = event.position - first if is_new_token and event.position >= first else None
+                _, channel, recipient, _ = self._open
+                segments.append(Segment(channel.value, recipient, event.text, None, index))
+            elif isinstance(event, Fault):
+                self._bad_arguments |= event.kind is FaultKind.INVALID_ARGUMENTS
+            elif isinstance(event, Closed):
+                (segments if event.message.complete else self._cut).extend(
+                    self._close(event.message)
+                )
+        return ChunkResult(segments, self._reasoning_tokens - before)
+
+    def flush(self) -> list[Segment]:
+        """vLLM marks the last item incomplete if this returns anything."""
+        cut, self._cut, self._counted, self._bad_arguments = self._cut, [], -1, False
+        return cut
+
+    def _follow(self, event: Event) -> bool:
+        """Keep track of the open message. True for the first delta of a token."""
+        if isinstance(event, Opened):
+            self._open, self._has_text = event, False
+        elif isinstance(event, Delta) and event.position > self._counted:
+            self._counted = event.position
+            # As in stock vLLM, the arguments of a call count as reasoning.
+            self._reasoning_tokens += self._open.part is not Part.CONTENT
+            return True
+        return False
+
+    def _chat_delta(self, token_ids: Sequence[int], with_reasoning: bool = True) -> DeltaMessage:
+        texts: dict[Part, list[str]] = {Part.REASONING: [], Part.CONTENT: []}
+        calls: list[tuple[DeltaToolCall, list[str]]] = []
+        for event in _events(token_ids):
+            self._follow(event)
+            part = self._open.part
+            if isinstance(event, Opened) and event.recipient:
+                calls.append((self._open_call(event.recipient), []))
+            elif not isinstance(event, Delta) or not event.text:
+                continue
+            elif part is Part.CALL:
+                if not calls:
+                    calls.append((DeltaToolCall(index=self._calls - 1), []))
+                calls[-1][1].append(event.text)
+            else:
+                texts[part] += (
+                    [event.text] if self._has_text else [self._separators[part], event.text]
+                )
+                self._has_text, self._separators[part] = True, "\n"
+
+        delta = DeltaMessage()
+        if texts[Part.REASONING] and with_reasoning:
+            delta.reasoning = "".join(texts[Part.REASONING])
+        if texts[Part.CONTENT]:
+            delta.content = "".join(texts[Part.CONTENT])
+        for call, pieces in calls:
+            call.function = call.function or DeltaFunctionCall()
+            call.function.arguments = "".join(pieces)
+            delta.tool_calls = [*delta.tool_calls, call]
+        return delta
+
+    def _open_call(self, recipient: str) -> DeltaToolCall:
+        self._calls += 1
+        function = DeltaFunctionCall(name=recipient.removeprefix(_FUNCTION))
+        return DeltaToolCall(
+            id=make_tool_call_id(), type="function", index=self._calls - 1, function=function
+        )
+
+    def _close(self, message: Message) -> list[Segment]:
+        channel, recipient = message.channel.value, message.recipient
+        held, self._held = self._held, []
+        if _is_builtin(recipient) and (self._bad_arguments or not message.complete):
+            # vLLM would run it. A built-in's call is held back so that it can become reasoning.
+            channel, recipient = Channel.ANALYSIS.value, None
+        if not message.text and not recipient:
+            return []
+        completed = openai_harmony.Message.from_role_and_content(
+            openai_harmony.Role.ASSISTANT, message.text
+        ).with_channel(channel)
+        if recipient:
+            # It goes into the next prompt of a tool loop, so it has the repaired header.
+            completed.recipient = recipient
+            if content_type := message.content_type:
+                lead = "" if content_type == "code" else Marker.CONSTRAIN.text
+                completed.content_type = lead + content_type
+        text = [Segment(channel, recipient, "".join(held))] if held else []
+        return [*text, Segment(channel, recipient, "", completed)]
+
+
+def _events(token_ids: Sequence[int]) -> list[Event]:
+    if not isinstance(token_ids, ReadTokens):
+        raise TypeError("these token ids did not come through an Exchange")
+    return token_ids.events
+
+
+def _is_builtin(recipient: str | None) -> bool:
+    return recipient is not None and not recipient.startswith(_FUNCTION)

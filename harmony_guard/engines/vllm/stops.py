@@ -1,0 +1,65 @@
+"""A client's stop strings, applied to the answer only.
+
+vLLM looks for them in all of the output, so one that occurs in the reasoning ends the request
+before there is an answer.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from vllm.sampling_params import SamplingParams
+
+from harmony_guard.parsing.events import Closed, Delta, Event, Opened
+from harmony_guard.protocol.forms import Channel
+
+NO_TOKEN = -1
+"""The position of a delta that only releases text held from earlier tokens."""
+
+
+class StopFilter:
+    """Ends the answer's events at the first stop string, and holds back what may start one."""
+
+    def __init__(self, params: SamplingParams, first_position: int) -> None:
+        """`first_position` is where the generated tokens start, after any from the prompt."""
+        self._stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
+        self._keep_stop = params.include_stop_str_in_output
+        self._from_position = first_position + params.min_tokens
+        self._in_answer = False
+        self._held = ""
+        self.matched: str | None = None
+        self.dropped = ""
+        """The end of the answer that the client must not get."""
+
+    def apply(self, events: list[Event]) -> list[Event]:
+        return list(self._filter(events)) if self._stops else events
+
+    def _filter(self, events: Iterable[Event]) -> Iterator[Event]:
+        for event in events:
+            if isinstance(event, Opened):
+                self._in_answer = event.channel is Channel.FINAL and not event.recipient
+            elif self._in_answer and isinstance(event, Delta):
+                if event.position >= self._from_position:
+                    event = Delta(self._release(event.text), event.position)
+            elif self._in_answer and isinstance(event, Closed):
+                if self._held:
+                    yield Delta(self._held, NO_TOKEN)
+                text = event.message.text.removesuffix(self.dropped)
+                event, self._held = Closed(replace(event.message, text=text)), ""
+            yield event
+
+    def _release(self, more: str) -> str:
+        text, self._held = self._held + more, ""
+        if self.matched:
+            self.dropped += text
+            return ""
+        ends = [(at + len(stop), stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if ends:
+            end, self.matched = min(ends)
+            cut = end if self._keep_stop else end - len(self.matched)
+            self.dropped = text[cut:]
+            return text[:cut]
+        for cut in range(len(text)):
+            if any(stop.startswith(text[cut:]) for stop in self._stops):
+                self._held = text[cut:]
+                return text[:cut]
+        return text
