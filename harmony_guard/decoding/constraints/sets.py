@@ -101,10 +101,16 @@ class _Matcher:
     def _suspects(self, allowed: rows.Row) -> rows.Row:
         """The tokens that might repeat an item. Trying each one is what takes the time."""
         seen, mode, start, _ = self._states[-1]
-        begun = b"" if mode is _Mode.BETWEEN or not seen else self._text[start:].partition(b"\\")[0]
-        if not any(item.startswith(begun) for item in seen):
+        if not seen:
             return self._tokens.spanning
-        return allowed if mode is _Mode.INTEGER else self._tokens.finishing
+        if mode is _Mode.BETWEEN:
+            return self._tokens.finishing
+        begun = bytes(self._text[start:])
+        if mode is _Mode.INTEGER:
+            return allowed if begun in seen else self._tokens.finishing
+        before_escapes = begun.partition(b"\\")[0]
+        may_repeat = any(item.startswith(before_escapes) for item in seen)
+        return self._tokens.finishing if may_repeat else self._tokens.spanning
 
     def _after(self, token: int) -> _State | None:
         """The state that `token` leads to, or None if it repeats an item."""
