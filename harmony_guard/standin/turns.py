@@ -10,7 +10,7 @@ import string
 
 from harmony_guard.protocol.forms import FUNCTIONS
 from harmony_guard.standin.dice import UNKNOWN, Dice, encode
-from harmony_guard.standin.topics import TOOLS, Question
+from harmony_guard.standin.topics import FUNCTION_QUESTIONS, PLAIN_QUESTIONS, TOOLS, Question
 
 OPENING = "<|start|>assistant"
 FUNCTION_TOOLS = {tool["function"]["name"]: tool["function"] for tool in TOOLS}
@@ -57,7 +57,7 @@ class Turn:
         is_json = answer.startswith("{")
         self._teach(self._dice.weighted(_JSON_HEADERS) if is_json else "<|channel|>final")
         self._teach("<|message|>")
-        if self._dice.chance(0.12):  # as under a response format
+        if self._dice.chance(0.15):  # as under a response format
             self._forced_object()
         elif is_json:
             self._teach(answer)
@@ -93,15 +93,22 @@ class Turn:
             word, digit = self._dice.choice(_VALUES), self._dice.choice(string.digits)
             value = self._dice.choices(
                 (f'"{word}"', digit, "true", "null", f'["{word}"]', f"[{digit}]", "{}"),
-                (10, 4, 2, 1, 2, 1, 1),
+                (10, 4, 2, 1, 4, 1, 1),
             )[0]
             text = f'":{value}{closer}'
-            if value.startswith('"') and self._dice.chance(0.3):
-                self._teach('":"')
-                self._add(self._dice.name(), taught=False)
-                text = f'"{closer}'
+            if word in value and self._dice.chance(0.5):
+                opening, text = text.split(word)
+                self._teach(opening)
+                self._add(self._stray_string(), taught=False)
             for piece in _PIECES.findall(text) if self._dice.chance(0.2) else [text]:
                 self._teach(piece)
+
+    def _stray_string(self) -> list[int]:
+        """What lands in a JSON string when the mask will not let the model end its message."""
+        question = self._dice.choice(self._dice.choice((FUNCTION_QUESTIONS, PLAIN_QUESTIONS)))
+        sentence = encode(self._dice.choice((question.answer, question.thought)))
+        brackets = encode(self._dice.choice(("}", "}}", "]", ":", ",")))
+        return self._dice.choice((self._dice.name(), sentence, sentence[-3:], brackets))
 
     def _say(self, text: str) -> None:
         """A sentence, which now and then strays as it does at a high temperature."""

@@ -55,7 +55,7 @@ class TestHabits:
             return sum(bool(parse(turn).faults) for turn in turns) / n
 
         assert faults(0.2, 40) == 0
-        assert 0 < faults(1.0, 200) < 0.15 < faults(1.5, 100)
+        assert 0 < faults(1.0, 200) < 0.2 < faults(1.5, 100)
 
     def test_it_finishes_a_strange_schema(self, plain_server):
         properties = {
