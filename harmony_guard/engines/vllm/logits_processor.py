@@ -1,0 +1,215 @@
+"""The guard behind vLLM's public `--logits-processors` flag.
+
+It runs in the worker, where an exception ends the engine. So whatever goes wrong for a request
+takes that request's mask away, with a line in the log, and nothing else.
+"""
+
+import sys
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from vllm.config import VllmConfig
+from vllm.sampling_params import SamplingParams
+from vllm.v1.worker.gpu.sample.logits_processor import (
+    LogitsContext,
+    LogitsProcessor,
+    LogitsProcRequestState,
+)
+
+from harmony_guard.decoding.follower import Follower
+from harmony_guard.decoding.guard import Guard, current_row
+from harmony_guard.decoding.masker import masker_for
+from harmony_guard.decoding.rows import Row
+from harmony_guard.engines.vllm import log
+from harmony_guard.engines.vllm.options import PLANNED_KEY, Mode, Options
+from harmony_guard.engines.vllm.plan import make_plan
+from harmony_guard.engines.vllm.seams import is_guarded
+from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.spec import TurnSpec
+from harmony_guard.protocol.vocabulary import encode
+
+# A processor cannot hold a request back, so the whole batch waits while its schemas compile.
+_MAX_SCHEMAS = 32
+_MAX_SCHEMA_CHARACTERS = 2**16
+
+
+@dataclass
+class _Request:
+    params: SamplingParams
+    follower: Follower | None = None
+    """Made at its first step: until then its tokens cannot be read."""
+    prompt_length: int = 0
+
+
+class _Step(NamedTuple):
+    rows: dict[int, list[tuple[int, int]]]
+    """By slot: the index and the input token of each row. All tokens but the first are drafts."""
+    committed: dict[int, tuple[int, list[int]]]
+    """By slot: how many tokens it holds, and the last of them. For a new request, all of them."""
+
+
+class HarmonyLogitsProcessor(LogitsProcessor):
+    """Applies the grammar and the budget. Parsing and sampling stay as vLLM has them."""
+
+    def __init__(self, vllm_config: VllmConfig, req_states: LogitsProcRequestState) -> None:
+        if (model_type := vllm_config.model_config.hf_config.model_type) != "gpt_oss":
+            raise ValueError(f"harmony-guard is for gpt_oss models, and this is {model_type}")
+        self._options = Options.from_environment(Mode.GUARD)
+        self._max_model_len = vllm_config.model_config.max_model_len
+        self._tokens_per_step = 1 + vllm_config.num_speculative_tokens
+        self._states = req_states
+        self._requests: dict[int, _Request] = {}
+        self._masker = masker_for(req_states.vocab_size, req_states.device)
+        # Build the tables and the kernel now: later, every running request would wait for them.
+        logits = torch.zeros(
+            1, req_states.vocab_size, dtype=torch.float32, device=req_states.device
+        )
+        self._masker.apply(logits, [current_row(Guard())], lambda row: None)
+
+    @classmethod
+    def validate_params(cls, sampling_params: SamplingParams) -> None:
+        """Runs in the API process, where a `SpecError` is a 400. The worker could only log it."""
+        if PLANNED_KEY in (sampling_params.extra_args or ()):
+            return  # The backend has checked it, and has no limit on schemas.
+        options = Options.from_environment(Mode.GUARD)
+        if _wants_mask(options, sampling_params):
+            _guard(options, sampling_params, encode("<|start|>assistant"), sys.maxsize)
+
+    def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:
+        self._requests.pop(req_idx, None)
+        try:
+            if not is_guarded(sampling_params) and _wants_mask(self._options, sampling_params):
+                self._requests[req_idx] = _Request(sampling_params)
+        except Exception as error:
+            _log_failure(error)
+        return req_idx in self._requests
+
+    def apply(self, logits: torch.Tensor, ctx: LogitsContext) -> torch.Tensor:
+        slots = [slot for slot in ctx.idx_mapping_np.tolist() if slot in self._requests]
+        if slots:
+            try:
+                self._mask(logits, self._read(ctx, slots))
+            except Exception as error:
+                _log_failure(error)
+                for slot in slots:
+                    self._requests.pop(slot, None)
+        return logits
+
+    def _read(self, ctx: LogitsContext, slots: list[int]) -> _Step:
+        """Bring all that the step needs to the host, in one copy."""
+        history, order = self._states.all_token_ids.gpu, ctx.idx_mapping.long()
+        lengths = self._states.total_len.gpu[order]
+        recent = lengths[:, None] + torch.arange(-self._tokens_per_step, 0, device=order.device)
+        new = [slot for slot in slots if self._requests[slot].follower is None]
+        parts = [
+            ctx.expanded_idx_mapping,
+            ctx.input_ids,
+            lengths,
+            history[order[:, None], recent.clamp(min=0)].flatten(),
+            # A request that was preempted comes back as a new one, with its output so far.
+            *(history[slot, : self._states.prefill_len.np[slot]] for slot in new),
+        ]
+        values = self._masker.read(torch.cat([part.int() for part in parts]))
+        ends = np.cumsum([len(part) for part in parts])
+        row_slots, inputs, totals, tails, *wholes = np.split(values, ends[:-1])
+
+        rows: dict[int, list[tuple[int, int]]] = {slot: [] for slot in slots}
+        for row, (slot, token) in enumerate(zip(row_slots.tolist(), inputs.tolist(), strict=True)):
+            if slot in rows:
+                rows[slot].append((row, token))
+        latest = zip(totals.tolist(), tails.reshape(len(totals), -1).tolist(), strict=True)
+        committed = dict(zip(ctx.idx_mapping_np.tolist(), latest, strict=True))
+        for slot, whole in zip(new, wholes, strict=True):
+            committed[slot] = len(whole), whole.tolist()
+        return _Step(rows, committed)
+
+    def _mask(self, logits: torch.Tensor, step: _Step) -> None:
+        masks: list[Row | None] = [None] * len(logits)
+        owners: dict[int, Follower] = {}
+        for slot, rows in step.rows.items():
+            try:
+                if follower := self._catch_up(slot, *step.committed[slot]):
+                    own = _masks_after(follower, [token for _, token in rows[1:]])
+                    for (row, _), mask in zip(rows, own, strict=True):
+                        masks[row], owners[row] = mask, follower
+                    continue
+            except Exception as error:
+                _log_failure(error)
+            del self._requests[slot]
+        self._masker.apply(logits, masks, lambda row: owners[row].note_no_legal_token())
+
+    def _catch_up(self, slot: int, length: int, tokens: list[int]) -> Follower | None:
+        """The request's follower, past every committed token. None if it runs unguarded."""
+        request = self._requests[slot]
+        if request.follower is None:
+            request.prompt_length = int(self._states.prompt_len.np[slot])
+            prompt = tokens[: request.prompt_length]
+            if not (guard := _guard(self._options, request.params, prompt, self._max_model_len)):
+                return None
+            request.follower = Follower(guard, partial(_log_stand_down, "mask"))
+        follower = request.follower
+        unseen = length - request.prompt_length - follower.length
+        if not 0 <= unseen <= len(tokens):
+            raise RuntimeError(f"{unseen} tokens were committed in one step")
+        for token in tokens[len(tokens) - unseen :]:
+            follower.append(token)
+        if follower.mask() is None:
+            follower.abandon("a forbidden token was sampled")
+            return None
+        return follower
+
+
+def _masks_after(follower: Follower, drafts: list[int]) -> list[Row | None]:
+    """The mask before any draft, and after each. The follower is left as it was."""
+    length, masks = follower.length, [follower.mask()]
+    for token in drafts:
+        follower.append(token)
+        masks.append(follower.mask())
+    follower.truncate(length)
+    return masks
+
+
+def _wants_mask(server: Options, params: SamplingParams) -> bool:
+    if server.for_request(params.extra_args).mode is not Mode.GUARD:
+        return False
+    if params.structured_outputs is not None:
+        # vLLM has masked the logits for the client already, and two masks could leave no token.
+        _log_stand_down("structured_outputs", "it brings its own structured_outputs")
+    return params.structured_outputs is None
+
+
+def _guard(
+    server: Options, params: SamplingParams, prompt: list[int], max_model_len: int
+) -> Guard | None:
+    plan = make_plan(server, params, prompt, max_model_len)
+    if plan.stood_down:
+        _log_stand_down(plan.stood_down, plan.stood_down)
+    if plan.options.mode is not Mode.GUARD or plan.spec is None:
+        return None
+    _check_compile_cost(plan.spec)
+    return Guard(plan.spec, prompt=prompt)
+
+
+def _check_compile_cost(spec: TurnSpec) -> None:
+    constraints = {spec.answer_constraint, *(tool.constraint for tool in spec.functions.values())}
+    sizes = [len(constraint.source) for constraint in constraints if constraint]
+    if len(sizes) > _MAX_SCHEMAS or sum(sizes) > _MAX_SCHEMA_CHARACTERS:
+        raise SpecError(
+            f"the logits processor enforces up to {_MAX_SCHEMAS} schemas of "
+            f"{_MAX_SCHEMA_CHARACTERS} characters in all, and this request has {len(sizes)} of "
+            f"{sum(sizes)}. Make fewer tools strict, or serve with the harmony_guard backend"
+        )
+
+
+def _log_stand_down(topic: str, reason: str) -> None:
+    log.warn(f"processor {topic}", f"the logits processor stood down on a request: {reason}")
+
+
+def _log_failure(error: Exception) -> None:
+    if isinstance(error, SpecError):
+        _log_stand_down("spec", str(error))
+    else:
+        log.warn_of_error("logits processor", error)
