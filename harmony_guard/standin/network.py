@@ -59,7 +59,7 @@ class Network:
         hidden = hidden + self._attend(rows, tokens != PADDING, last)
         hidden = hidden + self._expert(hidden)
         hidden = _norm(hidden, self.weights["model.norm.weight"])
-        return functional.linear(hidden, self.weights[_OUTPUT])
+        return torch.matmul(hidden, self.weights[_OUTPUT].T)
 
     def _attend(self, rows: Tensor, present: Tensor, last: int) -> Tensor:
         table = _norm(self.weights[_EMBEDDING], self._layer("input_layernorm.weight"))
