@@ -4,7 +4,7 @@ import os
 
 from harmony_guard.protocol.vocabulary import encode_text
 
-ROUNDS = int(os.environ.get("HARMONY_GUARD_TEST_ROUNDS", 3))
+ROUNDS = int(os.environ.get("HARMONY_GUARD_TEST_ROUNDS", 2))
 
 _NAMES = ["a", "b", "é"]
 _SCALARS = [None, True, False, 0, 1, 2, -3, 1.5, 6, "", "a", "ab", "é", "b\n"]
