@@ -27,7 +27,7 @@ _PASSED_ON = (
     *("tools", "tool_choice", "response_format", "max_tokens", "reasoning_effort"),
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty"),
 )
-_AS_VLLM_SAMPLES = {"do_sample": True, "top_k": 0}
+_AS_VLLM_SAMPLES: dict[str, Any] = {"do_sample": True, "top_k": 0}
 _BAD_REQUEST = 400
 
 

@@ -90,6 +90,7 @@ def one_pass(settings: Settings, cases: list[Case]) -> int:
 
 
 def _sweep(settings: Settings) -> list[dict[str, Any]]:
+    factors: dict[str, list[Any]]
     factors = {"temperature": settings.temperature, "max_tokens": settings.max_tokens}
     swept = {name: values for name, values in factors.items() if values}
     return [dict(zip(swept, values, strict=True)) for values in product(*swept.values())]

@@ -51,20 +51,30 @@ def render_report(results: Results) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters.update(percent=summary.percent, interval=summary.interval)
-    pages.globals.update(Axis=Axis, Measure=Measure, FaultKind=FaultKind, arms=results.arms)
+    pages.filters.update(percent=summary.percent, interval=summary.interval, cells=_cells)
+    pages.globals.update(Axis=Axis, FaultKind=FaultKind, arms=results.arms)
     settings = results.run.settings
     return pages.get_template("report.html").render(
         results=results,
         run=results.run,
         summary=summary,
         meanings=_ARMS,
+        malformed=_by_arm(results, Measure.MALFORMED),
+        broken=_by_arm(results, Measure.BROKEN),
         kinds=_by_kind(results),
         temperatures=_by_factor(results, "temperature"),
         budgets=_by_factor(results, "max_tokens") if len(settings.max_tokens) > 1 else {},
         groups=_by_factor(results, "group"),
         samples=choose_samples(results, _MAX_SAMPLES),
     )
+
+
+def _cells(grid: Grid) -> list[Rate]:
+    return [cell for rates in grid.values() for cell in rates.values()]
+
+
+def _by_arm(results: Results, measure: Measure) -> dict[Arm, Rate]:
+    return {arm: f.rates[measure] for arm, f in results.arms.items() if measure in f.rates}
 
 
 def _by_kind(results: Results) -> Grid:

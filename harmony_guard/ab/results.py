@@ -128,9 +128,9 @@ class Results:
             requests=len(grades),
             rates={m: found for m in Measure if (found := _rate(grades, m))},
             against_baseline={
-                m: found
+                m: change
                 for m in Measure
-                if (found := stats.difference((a[m], b[m]) for a, b in pairs if m in a and m in b))
+                if (change := stats.difference((a[m], b[m]) for a, b in pairs if m in a and m in b))
             },
             faults=dict(faults.most_common()),
             malformed_by={name: _break_down(grades, level) for name, level in FACTORS.items()},

@@ -41,7 +41,7 @@ class Sample(NamedTuple):
 
 
 def choose_samples(results: Results, limit: int) -> list[Sample]:
-    """One for each kind of first fault. The clearest come first: those that broke the reply."""
+    """One for each kind of first fault. The clearest broke a reply that the guard got right."""
     malformed = [
         (arm, graded)
         for arm, grades in results.grades.items()
@@ -65,10 +65,12 @@ def choose_samples(results: Results, limit: int) -> list[Sample]:
 
 
 def _clarity(results: Results, arm: Arm, graded: Grade) -> tuple[int, ...]:
+    other = results.grades[results.candidate].get(graded.trial.number, graded)
     return (
         arm is not Arm.GUARD,  # A fault under the guard must never be crowded out.
         results.run.arms.index(arm),
         not graded.marks[Measure.BROKEN],
+        not other.marks.get(Measure.RIGHT_ARGUMENTS, other.marks.get(Measure.RIGHT_TOOL)),
         len(graded.faults),
         len(graded.outcome.token_ids or ()),
     )
@@ -86,24 +88,35 @@ def _show(arm: Arm, graded: Grade) -> Shown:
 
 
 def _pieces(tokens: list[int], faults: list[Fault]) -> Iterator[Piece]:
-    places = {fault.position for fault in faults}
-    anchors = (0, len(tokens), *places)
+    starts = {fault.position for fault in faults}
+    marked = {index for fault in faults for index in _extent(tokens, fault)}
 
-    def look(index: int) -> tuple[str, int | None]:
-        if all(abs(index - anchor) > _CONTEXT_TOKENS for anchor in anchors):
-            return "gap", None
+    def look(index: int) -> tuple[str, bool, int | None]:
+        """Neighbours that look alike make one piece."""
+        if all(abs(index - anchor) > _CONTEXT_TOKENS for anchor in (0, len(tokens), *starts)):
+            return "gap", False, None
         kind = "text" if tokens[index] < FIRST_SPECIAL else "marker"
-        return kind, index if index in places else None
+        return kind, index in marked, index if kind == "marker" or index in starts else None
 
     def labels(position: int | None) -> list[Piece]:
         return [Piece("fault", fault.kind) for fault in faults if fault.position == position]
 
-    for (kind, place), indices in groupby(range(len(tokens)), look):
+    for (kind, at_fault, place), indices in groupby(range(len(tokens)), look):
         run = [tokens[index] for index in indices]
         yield from labels(place)
         text = f"[{len(run)} tokens]" if kind == "gap" else printable(spell(run))
-        yield Piece(kind, text, place is not None)
+        yield Piece(kind, text, at_fault)
     yield from labels(len(tokens))
+
+
+def _extent(tokens: list[int], fault: Fault) -> range:
+    """The token where a fault starts, and those after it that spell the text it set aside."""
+    start, end = fault.position, fault.position + 1
+    while end < min(len(tokens), start + _CONTEXT_TOKENS):
+        if not fault.text.startswith(spell(tokens[start : end + 1])):
+            break
+        end += 1
+    return range(start, end)
 
 
 def _brief(text: str) -> str:

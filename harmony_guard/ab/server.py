@@ -53,35 +53,19 @@ class Server:
         return None
 
     def check(self, arms: Sequence[Arm]) -> list[str]:
-        """Try each arm once. A mask shows itself by stopping a word that `logit_bias` forces."""
         for arm in arms:
             outcome = self._probe(arm, _PROBE)
-            if outcome.error is not None:
-                hint = ". Or pass --sampling-policy" if "guard's sampling" in outcome.error else ""
-                raise RunError(
-                    f"a test request in arm {arm} failed: {printable(outcome.error)}{hint}"
-                )
-            if max(outcome.token_ids or [0]) < FIRST_SPECIAL and arm is Arm.OFF:
+            if (error := outcome.error) is not None:
+                hint = ". Or pass --sampling-policy" if "guard's sampling" in error else ""
+                raise RunError(f"a test request in arm {arm} failed: {printable(error)}{hint}")
+            if max(outcome.token_ids or [0]) < FIRST_SPECIAL:
                 raise RunError("this model writes no Harmony markers; is it gpt-oss?")
-
-        masked = [arm for arm in arms if arm.is_masked]
-        (word,) = encode_text("apple")
-        forced = _PROBE | {"logit_bias": {str(word): 100}}
-
-        def opens_with_word(arm: Arm) -> bool:
-            return (self._probe(arm, forced).token_ids or [])[:1] == [word]
-
-        if masked and not opens_with_word(Arm.OFF):
-            return [
-                f"The mask in {' and '.join(masked)} could not be confirmed: even in mode off, "
-                "this server does not let logit_bias force a token."
-            ]
-        for arm in filter(opens_with_word, masked):
-            raise RunError(
-                f"arm {arm} has no effect: the server let a turn open with a plain word. "
-                f"Leave it out of --arms, or {_NO_MASK[arm]}"
-            )
-        return []
+        return [
+            f"The mask in {arm} could not be confirmed: the test for it needs logit_bias, "
+            "which this server refuses, ignores, or overrules even in mode off."
+            for arm in arms
+            if arm.is_masked and not self._confirm_mask(arm)
+        ]
 
     def play(
         self, arm: Arm, trials: Sequence[Trial], record: Callable[[Trial, Outcome], None]
@@ -105,6 +89,18 @@ class Server:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
+    def _confirm_mask(self, arm: Arm) -> bool:
+        """No turn opens with a plain word, so a mask must stop one that `logit_bias` forces."""
+        word = encode_text("apple")[0]
+        forced = _PROBE | {"logit_bias": {str(word): 100}}
+        free, masked = (self._probe(each, forced).token_ids for each in (Arm.OFF, arm))
+        if masked and masked[0] == word:
+            raise RunError(
+                f"arm {arm} has no effect: the server let a turn open with a plain word. "
+                f"Leave it out of --arms, or {_NO_MASK[arm]}"
+            )
+        return bool(masked and free and free[0] == word)
+
     def _probe(self, arm: Arm, request: dict[str, Any]) -> Outcome:
         outcomes = []
         self.play(arm, [Trial(0, Case(request), request)], lambda _, got: outcomes.append(got))
@@ -127,7 +123,7 @@ class Server:
         return _with_replayed_ids(first, second)
 
     def _verify(self, arm: Arm, outcome: Outcome) -> None:
-        report = outcome.report if isinstance(outcome.report, dict) else {}
+        report = outcome.report or {}
         mode = Arm.GUARD if report.get("stood_down") and arm is Arm.GUARD else report.get("mode")
         if mode is None and not arm.is_stock:
             raise RunError(

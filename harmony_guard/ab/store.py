@@ -44,7 +44,7 @@ class Store:
     def load_run(self) -> Run:
         try:
             fields = _unversioned(json.loads(self._run.read_bytes()), self._run)
-            parts = {
+            parts: dict[str, Any] = {
                 "settings": Settings(**fields["settings"]),
                 "arms": list(map(Arm, fields["arms"])),
                 "cases": [Case(**case) for case in fields["cases"]],

@@ -22,6 +22,7 @@ _SUBJECTS = {
     Measure.RIGHT_TOOL: "Right choices of tool",
     Measure.RIGHT_ARGUMENTS: "Right arguments",
     Measure.TRUNCATED: "Turns cut short",
+    Measure.SCHEMA_MISMATCH: "Schema mismatches",
 }
 """The first two are always reported. The others are checks for harm."""
 

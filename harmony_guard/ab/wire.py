@@ -28,7 +28,7 @@ def in_arm(request: dict[str, Any], arm: Arm, sampling_policy: bool) -> dict[str
 
 def to_responses(request: dict[str, Any]) -> dict[str, Any]:
     """The same request for `/v1/responses`. Fields that both APIs share pass as they are."""
-    body = request | {"store": False}
+    body: dict[str, Any] = request | {"store": False}
     body["input"] = [item for message in body.pop("messages") for item in _items(message)]
     if "max_tokens" in body:
         body["max_output_tokens"] = body.pop("max_tokens")
@@ -75,10 +75,11 @@ class Reply:
     finished: bool = False
 
     def feed(self, data: Any) -> None:
-        """Raises LookupError, TypeError or AttributeError if `data` is from neither API."""
+        """Data from neither API raises ValueError, LookupError, TypeError or AttributeError."""
         if (kind := data.get("type")) in _RESPONSE_ENDS:
             data = data["response"]
-        self.outcome.report = data.get(_NAME) or self.outcome.report
+        if report := data.get(_NAME):
+            self.outcome.report = {**report}
         if error := data.get("error") or (kind == "error" and data):
             self.outcome.error = str(error.get("message") if isinstance(error, dict) else error)
             self.finished = True
@@ -95,7 +96,7 @@ class Reply:
         outcome, message = self.outcome, choice.get("message") or choice.get("delta") or {}
         if (ids := choice.get("token_ids")) is not None:
             outcome.token_ids = outcome.token_ids or []
-            outcome.token_ids += ids
+            outcome.token_ids += map(int, ids)
             outcome.output_tokens += len(ids)
             self.started |= bool(ids)
         outcome.content += message.get("content") or ""

@@ -23,6 +23,8 @@ _TABLE_SUFFIXES = (".csv", ".tsv")
 _LOOKS_LIKE_JSON = re.compile(
     r"""\A\s*(?:\{\s*["']|\[\s*[\[\]{"])|^\s*\{.*"(?:messages|body)"\s*:""", re.MULTILINE
 )
+_REMARK = re.compile(r"^[ \t]*(?:#|//|```).*", re.MULTILINE)
+"""A comment or a Markdown fence. No line of JSON can start like one."""
 _BETWEEN_VALUES = re.compile(r"[\s,\[\]]*")
 _MAX_PROBLEMS_SHOWN = 10
 
@@ -103,7 +105,7 @@ def _prompts(text: str) -> Iterator[tuple[int, str]]:
 
 def _json_values(text: str) -> Iterator[tuple[int, Any]]:
     """Each value and its line, with or without an array around them. An error ends the list."""
-    decoder = json.JSONDecoder()
+    text, decoder = _REMARK.sub("", text), json.JSONDecoder()
     line, start, end = 1, 0, 0
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
         line += text.count("\n", start, gap.end())
@@ -119,6 +121,7 @@ def _json_values(text: str) -> Iterator[tuple[int, Any]]:
 
 
 def _case(value: Any) -> Case:
+    request: dict[str, Any]
     match value:
         case ValueError():
             raise value
@@ -126,8 +129,8 @@ def _case(value: Any) -> Case:
             request = body | {key: outer[key] for key in ("group", "expect") if key in outer}
         case str(prompt):
             request = ask(prompt)
-        case {"prompt": str(prompt), **fields} if "messages" not in fields:
-            request = ask(prompt) | fields
+        case {"prompt": str()} if "messages" not in value:
+            request = ask(**value)
         case dict():
             request = value
         case _:
@@ -136,6 +139,8 @@ def _case(value: Any) -> Case:
     request = {k: v for k, v in request.items() if v is not None and k not in _SET_BY_THE_RUN}
     if "max_completion_tokens" in request:
         request["max_tokens"] = request.pop("max_completion_tokens")
+    if isinstance(limit := request.get("max_tokens"), float) and limit.is_integer():
+        request["max_tokens"] = int(limit)  # as pandas writes a column that has gaps
     group, expect = request.pop("group", None), request.pop("expect", None)
     case = Case(request, None if group is None else str(group), expect)
     _check_request(request)
@@ -158,7 +163,10 @@ def _check_request(request: dict[str, Any]) -> None:
     ):
         if field in request and type(request[field]) not in types:
             raise ValueError(f"`{field}` must be {wanted}, not {json.dumps(request[field])[:40]}")
-    json.dumps(request, allow_nan=False)
+    try:
+        json.dumps(request, allow_nan=False)
+    except ValueError:
+        raise ValueError("a number is NaN or infinite, which JSON cannot carry") from None
 
 
 def _message_problem(message: Any) -> str | None:

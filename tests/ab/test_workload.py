@@ -1,0 +1,112 @@
+import json
+from collections import Counter
+
+import pytest
+
+from harmony_guard.ab.builtin import builtin_workload
+from harmony_guard.ab.errors import RunError
+from harmony_guard.ab.plan import Arm, Run, Settings, one_pass
+from harmony_guard.ab.workload import Case, ask, read_workload
+
+PROMPTS = ["[urgent] Weather in Zürich?", "# of jars\u2028on the shelf?"]
+REQUESTS = [ask(prompt) for prompt in PROMPTS]
+GOOD = json.dumps(REQUESTS[0])
+
+
+def lines(values):
+    return "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values)
+
+
+LAYOUTS = {
+    "lines.jsonl": lines(REQUESTS),
+    "lines.txt": lines(REQUESTS),
+    "array.json": json.dumps(REQUESTS, indent=2),
+    "array": json.dumps(REQUESTS),
+    "strings.json": json.dumps(PROMPTS),
+    "pasted.jsonl": f"```json\n// exported today\n{lines(REQUESTS)}```\n",
+    "batch.jsonl": lines({"custom_id": "a", "body": r | {"model": "m"}} for r in REQUESTS),
+    "prompts.jsonl": lines({"prompt": prompt} for prompt in PROMPTS),
+    "prompts.txt": "\n\n".join(PROMPTS),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, name="w.jsonl", **options):
+        (tmp_path / name).write_text(text, **options)
+        return read_workload(str(tmp_path / name))
+
+    return read
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-16", "\r\n")])
+def test_every_layout_gives_the_same_requests(read, name, encoding, newline):
+    cases = read(LAYOUTS[name], name, encoding=encoding, newline=newline)
+    assert cases == [Case(request) for request in REQUESTS]
+
+
+def test_fields_that_the_run_sets_are_dropped_and_the_rest_kept(read):
+    logged = {"model": "m", "n": 3, "seed": 1, "stream": True, "include_reasoning": False}
+    logged |= {"max_completion_tokens": 64.0, "top_p": 0.9, "stop": None}
+    line = ask("Hi", **logged, group="chat", expect={"tool": None})
+    assert read(lines([line])) == [
+        Case(ask("Hi", max_tokens=64, top_p=0.9), "chat", {"tool": None})
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (GOOD[:-1], "not valid JSON"),
+        ("17", "expected a chat request"),
+        ('{"input": "Hi"}', "`messages`"),
+        ('{"messages": [{"role": "User", "content": "Hi"}]}', "needs a `role`"),
+        ('{"messages": [{"role": "user"}]}', "needs `content`"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "text parts"),
+        ('{"messages": [{"role": "assistant", "tool_calls": [1]}]}', "`function`"),
+        ('{"prompt": "Hi", "max_tokens": "64"}', "`max_tokens` must be a whole number"),
+        ('{"prompt": "Hi", "temperature": NaN}', "NaN"),
+        ('{"prompt": "Hi", "tools": [{}]}', "needs a function name"),
+        ('{"prompt": "Hi", "expect": {"tool": "f"}}', "not in `tools`"),
+        ('{"prompt": "Hi", "expect": "f"}', "`expect` must be"),
+    ],
+)
+def test_a_bad_line_is_named(read, line, cause):
+    with pytest.raises(RunError, match=r"w\.jsonl, line 3: ") as error:
+        read(f"{GOOD}\n\n{line}\n{GOOD}\n")
+    assert cause in str(error.value)
+
+
+def test_all_bad_lines_are_named_at_once(read):
+    with pytest.raises(RunError, match=r"(?s)line 2:.*line 11:.*and 2 more"):
+        read(GOOD + "\n{}" * 12)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("w.json", f"[{GOOD},\n{GOOD},", "line 2: the array is not closed"),
+        ("w.txt", f"requests\n{GOOD}", "line 1: not valid JSON"),
+        ("w.csv", "id,prompt\n1,Hi", "is a table"),
+        ("w.txt", "\n \n", "holds no requests"),
+    ],
+)
+def test_a_file_that_would_be_misread_is_refused(read, name, text, cause):
+    with pytest.raises(RunError, match=cause):
+        read(text, name)
+
+
+def test_the_builtin_workload_is_a_valid_file_with_even_groups(read):
+    cases = builtin_workload()
+    assert read(lines(c.request | {"group": c.group, "expect": c.expect} for c in cases)) == cases
+    assert list(Counter(case.group for case in cases).values()) == [8] * 6
+
+
+def test_a_sweep_crosses_every_case_with_every_value_and_can_be_extended():
+    settings = Settings("m", temperature=[0.5, 1.0], max_tokens=[8, 16, 32])
+    cases = [Case(ask(str(number), max_tokens=99)) for number in range(5)]
+    trials = Run(settings, [Arm.OFF], one_pass(settings, cases), "w", cases).trials
+    cells = {(id(t.case), t.request["temperature"], t.request["max_tokens"]) for t in trials}
+    assert len(cells) == len({trial.request["seed"] for trial in trials}) == 30
+    assert Run(settings, [Arm.OFF], 70, "w", cases).trials[:30] == trials
