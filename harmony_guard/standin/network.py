@@ -66,7 +66,7 @@ class Network:
 
         def heads(name: str, rows: Tensor) -> Tensor:
             projected = functional.embedding(rows, self._project(name, table))
-            return projected.unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2)
+            return projected.view(*rows.shape, -1, HEAD_SIZE).transpose(1, 2)
 
         # gpt-oss's attention sink stays at zero, which makes it one more key and value of zeros.
         places = torch.arange(rows.shape[1])
