@@ -77,27 +77,33 @@ class Client:
 
     async def generate(self, http: httpx.AsyncClient, path: str, body: dict[str, Any]) -> Reply:
         """Send a request until a whole reply comes, be it an error, or the retries run out."""
+        always_cut = True
         for retries, wait in enumerate((0, *BACKOFF_SECONDS)):
             await asyncio.sleep(wait)
+            reply = Reply()
             try:
                 async with asyncio.timeout(self._timeout):
-                    reply = await self._attempt(http, path, body)
+                    await self._attempt(http, path, body, reply)
             except (httpx.RequestError, TimeoutError, _UndeliveredError) as error:
-                reply = Reply(Outcome(error=self._describe(error)))
+                always_cut &= reply.started and not isinstance(error, TimeoutError)
+                reply = Reply(Outcome(error=self._describe(error)), always_cut=always_cut)
             reply.outcome.retries = retries
             if not reply.outcome.undelivered:
                 break
         return reply
 
-    async def _attempt(self, http: httpx.AsyncClient, path: str, body: dict[str, Any]) -> Reply:
-        reply, content = Reply(), json.dumps(body)
+    async def _attempt(
+        self, http: httpx.AsyncClient, path: str, body: dict[str, Any], reply: Reply
+    ) -> None:
+        content = json.dumps(body)
         headers, start = {"Content-Type": "application/json"}, time.perf_counter()
         async with http.stream("POST", path, content=content, headers=headers) as response:
             if not response.is_success:
                 await response.aread()
                 if response.status_code in _TRY_AGAIN:
                     raise _UndeliveredError(f"HTTP {response.status_code}")
-                return Reply(Outcome(error=self._refusal(response), status=response.status_code))
+                reply.outcome = Outcome(error=self._refusal(response), status=response.status_code)
+                return
             if "text/event-stream" in response.headers.get("Content-Type", ""):
                 await _read_events(response, reply, start)
             else:
@@ -105,9 +111,8 @@ class Client:
         if not reply.finished:
             raise _UndeliveredError("the reply stopped before its end")
         if (error := reply.outcome.error) is not None:
-            return Reply(Outcome(error=self._redact(error), status=response.status_code))
+            reply.outcome = Outcome(error=self._redact(error), status=response.status_code)
         reply.outcome.seconds = round(time.perf_counter() - start, 5)
-        return reply
 
     def _refusal(self, response: httpx.Response) -> str:
         if response.status_code in _NOT_ALLOWED:

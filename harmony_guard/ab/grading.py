@@ -8,7 +8,7 @@ from typing import Any
 
 from openai_harmony import HarmonyError, Role, StreamableParser
 
-from harmony_guard.ab.outcome import Outcome, holds
+from harmony_guard.ab.outcome import STOP_STRING, Outcome, holds
 from harmony_guard.ab.plan import Trial
 from harmony_guard.ab.workload import Case
 from harmony_guard.parsing import Part, Turn, parse
@@ -107,7 +107,8 @@ def _judge_reply(case: Case, outcome: Outcome) -> dict[Measure, bool]:
 
 def _compare(turn: Turn, outcome: Outcome) -> dict[Measure, bool]:
     """What the model wrote, against what the client got."""
-    answers = [m.text for m in turn.messages if m.kind is Kind.ANSWER]
+    trimmed = outcome.finish_reason == STOP_STRING  # The client asked not to get the end.
+    answers = [m.text for m in turn.messages if m.kind is Kind.ANSWER and not trimmed]
     thoughts = [m.text.strip() for m in turn.messages if m.part is Part.REASONING]
     called = {call.name for call in turn.tool_calls if call.complete}
     return {

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+STOP_STRING = "stop_string"
+"""The `finish_reason` of a turn that a stop string cut, which a server reports as `stop`."""
+
 
 @dataclass
 class Outcome:

@@ -117,6 +117,10 @@ class Server:
 
         body = wire.to_responses(body) | {"stream": settings.stream}
         first = await self._client.generate(http, "/v1/responses", body)
+        if first.always_cut:
+            # Stock vLLM drops the connection when it cannot stream a turn. If the replay gets
+            # through, the network is not to blame, and to set this aside would hide that turn.
+            first.outcome.error, first.outcome.status = "the server broke off the stream", 200
         if first.outcome.undelivered:
             return first.outcome
         second = await self._client.generate(http, "/v1/chat/completions", chat | {"stream": False})

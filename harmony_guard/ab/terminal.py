@@ -50,7 +50,7 @@ def print_results(console: Console, results: Results, page: Path) -> None:
         console.print(_text(console, sentence, "yellow"))
     for arm, figures in results.arms.items():
         for error, count in list(figures.errors.items())[:_MAX_ERRORS]:
-            console.print(_text(console, f"{arm}, {count} times: {error}", "red"))
+            console.print(_text(console, f"{arm}: {count} x {error}", "red"))
     console.print(_text(console, f"\nReport: {page}", keep="\n"), soft_wrap=True)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from harmony_guard.ab.outcome import Outcome
+from harmony_guard.ab.outcome import STOP_STRING, Outcome
 from harmony_guard.ab.plan import Arm
 from harmony_guard.ab.workload import reasoning_of, text_of
 
@@ -73,6 +73,8 @@ class Reply:
     """All the text of a Responses reply, in order."""
     started: bool = False
     finished: bool = False
+    always_cut: bool = False
+    """In every attempt, the stream broke off after its output had begun."""
 
     def feed(self, data: Any) -> None:
         """Data from neither API raises ValueError, LookupError, TypeError or AttributeError."""
@@ -107,9 +109,8 @@ class Reply:
             for part in ("name", "arguments"):
                 outcome.calls[index][part] += (call.get("function") or {}).get(part) or ""
         if reason := choice.get("finish_reason"):
-            # A stop string cuts the turn, though it is reported as "stop".
             cut = isinstance(choice.get("stop_reason"), str)
-            outcome.finish_reason, self.finished = "stop_string" if cut else reason, True
+            outcome.finish_reason, self.finished = STOP_STRING if cut else reason, True
 
     def _read_response(self, response: dict[str, Any]) -> None:
         for item in response["output"]:

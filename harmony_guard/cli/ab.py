@@ -119,7 +119,7 @@ def _compare(args: argparse.Namespace) -> "Results":
         requests=args.requests or default_requests,
         workload=Path(args.workload).name if args.workload else "built-in",
         cases=cases,
-        stand_in=model == MODEL_NAME or Path(checkpoint).resolve().name.startswith("standin-"),
+        stand_in=model == MODEL_NAME or Path(checkpoint).name.startswith("standin-"),
     )
     return session.compare(plan, player, args.out)
 

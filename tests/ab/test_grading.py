@@ -28,7 +28,7 @@ CASES = {
         "",
     ),
     "cut answer": (outcome(FINAL + "Hel", "Hel", finish_reason="length"), "truncated"),
-    "stop string": (outcome(FINAL + "Hel", "Hel", finish_reason="stop_string"), "truncated"),
+    "stop string": (outcome(FINAL + "Hi END", "Hi", finish_reason="stop_string"), "truncated"),
     "cut header": (
         outcome(THINK + "<|channel|>", finish_reason="length"),
         "truncated empty broken",

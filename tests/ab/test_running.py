@@ -10,7 +10,6 @@ from itertools import groupby
 
 import pytest
 
-from harmony_guard.ab import client
 from harmony_guard.ab.store import Store
 from harmony_guard.protocol.vocabulary import encode, encode_text
 from tests.ab import fake
@@ -19,12 +18,6 @@ from tests.ab.helpers import ANSWER, BAD_CHANNEL, ab, results, stored, words
 
 EVENTS = "text/event-stream"
 OFF = ("--arms", "off")
-
-
-@pytest.fixture(autouse=True)
-def no_waiting(monkeypatch):
-    monkeypatch.setattr(client, "BACKOFF_SECONDS", (0, 0, 0))
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
 
 
 @pytest.fixture

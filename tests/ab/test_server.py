@@ -36,8 +36,8 @@ def test_each_arm_does_what_it_says(server, tmp_path, capsys, api, stream):
     assert across("malformed") == [2, 1, 2, 0]
     assert across("truncated") == across("right_arguments") == [1] * 4
     assert arms["off"]["faults"] == {"bad_header": 2}
-    assert arms["off"]["broken"] >= 1
-    assert arms["repair"]["broken"] == arms["guard"]["broken"] == 0
+    assert across("broken") == [1, 1, 0, 0]
+    assert across("http_error") == ([1, 1, 0, 0] if api == "responses" else [0] * 4)
     assert encode(BAD_CHANNEL) in [record["token_ids"] for record in stored(out, "off").values()]
     assert (arms["guard"]["cost"]["first_token_seconds_p50"] is not None) == (stream == "--stream")
 
