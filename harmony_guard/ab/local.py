@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -57,13 +58,19 @@ class LocalModel:
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
         path = self._settings.model
+        # With accelerate, weights go straight to the GPUs, where MXFP4 can stay quantised.
+        device_map = "auto" if find_spec("accelerate") else None
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(path)
-            model: Any = transformers.AutoModelForCausalLM.from_pretrained(path, dtype="auto")
+            model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+                path, dtype="auto", device_map=device_map
+            )
         except (OSError, ValueError, ImportError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise RunError(printable(f"cannot load {path}: {cause}")) from None
-        return model.to(torch.accelerator.current_accelerator(True) or "cpu"), tokenizer
+        if device_map is None and torch.cuda.is_available():
+            model.to("cuda")
+        return model, tokenizer
 
     def _generate(self, arm: Arm, request: dict[str, Any]) -> Outcome:
         model, tokenizer = self._loaded
