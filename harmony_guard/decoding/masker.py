@@ -53,8 +53,6 @@ class Masker:
 
     def read(self, tokens: torch.Tensor) -> npt.NDArray[Any]:
         """Copy integers to the host: a step's one copy, which also brings back the stuck rows."""
-        if not self._unread:
-            return tokens.to("cpu", copy=True).numpy()
         unread, self._unread = self._unread, []
         parts = [tokens.flatten(), *(stuck.to(tokens) for stuck, _, _ in unread)]
         sizes = np.cumsum([len(part) for part in parts])
@@ -99,25 +97,29 @@ class CpuMasker(Masker):
         super().__init__(width, device)
         self._stencils = _SharedRows(self._stencil)
 
+    def read(self, tokens: torch.Tensor) -> npt.NDArray[Any]:
+        return tokens.cpu().numpy().copy()
+
     def apply(self, logits: torch.Tensor, masks: Masks, on_stuck: Callable[[int], None]) -> None:
         integer, minus_infinity, exponent = _bit_patterns(logits.dtype)
-        values = logits.detach().view(integer).numpy()  # numpy has no bfloat16
-        for index, mask in enumerate(masks):
+        values, last = logits.view(integer).numpy(), None  # numpy has no bfloat16
+        for index, (row, mask) in enumerate(zip(values, masks, strict=True)):
             if mask is None:
                 continue
-            stencil = self._stencil(mask) if mask.flags.writeable else self._stencils[mask]
-            row = values[index]
-            if row.item(stencil.witness) & exponent == exponent:
-                if _mask_unless_stuck(logits[index : index + 1], stencil.bitmask):
+            if mask is not last:
+                stencil = self._stencil(mask) if mask.flags.writeable else self._stencils[mask]
+                (bitmask, witness, allowed, forbidden), last = stencil, mask
+            if row.item(witness) & exponent == exponent:
+                if _mask_unless_stuck(logits[index : index + 1], bitmask):
                     on_stuck(index)
-            elif stencil.forbidden is not None:
-                row[stencil.forbidden] = minus_infinity
-            elif stencil.allowed is not None:
-                kept = row[stencil.allowed]
+            elif forbidden is not None:
+                row[forbidden] = minus_infinity
+            elif allowed is not None:
+                kept = row[allowed]
                 row.fill(minus_infinity)
-                row[stencil.allowed] = kept
+                row[allowed] = kept
             else:
-                _run_kernel(logits[index : index + 1], stencil.bitmask)
+                _run_kernel(logits[index : index + 1], bitmask)
 
     def _stencil(self, mask: rows.Row) -> "_Stencil":
         bitmask = self._upload([mask])

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, hf_hub_download
+from openai_harmony import HarmonyError
 from tokenizers import Tokenizer
 
 from harmony_guard.decoding.sampling import RECOMMENDED, SamplingPolicy
@@ -32,7 +33,9 @@ def check_checkpoint(target: str) -> Iterator[Finding]:
         raise CannotCheckError(f"{target} has no config.json; name a model in transformers' layout")
     config = yield from _settings(path)
     if config is not None:
-        yield _model_type(config)
+        yield (finding := _model_type(config))
+        if finding.status is not Status.OK:
+            return  # The other fixes would only break another kind of model.
         yield _width(config)
     yield from _tokenizer(find("tokenizer.json"))
 
@@ -121,8 +124,14 @@ def _tokenizer(path: Path | None) -> Iterator[Finding]:
     else:
         yield Finding(Status.OK, "control tokens", f"all {len(Marker)} have Harmony's ids")
 
+    try:
+        harmony = ordinary_tokens()
+    except HarmonyError as error:
+        raise CannotCheckError(
+            f"Harmony's own vocabulary does not load ({error}); reinstall oss-harmony"
+        ) from None
     texts = tokenizer.decode_batch([[token] for token in range(FIRST_SPECIAL)])
-    pairs = zip(texts, ordinary_tokens(), strict=True)
+    pairs = zip(texts, harmony, strict=True)
     if differing := sum(text != data.decode(errors="replace") for text, data in pairs):
         message = f"{differing} of the {FIRST_SPECIAL} ordinary tokens differ from Harmony's"
         yield Finding(Status.PROBLEM, "vocabulary", message, fix)

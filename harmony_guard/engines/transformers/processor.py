@@ -61,7 +61,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         self._prompt_length = 0
         self._reordered = False
 
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         # Prompt lookup, which takes one row only, tries draft after draft on the same scores.
         if len(scores) == 1 or not self._in_place:
             scores = scores.clone()

@@ -20,7 +20,7 @@ from vllm.v1.worker.gpu.sample.logits_processor import (
 )
 
 from harmony_guard.decoding.follower import Follower
-from harmony_guard.decoding.guard import Guard, current_row
+from harmony_guard.decoding.guard import Guard, current_row, warm_up
 from harmony_guard.decoding.masker import masker_for
 from harmony_guard.decoding.rows import Row
 from harmony_guard.engines.vllm import log
@@ -64,6 +64,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         self._requests: dict[int, _Request] = {}
         self._masker = masker_for(req_states.vocab_size, req_states.device)
         # Build the tables and the kernel now: later, every running request would wait for them.
+        warm_up()
         logits = torch.zeros(
             1, req_states.vocab_size, dtype=torch.float32, device=req_states.device
         )
