@@ -19,7 +19,7 @@ from harmony_guard.protocol.forms import Kind
 from harmony_guard.protocol.spec import Recipients, TurnSpec
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, TOKENIZER_SIZE, Marker
 
-_SPECIALS = list(range(FIRST_SPECIAL, TOKENIZER_SIZE))
+_TEXT = f"ExcludeToken({', '.join(map(str, range(FIRST_SPECIAL, TOKENIZER_SIZE)))})"
 _ANY_OBJECT = {"type": "object"}
 
 
@@ -60,7 +60,7 @@ class Export:
             "Markers are token ids. The same characters in ordinary tokens are only text.": (
                 ebnf.MARKER_RULES
             ),
-            "Text is any ordinary token.": f"TEXT ::= ExcludeToken({str(_SPECIALS)[1:-1]})",
+            "Text is any ordinary token.": f"TEXT ::= {_TEXT}",
             "Any JSON object. Whitespace is bounded, so that it cannot loop.": ebnf.JSON_RULES,
         }
         for message in messages:
@@ -109,10 +109,14 @@ class Export:
         return schema
 
 
+def _text_count(message: _Message) -> str:
+    return "+" if message.kind is Kind.ANSWER else "*"
+
+
 def _ebnf_rules(message: _Message) -> str:
     name, closer = message.name, forms.CLOSERS[message.kind].name
     if message.schema is None:
-        body = "TEXT+" if message.kind is Kind.ANSWER else "TEXT*"
+        body = "TEXT" + _text_count(message)
     else:
         body = "json_body" if message.schema == _ANY_OBJECT else f"ws {name}_root ws"
     header = ebnf.choice(ebnf.slots(form, f"{name}_to") for form in message.forms)
@@ -161,8 +165,8 @@ def _tag_message(message: _Message) -> dict[str, Any]:
 
 def _tag_body(message: _Message) -> list[dict[str, Any]]:
     if message.schema is None:
-        repeat = "plus" if message.kind is Kind.ANSWER else "star"
-        return [{"type": repeat, "content": {"type": "exclude_token", "exclude_tokens": _SPECIALS}}]
+        # Not the tag's own `exclude_token`, whose list xgrammar 0.2.9 drops inside a repeat.
+        return [{"type": "grammar", "grammar": f"root ::= {_TEXT}{_text_count(message)}"}]
     whitespace = _regex(rf"[ \t\n\r]{{0,{MAX_WHITESPACE}}}")
     value = {
         "type": "json_schema",
@@ -203,7 +207,7 @@ def _either(elements: list[dict[str, Any]]) -> dict[str, Any]:
 def _layout(value: Any, indent: str = "") -> str:
     """JSON with each small value on one line, which reads better than `indent=2`."""
     line = json.dumps(value, ensure_ascii=False)
-    if len(line) <= 130 or value == _SPECIALS or not isinstance(value, dict | list):
+    if len(line) <= 130 or not isinstance(value, dict | list):
         return line
     inner = indent + "  "
     if isinstance(value, list):
