@@ -69,3 +69,12 @@ def _call_verdict(recipient, body, functions, builtins):
     except ValueError:
         return "the arguments are not JSON"
     return None if isinstance(arguments, dict) else "the arguments are not an object"
+
+
+def recorded_tokens(turn):
+    """The ids of a line of recorded_turns.jsonl, with a stop token that was stripped put back."""
+    tokens = turn.get("token_ids") or ids(turn["completion"])
+    if turn["stop"] != "stripped":
+        return tokens
+    last_header = turn["completion"].rpartition("<|start|>")[2].partition("<|message|>")[0]
+    return [*tokens, RETURN if "final" in last_header else CALL]

@@ -1,10 +1,12 @@
 """Which kind of body follows each header."""
 
 import reprlib
+import time
 
 from harmony_guard.decoding.constrained import ConstrainedPhase
 from harmony_guard.decoding.constraints import Compiled, compile_constraint
 from harmony_guard.decoding.json_object import JsonObjectPhase
+from harmony_guard.decoding.limits import MAX_COMPILE_SECONDS
 from harmony_guard.decoding.text import TextPhase
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.constraint import ConstraintKind
@@ -19,9 +21,15 @@ class Bodies:
         _check_names(spec)
         self._strict: dict[str | None, Compiled] = {}
         """By recipient. An answer has none."""
+        deadline = time.thread_time() + MAX_COMPILE_SECONDS
         for recipient in spec.may_call.names:
             if (function := spec.function_at(recipient)) and function.constraint:
                 owner = f"tool {function.name!r}"
+                if time.thread_time() > deadline:
+                    raise SpecError(
+                        f"{owner}: the strict schemas before it used up the limit of "
+                        f"{MAX_COMPILE_SECONDS} s for compiling; make fewer tools strict"
+                    )
                 self._strict[recipient] = compile_constraint(function.constraint, owner)
         answer = spec.answer_constraint
         self._answer_is_object = answer is not None and answer.kind is ConstraintKind.JSON_OBJECT

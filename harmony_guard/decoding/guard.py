@@ -178,6 +178,11 @@ class Guard:
         return self._phase.row_within(Lengths(aside - self._position, last - self._position))
 
 
+def warm_up() -> None:
+    """Build the tables that all guards share, so that no request waits the seconds it takes."""
+    Guard(TurnSpec(response_format={"type": "choice", "choice": ["warm"]}, max_tokens=8))
+
+
 def current_row(guard: Guard) -> rows.Row:
     """The guard's mask without a copy, for the package's own maskers. Do not write to it."""
     return guard._row

@@ -27,3 +27,6 @@ MAX_STEPS = 400_000
 
 CACHE_BYTES = 2**29
 """The memory that compiled constraints may keep."""
+
+MAX_COMPILE_SECONDS = 20
+"""The CPU time for all of one turn's new schemas. 1,024 ordinary ones take a quarter of it."""

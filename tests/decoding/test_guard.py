@@ -61,7 +61,7 @@ def test_a_prompt_is_continued_from_wherever_it_stops():
     spec = TurnSpec([{"name": "f", "parameters": CITY, "strict": True}])
     turn = ids(
         "<|start|>assistant<|channel|>analysis<|message|>🫙<|end|>"
-        '<|start|>assistant to=functions.f<|channel|>commentary json'
+        "<|start|>assistant to=functions.f<|channel|>commentary json"
         '<|message|>{"city":"Oslo"}<|call|>'
     )
     whole = Guard(spec, prompt=ids(USER))
@@ -113,3 +113,9 @@ def test_a_response_format_constrains_only_the_answer(response_format, good, bad
         ('commentary to=functions.f<|message|>{"x": 1}<|call|>', True),
     ]:
         assert all(map(Guard(spec).accept, ids(thought + ending))) == is_allowed, ending
+
+
+def test_a_turn_has_a_limit_on_its_compile_time(monkeypatch):
+    monkeypatch.setattr("harmony_guard.decoding.bodies.MAX_COMPILE_SECONDS", -1)
+    with pytest.raises(SpecError, match=r"tool 'f'.*make fewer tools strict"):
+        Guard(TurnSpec([{"name": "f", "parameters": CITY, "strict": True}]))

@@ -45,10 +45,7 @@ def test_recorded_turns_pass_in_any_tokenisation_unless_they_are_malformed():
     rng, stopped = random.Random(0), 0
     for turn in data.load("recorded_turns"):
         builtins = OFFERED[turn["model"]]
-        tokens = turn.get("token_ids") or ids(turn["completion"])
-        last_header = turn["completion"].rpartition("<|start|>")[2].partition("<|message|>")[0]
-        if turn["stop"] == "stripped":
-            tokens = [*tokens, judge.RETURN if "final" in last_header else judge.CALL]
+        tokens = judge.recorded_tokens(turn)
         malformed = turn["stop"] != "cut" and judge.verdict(tokens, builtins=builtins) is not None
         stopped += malformed
         for variant in (tokens, retokenised(tokens, rng)):

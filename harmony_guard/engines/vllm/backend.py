@@ -114,9 +114,7 @@ class Backend:
         # Two queues, so that a request with no schema never waits behind a thousand of them.
         self._header_queue = ThreadPoolExecutor(1, "harmony-guard-headers")
         self._schema_queue = ThreadPoolExecutor(4, "harmony-guard-schemas")
-        if host.options.mode is Mode.GUARD:
-            Guard()  # Builds the shared tables, or stops the server with the reason.
-            log.logger.info("harmony-guard: guarding every request by default")
+        log.logger.info("harmony-guard: the default mode is %s", host.options.mode)
 
     def admit(self, request: EngineCoreRequest) -> Admission | None:
         """Plan a request and start to compile its grammar. None leaves it as it is."""
@@ -134,6 +132,7 @@ class Backend:
                 return Admission(params)
         except SpecError as error:
             # vLLM answers an error from here with a 500, and one from a grammar with a 400.
+            log.warn("refused", f"a request was refused: {error}")
             refused: Future[StructuredOutputGrammar] = Future()
             refused.set_exception(error)
             return Admission(copy.copy(params), refused)

@@ -60,9 +60,7 @@ class Exchange:
         """Whether every generation that has been started is over."""
         return self._started > 0 and self._running == 0
 
-    def generate(
-        self, prompt: Any, params: SamplingParams, *args: Any, **kwargs: Any
-    ) -> Outputs:
+    def generate(self, prompt: Any, params: SamplingParams, *args: Any, **kwargs: Any) -> Outputs:
         spec = self.next_spec if self._started else self._plan.spec
         params.extra_args = {**(params.extra_args or {}), WATCHED_KEY: 1}
         if not self._raw:
@@ -111,16 +109,15 @@ class Exchange:
             if _ran_to_its_end(choice):
                 self.report.add_unread_turn(generation.plan.stood_down)
             return
-        try:
+        with metrics.contained("parser"):
             if choice.index not in readings:
                 prompt, params, _, spec, _ = generation
                 readings[choice.index] = Reading(spec, params, prompt)
             readings[choice.index].read(choice)
             if _ran_to_its_end(choice):
                 self._add_to_report(generation, choice.index, readings[choice.index], failure)
-        except Exception as error:
-            metrics.count_error("parser", error)
-            raise RuntimeError("harmony-guard failed to read this output") from None
+            return
+        raise RuntimeError("harmony-guard failed to read this output; the server's log says where")
 
     def _add_to_report(
         self, generation: _Generation, index: int, reading: Reading, failure: str | None

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from vllm.config import VllmConfig
 
+from harmony_guard.decoding.guard import warm_up
 from harmony_guard.engines.vllm.options import NAME, Mode, Options
 from harmony_guard.protocol.vocabulary import find_mismatch
 
@@ -23,6 +24,8 @@ def inspect_host(config: VllmConfig, tokenizer: Any) -> Host | None:
     options = Options.from_environment(Mode.GUARD if is_backend else Mode.OFF)
     problem = _problem(config, tokenizer)
     if problem is None:
+        if options.mode is Mode.GUARD:
+            warm_up()
         return Host(options, config.model_config.max_model_len)
     if options.mode is Mode.OFF:
         return None

@@ -52,19 +52,16 @@ def start_at_zero() -> None:
             FAULTS.labels(mode, kind)
     for hook in HOOKS:
         ERRORS.labels(hook)
-
-
-def count_error(hook: str, error: Exception) -> None:
-    ERRORS.labels(hook).inc()
-    log.warn_of_error(hook, error)
+    STAND_DOWNS.labels("refused_token")
 
 
 @contextmanager
 def contained(hook: str) -> Iterator[None]:
-    """Count and swallow an error of ours, so that the caller can go on as stock vLLM would."""
+    """Count and swallow an error of ours, so that the caller can fall back."""
     try:
         yield
     except (SpecError, VLLMClientError):
         raise
     except Exception as error:
-        count_error(hook, error)
+        ERRORS.labels(hook).inc()
+        log.warn_of_error(hook, error)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from harmony_guard.decoding.bodies import Bodies
 from harmony_guard.decoding.constraints import compile_constraint
+from harmony_guard.decoding.limits import MAX_COMPILE_SECONDS
 from harmony_guard.engines.vllm.options import Mode
 from harmony_guard.engines.vllm.plan import Plan
 from harmony_guard.protocol.constraint import Constraint
@@ -62,15 +64,21 @@ def after_a_call(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def make_strict_where_possible(tools: Sequence[dict[str, Any]]) -> list[str]:
     """For `--tool-strict-level parameter`. Returns the names of the tools that it cannot help."""
-    unenforced = []
+    unenforced, deadline = [], time.thread_time() + MAX_COMPILE_SECONDS
     for tool in tools[:MAX_TOOLS]:
         if not tool["strict"] and tool["parameters"] is not None:
-            try:
-                compile_constraint(Constraint.from_parameters(tool["parameters"], "tool"), "tool")
-                tool["strict"] = True
-            except SpecError:
+            tool["strict"] = time.thread_time() < deadline and _compiles(tool["parameters"])
+            if not tool["strict"]:
                 unenforced.append(tool["name"])
     return unenforced
+
+
+def _compiles(parameters: Any) -> bool:
+    try:
+        compile_constraint(Constraint.from_parameters(parameters, "a tool"), "a tool")
+    except SpecError:
+        return False
+    return True
 
 
 async def check(plan: Plan) -> None:

@@ -6,6 +6,7 @@ is not gpt-oss, every wrapper only passes its call on.
 """
 
 import functools
+import importlib
 import inspect
 import pkgutil
 import typing
@@ -216,6 +217,7 @@ def _attach_front_end() -> None:
     _wrap(f"{_MESSAGES}.messages_full_converter", convert)
     _wrap(f"{_DETOKENIZER}.from_new_request", detokenizer)
     metrics.start_at_zero()
+    importlib.import_module("harmony_guard.parsing.schemas")  # Not later, on the event loop.
 
 
 def _check(seams: dict[str, str]) -> None:

@@ -1,33 +1,18 @@
 """Turning the guard on and off, on a real server."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 from harmony_guard.standin.topics import TOOLS
-from tests import judge
-from tests.engines.vllm.turns import ANSWER, APIS, BROKEN, FUNCTIONS, QUESTION, ask
+from tests.engines.vllm.load import hot_turns, malformed
+from tests.engines.vllm.turns import ANSWER, APIS, BROKEN, QUESTION, ask
 from tests.servers import replay
 
 HOT = {"temperature": 1.6, "max_tokens": 150, "tools": TOOLS, "messages": QUESTION}
 
 
-def malformed(server, mode, count=60):
-    def verdicts(seed):
-        xargs = {"harmony_guard": mode, "harmony_guard_sampling": "off"}
-        choices = server.chat(**HOT, seed=seed * 3, n=3, vllm_xargs=xargs)["choices"]
-        finished = [choice for choice in choices if choice["finish_reason"] != "length"]
-        return [judge.verdict(choice["token_ids"], FUNCTIONS) for choice in finished]
-
-    with ThreadPoolExecutor(20) as pool:
-        found = [verdict for group in pool.map(verdicts, range(count // 3)) for verdict in group]
-    assert len(found) > count / 2
-    return sum(verdict is not None for verdict in found)
-
-
 def test_the_model_breaks_the_format_alone_and_never_under_the_guard(server):
-    assert malformed(server, "off") > 0
-    assert malformed(server, "guard", count=150) == 0
+    assert malformed(hot_turns(server, 20, n=3, harmony_guard="off"))
+    assert not malformed(hot_turns(server, 50, n=3))
 
 
 def test_the_backend_option_guards_by_default_and_installing_does_not(server, plain_server):

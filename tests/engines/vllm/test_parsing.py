@@ -17,9 +17,9 @@ CASES = Path(__file__).parents[2].joinpath("field_cases.jsonl").read_text("utf-8
 STOPS = (judge.RETURN, judge.CALL, judge.END_OF_TEXT)
 
 
-def check_field_cases(server, api, stream):
+def check_field_cases(server, api, stream, step=1):
     """Each case reads over HTTP as the library reads it."""
-    for case in map(json.loads, CASES):
+    for case in map(json.loads, CASES[::step]):
         if case["builtin_tools"]:
             continue
         tokens = case.get("token_ids") or script(case["completion"])

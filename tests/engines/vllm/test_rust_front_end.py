@@ -1,0 +1,52 @@
+"""vLLM's Rust front end, where only the engine's side of the guard runs."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harmony_guard.standin.topics import TOOLS
+from tests import servers
+from tests.engines.vllm.turns import CALL, QUESTION
+from tests.servers import replay
+
+pytestmark = pytest.mark.server
+
+
+@pytest.fixture(scope="module")
+def rust(tmp_path_factory):
+    env = {"VLLM_USE_RUST_FRONTEND": "1", "HARMONY_GUARD_MODE": "guard"}
+    with servers.start(env=env, log=tmp_path_factory.mktemp("rust") / "log") as client:
+        yield client
+
+
+def failures(rust, mode, limits):
+    def send(seed, max_tokens):
+        xargs = {"harmony_guard": mode, "harmony_guard_sampling": "off"}
+        body = {"messages": QUESTION, "tools": TOOLS, "temperature": 1.6, "vllm_xargs": xargs}
+        return rust.post("/v1/chat/completions", seed=seed, max_tokens=max_tokens, **body)
+
+    with ThreadPoolExecutor(24) as pool:
+        responses = pool.map(send, range(len(limits)), limits)
+    return {(limit, r.text) for limit, r in zip(limits, responses, strict=True) if r.is_error}
+
+
+@pytest.mark.parametrize("limits", [[120] * 80, [*range(3, 40)] * 2], ids=["hot", "tight"])
+def test_parsing_fails_without_the_guard_and_never_with_it(rust, limits):
+    assert any("harmony output parsing failed" in text for _, text in failures(rust, "off", limits))
+    assert not failures(rust, "guard", limits)
+
+
+def test_tools_can_be_called(rust):
+    reply = rust.json(
+        "/v1/chat/completions", messages=QUESTION, tools=TOOLS, vllm_xargs=replay(CALL)
+    )
+    (call,) = reply["choices"][0]["message"]["tool_calls"]
+    assert call["function"] == {"name": "get_weather", "arguments": '{"city":"Oslo"}'}
+
+
+def test_a_bad_value_fails_that_request_alone(rust):
+    response = rust.post(
+        "/v1/chat/completions", messages=QUESTION, vllm_xargs={"harmony_guard": "on"}
+    )
+    assert response.is_error and rust.is_healthy()
+    assert "vllm_xargs.harmony_guard is 'on'" in rust.log()

@@ -1,0 +1,221 @@
+"""Drafts, preemption, crowds, tool loops and faults of our own, on real servers."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+import pytest
+
+from harmony_guard.standin.topics import TOOLS, function_tool
+from tests import servers
+from tests.engines.vllm.load import hot_turns, malformed, token_ids
+from tests.engines.vllm.soak import GOOD_OUTCOMES, soak
+from tests.engines.vllm.test_parsing import check_field_cases
+from tests.engines.vllm.turns import ANSWER, BROKEN, CALL, CALL_HEADER, QUESTION, THOUGHT, ask
+from tests.judge import plain
+from tests.servers import replay, script
+
+pytestmark = pytest.mark.server
+
+FOR_EVER = replay("<|channel|>analysis<|message|>", loop=plain(" so")[0])
+
+
+def test_more_than_128_requests_at_once(server):
+    """Above 128, vLLM fills the masks on threads."""
+    assert not malformed(hot_turns(server, 2, n=128))
+
+
+def test_a_short_soak(server):
+    assert soak(server, range(200)).keys() == GOOD_OUTCOMES
+
+
+def test_clients_that_leave_in_mid_stream_cost_nothing(server):
+    def unfinished():
+        return server.metric("harmony_guard_requests_total", mode="guard", outcome="unfinished")
+
+    def leave(path, **body):
+        stream = server.stream(path, vllm_xargs=FOR_EVER, **body)
+        assert len(list(islice(stream, 6))) == 6
+        stream.close()
+
+    before = unfinished()
+    leave("/v1/chat/completions", messages=QUESTION, max_tokens=20000)
+    leave("/v1/messages", messages=QUESTION, max_tokens=20000)
+    leave("/v1/responses", input="Hi", max_output_tokens=20000)
+    for _ in range(300):
+        if unfinished() == before + 3 and server.metric("vllm:num_requests_running") == 0:
+            break
+        time.sleep(0.1)
+    assert unfinished() == before + 3 and server.metric("vllm:num_requests_running") == 0
+
+
+def check_drafts(drafting, server):
+    """Drafts, good and illegal, change no token: the stand-in's draws depend on position alone."""
+    drafted = hot_turns(drafting, 40)
+    assert not malformed(drafted)
+    assert token_ids(drafted) == token_ids(hot_turns(server, 40))
+    proposed = drafting.metric("vllm:spec_decode_num_draft_tokens_total")
+    assert 0 < drafting.metric("vllm:spec_decode_num_accepted_tokens_total") < proposed
+    assert drafting.metric("harmony_guard_stand_downs_total", reason="refused_token") == 0
+
+    budgeted = {"tools": [], "max_tokens": 60, "seed": 0, "vllm_xargs": FOR_EVER}
+    assert ask(drafting, "chat", **budgeted) == ask(server, "chat", **budgeted)
+
+
+class TestOneEngine:
+    """Async scheduling with drafts and a small KV cache, in a spawned engine.
+
+    It has no tool-call parser, and its generation_config.json lacks the call token.
+    """
+
+    @pytest.fixture(scope="class")
+    def rigged(self, standin_model, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("rigged")
+        config = {"eos_token_id": [200002], "top_p": 0.9}
+        (folder / "generation_config.json").write_text(json.dumps(config))
+        with servers.start(
+            *servers.GUARD,
+            *servers.SPECULATE,
+            *("--async-scheduling", "--no-enable-auto-tool-choice"),
+            *("--num-gpu-blocks-override", "24", "--max-model-len", "1024"),
+            *("--generation-config", str(folder), "--tool-strict-level", "parameter"),
+            *("--worker-cls", "tests.engines.vllm.rigging.Worker"),
+            *("--middleware", "tests.engines.vllm.rigging.middleware"),
+            env={"VLLM_WORKER_MULTIPROC_METHOD": "spawn"},
+            log=folder / "log",
+        ) as client:
+            yield client
+
+    def test_drafts_and_preemption_change_no_token(self, rigged, server):
+        loose = [{"type": "function", "function": {"name": "get_weather"}}]
+
+        def turn(chosen, seed):
+            xargs = {"harmony_guard_sampling": "off"}
+            body = {"tools": loose, "temperature": 1.6, "top_p": 1, "max_tokens": 150}
+            return chosen.chat(messages=QUESTION, seed=seed, vllm_xargs=xargs, **body)["choices"][0]
+
+        with ThreadPoolExecutor(48) as pool:
+            pressed = list(pool.map(turn, [rigged] * 48, range(48)))
+            relaxed = list(pool.map(turn, [server] * 48, range(48)))
+        assert token_ids(pressed) == token_ids(relaxed) and not malformed(pressed)
+        assert rigged.metric("vllm:num_preemptions_total") > 0
+        proposed = rigged.metric("vllm:spec_decode_num_draft_tokens_total")
+        assert 0 < rigged.metric("vllm:spec_decode_num_accepted_tokens_total") < proposed
+        assert rigged.metric("harmony_guard_stand_downs_total") == 0
+
+    def test_a_call_stops_and_is_delivered(self, rigged):
+        reply = rigged.chat(tools=TOOLS, vllm_xargs=replay(CALL))
+        assert reply["choices"][0]["token_ids"] == script(CALL)
+        assert reply["choices"][0]["finish_reason"] == "tool_calls"
+        assert reply["harmony_guard"]["sampling"] == {"top_p": {"was": 0.9, "now": 1.0}}
+
+    def test_the_room_left_in_the_context_is_a_budget_too(self, rigged):
+        reply = rigged.chat("Hello! " * 440, vllm_xargs=FOR_EVER)
+        assert reply["choices"][0]["message"]["content"] and reply["harmony_guard"]["reasoning_cut"]
+
+    def test_the_strict_level_enforces_what_it_can_and_reports_the_rest(self, rigged):
+        remote = {"type": "function", "function": {"name": "far", "parameters": {"$ref": "a.json"}}}
+        xargs = replay(CALL_HEADER + '{"town":"Oslo"}<|call|>')
+        reply = ask(rigged, "chat", tools=[TOOLS[0], remote], vllm_xargs=xargs)
+        assert reply.calls[0][1].startswith('{"city"')
+        assert reply.report["unenforced"] == ["far"]
+
+    @pytest.mark.parametrize("stream", [False, True])
+    def test_a_required_builtin_is_required_once_in_a_tool_loop(self, rigged, stream):
+        code = THOUGHT + "<|channel|>analysis to=python code<|message|>print(1)<|call|>"
+        reply = self.loop(rigged, stream, replay(code, code, ANSWER), tool_choice="required")
+        assert reply["harmony_guard"]["faults"] == [] and reply["status"] == "completed"
+        assert reply["output"][-1]["content"][0]["text"] == "It is sunny. 🫙"
+        assert json.dumps(reply["output_messages"]).count("ran print(1)") == 2
+
+    @pytest.mark.parametrize("stream", [False, True])
+    def test_a_damaged_builtin_call_goes_into_the_next_prompt_repaired(self, rigged, stream):
+        code = "<|channel|>comment to=python<|channel|>analysis code<|message|>print(1)<|call|>"
+        reply = self.loop(rigged, stream, replay(code, ANSWER, harmony_guard="repair"))
+        assert reply["harmony_guard"]["faults"] == ["bad_header"]
+        call, result, *_ = reply["output_messages"]
+        assert (call["channel"], call["recipient"]) == ("analysis", "python")
+        assert result["content"][0]["text"] == "ran print(1)"
+
+    @pytest.mark.parametrize("stream", [False, True])
+    def test_half_a_command_is_not_run(self, rigged, stream):
+        code = script("<|channel|>analysis to=python code<|message|>shutil.rmtree('/tmp/a/b")
+        reply = self.loop(rigged, stream, replay(code), max_output_tokens=len(code))
+        assert reply["status"] == "incomplete" and "ran " not in json.dumps(
+            reply["output_messages"]
+        )
+        assert reply["output"][0]["content"][0]["text"] == "shutil.rmtree('/tmp/a/b"
+
+    @staticmethod
+    def loop(server, stream, xargs, **body):
+        tools = [{"type": "code_interpreter", "container": {"type": "auto"}}]
+        body |= {
+            "input": "Hi",
+            "tools": tools,
+            "enable_response_messages": True,
+            "vllm_xargs": xargs,
+        }
+        if stream:
+            return list(server.stream("/v1/responses", **body))[-1]["response"]
+        return server.json("/v1/responses", **body)
+
+    @pytest.mark.parametrize(
+        "hook",
+        ["request", "input", "stop", "parser", "admit", "compile", "mask", "accept", "rollback"],
+    )
+    def test_a_fault_in_a_hook_hits_that_request_alone(self, rigged, hook):
+        def send(hook):
+            tools = [function_tool(f"fail_{hook}", "Fails.", "x")]
+            body = {"messages": QUESTION, "tools": tools, "stop": "never", "max_tokens": 100}
+            return rigged.post("/v1/chat/completions", vllm_xargs=replay(ANSWER, fail=hook), **body)
+
+        with ThreadPoolExecutor(3) as pool:
+            before, hit, after = pool.map(send, ["nothing", hook, "nothing"])
+        for bystander in (before, after):
+            assert bystander.json()["harmony_guard"]["mode"] == "guard"
+        if hook == "parser":
+            assert hit.status_code == 500
+        else:
+            assert hit.json()["choices"][0]["message"]["content"] == "It is sunny. 🫙"
+        assert rigged.metric("harmony_guard_errors_total", hook=hook) > 0
+        assert rigged.is_healthy() and "Zanzibar\n" not in rigged.log()
+
+
+class TestScaledOut:
+    """Sync scheduling with drafts, the multiprocess executor, two engines and two API servers."""
+
+    @pytest.fixture(scope="class")
+    def scaled(self, tmp_path_factory):
+        with servers.start(
+            *servers.SPECULATE,
+            *("--no-async-scheduling", "--distributed-executor-backend", "mp"),
+            *("--api-server-count", "2", "--data-parallel-size", "2"),
+            env={"HARMONY_GUARD_MODE": "guard", "HARMONY_GUARD_OVERRIDES": "mode,sampling"},
+            log=tmp_path_factory.mktemp("scaled") / "log",
+        ) as client:
+            yield client
+
+    def test_drafts_change_no_token(self, scaled, server):
+        check_drafts(scaled, server)
+
+    def test_the_counters_of_both_api_servers_add_up(self, scaled):
+        before = scaled.metric("harmony_guard_requests_total")
+        hot_turns(scaled, 60)
+        assert {scaled.metric("harmony_guard_requests_total") for _ in range(6)} == {before + 60}
+
+    @pytest.mark.parametrize("api", ["chat", "responses"])
+    def test_streams_agree_when_a_step_brings_several_tokens(self, scaled, api):
+        check_field_cases(scaled, api, stream=True, step=3)
+        story = THOUGHT + "<|channel|>final<|message|>One, two, three, four.<|return|>"
+        reply = ask(scaled, api, stream=True, stop=["two"], vllm_xargs=replay(story))
+        assert reply.content == "One, "
+
+    def test_a_refused_token_is_told_from_a_refused_draft(self, scaled):
+        reply = ask(scaled, "chat", vllm_xargs=replay(BROKEN, force=True))
+        assert reply.content == "It is sunny. 🫙" and reply.report["stood_down"] == "refused_token"
+
+    def test_the_operator_decides_what_a_request_may_change(self, scaled):
+        xargs = {"harmony_guard_reserve": "off"}
+        response = scaled.post("/v1/chat/completions", messages=QUESTION, vllm_xargs=xargs)
+        assert response.status_code == 400 and "HARMONY_GUARD_OVERRIDES" in response.text
