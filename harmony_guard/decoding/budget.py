@@ -17,12 +17,12 @@ from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker
 _CHARACTER = 4
 """The most tokens that one character can take."""
 _ASIDE_HEADER = 3
-_MAX_DEFAULT_RESERVE = 1024
 
 
 def default_reserve(max_tokens: int) -> int:
-    """A quarter of the room, within bounds. docs/budget.md gives the trade behind it."""
-    return max(_CHARACTER, min(max_tokens // 4, _MAX_DEFAULT_RESERVE))
+    """An eighth of the room, or more of a small one. docs/budget.md gives the trade behind it."""
+    small = max(_CHARACTER, min(max_tokens // 4, 32))
+    return max(small, min(max_tokens // 8, 1024))
 
 
 class Budget:
@@ -46,12 +46,16 @@ class Budget:
         """Where an aside's header must be finished, if the aside is to hold any text."""
         return self._asides_end - 1 if spent < self._thinking else -math.inf
 
+    def fits_aside(self, start: int, spent: int) -> bool:
+        """Whether an aside can still open, if its `<|channel|>` stands at `start`."""
+        return start + _ASIDE_HEADER <= self.aside_header_end(spent)
+
     def cut_reasoning(self, tokens: Sequence[int], written: Sequence[int] = ()) -> bool:
         """Whether the budget closed or skipped reasoning in a turn that the guard let through.
 
         `written` is what the prompt held of the turn's first message.
         """
-        if Marker.MESSAGE not in written and self.aside_header_end(0) < _ASIDE_HEADER:
+        if Marker.MESSAGE not in written and not self.fits_aside(0, 0):
             return True
         start = spent = 0
         for position, token in enumerate([*written, *tokens], start=-len(written)):

@@ -75,6 +75,7 @@ class Guard:
 
     def __init__(self, spec: TurnSpec | None = None, *, prompt: Sequence[int] | None = None):
         spec = spec or TurnSpec()
+        self._may_answer = spec.may_answer
         self._bodies = Bodies(spec)
         self._headers = headers(spec.may_answer, spec.may_call)
         json_object.prepare()
@@ -175,7 +176,13 @@ class Guard:
             return self._phase.closing_row()
         assert isinstance(self._phase, HeaderPhase)
         aside, last = self._header_ends()
-        return self._phase.row_within(Lengths(aside - self._position, last - self._position))
+        row = self._phase.row_within(Lengths(aside - self._position, last - self._position))
+        reasoning_is_over = not self._budget.fits_aside(self._position - 1, self._stages[-1].spent)
+        if reasoning_is_over and self._may_answer:
+            # A model that writes `analysis` most likely means to reason on. Only a call could
+            # follow it now, and the mask must not make one up.
+            return self._phase.without_analysis(row)
+        return row
 
 
 def warm_up() -> None:

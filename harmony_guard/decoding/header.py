@@ -17,13 +17,14 @@ from harmony_guard.decoding.ebnf import header_grammar
 from harmony_guard.decoding.header_lengths import ANY_MEMBER, Lengths, header_lengths, to_bytes
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.spec import Recipients
-from harmony_guard.protocol.vocabulary import Marker, ordinary_tokens, token_bytes
+from harmony_guard.protocol.vocabulary import Marker, token_bytes
 
 _SYMBOLS = {marker.value: to_bytes(marker.symbol) for marker in Marker}
 _MARKERS = {symbol: token for token, symbol in _SYMBOLS.items()}
 _MARKER_OR_TEXT = re.compile(b"[%s]|[^%s]+" % ((b"".join(_MARKERS),) * 2))
 _MEMBER = to_bytes(forms.MEMBER_CHARACTERS + "+")
 _OPENING = to_bytes(forms.OPENING)
+_BEFORE_CHANNEL = _OPENING + _SYMBOLS[Marker.CHANNEL]
 
 
 class Headers:
@@ -71,6 +72,10 @@ class HeaderPhase:
         longest = self._headers.lengths.longest
         clipped = Lengths(*(max(0, min(tokens, longest)) for tokens in room))
         return _row_within(self._headers.ref, self._states[-1], clipped)
+
+    def without_analysis(self, row: rows.Row) -> rows.Row:
+        """`row`, less the tokens that would start this header on the analysis channel."""
+        return row & ~_analysis_tokens() if self._states[-1] == _BEFORE_CHANNEL else row
 
     def header(self) -> forms.Header:
         """What the finished header says. A namespace's member is not kept."""
@@ -139,5 +144,9 @@ def _tokens_by_length(ref: weakref.ref[Headers], state: bytes) -> dict[Lengths, 
 
 @cache
 def _member_tokens() -> rows.Row:
-    is_member = re.compile(_MEMBER).fullmatch
-    return rows.of(token for token, data in enumerate(ordinary_tokens()) if is_member(data))
+    return rows.where(re.compile(_MEMBER).fullmatch)
+
+
+@cache
+def _analysis_tokens() -> rows.Row:
+    return rows.where(to_bytes(forms.Channel.ANALYSIS).startswith)

@@ -126,6 +126,4 @@ def _plain_tokens() -> bytes:
 
 @cache
 def _nesting_tokens() -> rows.Row:
-    return rows.of(
-        token for token, data in enumerate(ordinary_tokens()) if b"{" in data or b"[" in data
-    )
+    return rows.where(re.compile(rb"[{\[]").search)

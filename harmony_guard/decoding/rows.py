@@ -1,12 +1,12 @@
 """Mask rows in xgrammar's layout: bit `id % 32` of word `id // 32` is set if `id` is allowed."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 
 import numpy as np
 import numpy.typing as npt
 
-from harmony_guard.protocol.vocabulary import LOGITS_WIDTH
+from harmony_guard.protocol.vocabulary import LOGITS_WIDTH, ordinary_tokens
 
 Row = npt.NDArray[np.int32]
 
@@ -34,6 +34,11 @@ def of(tokens: Iterable[int]) -> Row:
     allowed = np.zeros(LOGITS_WIDTH, np.bool_)
     allowed[list(tokens)] = True
     return pack(allowed)
+
+
+def where(holds: Callable[[bytes], object]) -> Row:
+    """The ordinary tokens of whose bytes `holds` is true."""
+    return of(token for token, data in enumerate(ordinary_tokens()) if holds(data))
 
 
 @cache

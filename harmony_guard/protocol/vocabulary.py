@@ -4,7 +4,13 @@ from collections.abc import Callable
 from enum import IntEnum
 from functools import cache
 
-from openai_harmony import HarmonyEncoding, HarmonyEncodingName, load_harmony_encoding
+try:
+    from openai_harmony import HarmonyEncoding, HarmonyEncodingName, load_harmony_encoding
+except ImportError as error:
+    raise ImportError(
+        "the Harmony library is missing or damaged, as it is once openai-harmony has been "
+        "uninstalled from beside oss-harmony. Run: uv pip install --reinstall oss-harmony"
+    ) from error
 
 FIRST_SPECIAL = 199998
 """Ids below this one are ordinary text. Every id from here up is special or padding."""

@@ -68,13 +68,26 @@ def test_a_turn_is_never_cut_in_a_header_where_one_fits(arguments, shortest):
             assert b"<|channel|>final" in judge.raw(tokens) or b" to=" in judge.raw(tokens)
 
 
+@pytest.mark.parametrize("limits", [{"max_tokens": 12}, {"thinking_budget": 0}])
+def test_the_habit_of_reasoning_is_not_turned_into_a_call(limits):
+    def passes(header, **more):
+        guard = Guard(TurnSpec([{"name": "f"}], **limits, **more))
+        return all(map(guard.accept, ids(header)))
+
+    assert not passes("<|channel|>analysis") and not passes("<|channel|>a")
+    assert passes("<|channel|>final<|message|>")
+    assert passes("<|channel|>commentary to=functions")
+    assert passes(" to=functions.f<|channel|>analysis")
+    assert passes("<|channel|>analysis to=functions", tool_choice="required")
+
+
 @pytest.mark.parametrize("max_tokens", [1, 2])
 def test_where_no_header_fits_the_mask_is_still_not_empty(max_tokens):
     tokens = walk(Guard(TurnSpec(max_tokens=max_tokens)), seed=0, limit=max_tokens)
     assert tokens == ids("<|channel|>final")[:max_tokens]
 
 
-@pytest.mark.parametrize(("reserve", "expected"), [(None, 50), (10, 10), (150, 150)])
+@pytest.mark.parametrize(("reserve", "expected"), [(None, 32), (10, 10), (150, 150)])
 def test_the_answer_gets_its_reserve(reserve, expected):
     spec = TurnSpec(max_tokens=200, answer_reserve=reserve)
     guard, thought = Guard(spec), 0
