@@ -1,0 +1,44 @@
+# Needs only Python 3.11+ and make. `make demo` and `make test` set up all that they use.
+PYTHON ?= python3
+BIN := .venv/bin
+UV := .tools/bin/uv
+READY := .venv/.installed
+
+.PHONY: demo test lint bench soak grammars constraints
+
+demo: $(READY)
+	$(BIN)/harmony-guard demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks
+
+soak: $(READY)
+	$(BIN)/python -m benchmarks.soak
+
+grammars: $(READY)
+	$(BIN)/harmony-guard grammar --tools grammars/tools.json --format ebnf > grammars/turn.ebnf
+	$(BIN)/harmony-guard grammar --tools grammars/tools.json --format structural-tag > grammars/turn.tag.json
+
+constraints: $(UV)
+	$(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--extra vllm --group dev pyproject.toml --output-file constraints.txt
+
+# Without bytecode, every server start would compile torch and vLLM again.
+$(READY): pyproject.toml constraints.txt | $(UV)
+	$(UV) venv --allow-existing --python $(PYTHON) .venv
+	$(UV) pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt \
+		--editable '.[vllm]' --group dev
+	touch $@
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet 'uv>=0.9'
