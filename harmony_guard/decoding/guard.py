@@ -28,6 +28,7 @@ from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import LOGITS_WIDTH, TOKENIZER_SIZE, Marker
 
 _PHASE_ENDS = frozenset(map(int, (Marker.MESSAGE, Marker.END, Marker.RETURN, Marker.CALL)))
+_SHAPE, _INT32 = (rows.WORDS,), np.dtype(np.int32)
 _NO_BUDGET = Budget(TurnSpec())
 
 
@@ -105,7 +106,7 @@ class Guard:
 
         The mask is never empty. That of a finished turn holds its stop token, as padding.
         """
-        if row.shape == (rows.WORDS,) and row.dtype is _INT32:
+        if row.shape == _SHAPE and row.dtype is _INT32:
             row[...] = self._row
         else:
             _fill_other_width(row, self._row)
@@ -113,6 +114,7 @@ class Guard:
     def accept(self, token_id: int) -> bool:
         """Advance by one token. False if it is not allowed, and then nothing has changed."""
         token = operator.index(token_id)
+        # `rows.allows`, written out: the call would be a tenth of the whole step.
         if not (0 <= token < LOGITS_WIDTH and self._row.item(token >> 5) >> (token & 31) & 1):
             return False
         if token not in _PHASE_ENDS:
@@ -193,9 +195,6 @@ def warm_up() -> None:
 def current_row(guard: Guard) -> rows.Row:
     """The guard's mask without a copy, for the package's own maskers. Do not write to it."""
     return guard._row
-
-
-_INT32 = np.dtype(np.int32)
 
 
 def _fill_other_width(row: rows.Row, mask: rows.Row) -> None:

@@ -1,44 +1,36 @@
-"""The header phase: xgrammar's masks for one set of tools, memoised.
+"""The header phase.
 
-A header's state is the bytes written so far, however they were tokenised. xgrammar is asked
-once for each state; after that a step is two cache hits.
+A header's state is the bytes written so far, however they were tokenised. Each state's mask is
+worked out once for a set of tools; after that a step is two cache hits.
 """
 
 import re
-import weakref
 from collections import defaultdict
 from functools import cache, lru_cache
 
-import xgrammar as xgr
-
 from harmony_guard.decoding import rows
-from harmony_guard.decoding.compiler import compiler
-from harmony_guard.decoding.ebnf import header_grammar
 from harmony_guard.decoding.header_lengths import ANY_MEMBER, Lengths, header_lengths, to_bytes
+from harmony_guard.decoding.header_masks import SYMBOLS, HeaderMasks
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.spec import Recipients
 from harmony_guard.protocol.vocabulary import Marker, token_bytes
 
-_SYMBOLS = {marker.value: to_bytes(marker.symbol) for marker in Marker}
-_MARKERS = {symbol: token for token, symbol in _SYMBOLS.items()}
-_MARKER_OR_TEXT = re.compile(b"[%s]|[^%s]+" % ((b"".join(_MARKERS),) * 2))
 _MEMBER = to_bytes(forms.MEMBER_CHARACTERS + "+")
 _OPENING = to_bytes(forms.OPENING)
-_BEFORE_CHANNEL = _OPENING + _SYMBOLS[Marker.CHANNEL]
+_BEFORE_CHANNEL = _OPENING + SYMBOLS[Marker.CHANNEL]
 
 
 class Headers:
     """Every header that one set of tools allows. Shared between turns and threads."""
 
     def __init__(self, may_answer: bool, recipients: Recipients) -> None:
-        self.grammar = compiler().compile_grammar(header_grammar(may_answer, recipients))
+        self.masks = HeaderMasks(may_answer, recipients)
         self.lengths = header_lengths(may_answer, recipients)
-        self.ref = weakref.ref(self)  # Keys the row caches, which must not keep a grammar alive.
         names = b"|".join(re.escape(to_bytes(forms.TO + name)) for name in recipients.namespaces)
         self._member = re.compile(b"(%s)[.]%s\\Z" % (names, _MEMBER)) if names else None
 
     def advance(self, state: bytes, token: int) -> bytes:
-        state += _SYMBOLS.get(token) or token_bytes(token)
+        state += SYMBOLS.get(token) or token_bytes(token)
         if self._member and (match := self._member.search(state)):
             return state[: match.end(1)] + to_bytes(ANY_MEMBER)
         return state
@@ -54,12 +46,12 @@ class HeaderPhase:
         self._states = [_OPENING if opened else b""]
 
     def row(self) -> rows.Row:
-        return _row(self._headers.ref, self._states[-1])
+        return _row(self._headers, self._states[-1])
 
     def push(self, token: int) -> rows.Row:
         state = self._headers.advance(self._states[-1], token)
         self._states.append(state)
-        return _row(self._headers.ref, state)
+        return _row(self._headers, state)
 
     def pop(self, count: int) -> None:
         del self._states[-count:]
@@ -71,7 +63,7 @@ class HeaderPhase:
         """
         longest = self._headers.lengths.longest
         clipped = Lengths(*(max(0, min(tokens, longest)) for tokens in room))
-        return _row_within(self._headers.ref, self._states[-1], clipped)
+        return _row_within(self._headers, self._states[-1], clipped)
 
     def without_analysis(self, row: rows.Row) -> rows.Row:
         """`row`, less the tokens that would start this header on the analysis channel."""
@@ -89,31 +81,17 @@ def _read(state: bytes) -> forms.Header:
     return header
 
 
-def _alive(ref: weakref.ref[Headers]) -> Headers:
-    headers = ref()
-    assert headers is not None, "the phase that asks holds its headers"
-    return headers
-
-
 @lru_cache(maxsize=2048)  # 25 kB a row
-def _row(ref: weakref.ref[Headers], state: bytes) -> rows.Row:
-    matcher = xgr.GrammarMatcher(_alive(ref).grammar)
-    for piece in _MARKER_OR_TEXT.findall(state):
-        if piece in _MARKERS:
-            matcher.accept_token(_MARKERS[piece])
-        else:
-            matcher.accept_string(piece)
-    row = rows.blank()
-    matcher.fill_next_token_bitmask(row)
-    return rows.frozen(row)
+def _row(headers: Headers, state: bytes) -> rows.Row:
+    return headers.masks.after(state)
 
 
 @lru_cache(maxsize=512)
-def _row_within(ref: weakref.ref[Headers], state: bytes, room: Lengths) -> rows.Row:
-    groups = _tokens_by_length(ref, state)
+def _row_within(headers: Headers, state: bytes, room: Lengths) -> rows.Row:
+    groups = _tokens_by_length(headers, state)
     fitting = [left for left in groups if left.aside < room.aside or left.last < room.last]
     if len(fitting) == len(groups):
-        return _row(ref, state)
+        return _row(headers, state)
     if not fitting:
         fitting = [min(groups, key=lambda left: (left.last, left.aside))]
     row = rows.blank()
@@ -123,9 +101,9 @@ def _row_within(ref: weakref.ref[Headers], state: bytes, room: Lengths) -> rows.
 
 
 @lru_cache(maxsize=256)
-def _tokens_by_length(ref: weakref.ref[Headers], state: bytes) -> dict[Lengths, rows.Row]:
+def _tokens_by_length(headers: Headers, state: bytes) -> dict[Lengths, rows.Row]:
     """The allowed tokens, grouped by how many more the header needs after them."""
-    headers, row = _alive(ref), _row(ref, state)
+    row = _row(headers, state)
     groups: dict[Lengths, rows.Row] = defaultdict(rows.blank)
     if state.endswith((b".", to_bytes(ANY_MEMBER))):
         # Inside a member, some 50,000 tokens all lead to one state. Measure it once.

@@ -1,12 +1,12 @@
 """How few tokens can finish a header. The budget needs this to keep a header from being cut."""
 
 import math
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.spec import Recipients
-from harmony_guard.protocol.vocabulary import Marker, ordinary_tokens
+from harmony_guard.protocol.vocabulary import Marker, token_ids
 
 ANY_MEMBER = ".x"
 """Stands for every `.member` of a namespace: all of them can go on in the same ways."""
@@ -77,14 +77,9 @@ def _fewest(slots: _Slots, written: bytes) -> float:
 @lru_cache(maxsize=1 << 15)
 def _token_count(text: bytes) -> int:
     """The fewest tokens that spell `text`. A marker's symbol is one byte, and so one token."""
-    vocabulary = _vocabulary()
+    vocabulary = token_ids()
     fewest = [0]
     for end in range(1, len(text) + 1):
         starts = range(max(end - 32, 0), end)
         fewest.append(1 + min(fewest[start] for start in starts if text[start:end] in vocabulary))
     return fewest[-1]
-
-
-@cache
-def _vocabulary() -> frozenset[bytes]:
-    return frozenset(ordinary_tokens())

@@ -29,6 +29,7 @@ _LEXEME = re.compile(
        | .""",
     re.VERBOSE | re.DOTALL,
 )
+_DIGITS_AS_ONE = bytes.maketrans(b"23456789", b"11111111")
 _BEFORE_VALUE = {b"{": b'{"":', b"[": b"["}
 _AFTER_COMMA = {b"{": b'{"":0,', b"[": b"[0,"}
 
@@ -45,7 +46,7 @@ class JsonObjectPhase:
     def push(self, token: int) -> rows.Row:
         skeleton = self._skeletons[-1]
         if not (self._plain[token] and skeleton.endswith(_IN_STRING)):
-            skeleton = _advance(skeleton, token)
+            skeleton = _advance(skeleton, _outline(token))
         self._skeletons.append(skeleton)
         return _row(skeleton, self._closer)
 
@@ -59,11 +60,17 @@ def prepare() -> None:
     _plain_tokens()
 
 
+@cache
+def _outline(token: int) -> bytes:
+    """A token's bytes with every digit but 0 as 1, so that all numbers share their steps."""
+    return token_bytes(token).translate(_DIGITS_AS_ONE)
+
+
 @lru_cache(maxsize=1 << 14)
-def _advance(skeleton: bytes, token: int) -> bytes:
-    """The skeleton after a token that the grammar allows."""
+def _advance(skeleton: bytes, data: bytes) -> bytes:
+    """The skeleton after bytes that the grammar allows."""
     levels = [b""]  # What stands at the top level, then in each open object or array.
-    for lexeme in _LEXEME.finditer(skeleton + token_bytes(token)):
+    for lexeme in _LEXEME.finditer(skeleton + data):
         levels[-1] = levels[-1].rstrip()  # Whitespace counts only while its run is growing.
         text, bracket = lexeme[0], levels[-1][:1]
         if text in (b"{", b"["):

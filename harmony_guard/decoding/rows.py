@@ -31,9 +31,9 @@ def unpack(row: Row) -> npt.NDArray[np.bool_]:
 
 
 def of(tokens: Iterable[int]) -> Row:
-    allowed = np.zeros(LOGITS_WIDTH, np.bool_)
-    allowed[list(tokens)] = True
-    return pack(allowed)
+    row, ids = blank(), np.fromiter(tokens, np.uint32)
+    np.bitwise_or.at(row.view(np.uint32), ids >> 5, np.uint32(1) << (ids & 31))
+    return row
 
 
 def where(holds: Callable[[bytes], object]) -> Row:

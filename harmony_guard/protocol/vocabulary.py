@@ -82,6 +82,12 @@ def ordinary_tokens() -> tuple[bytes, ...]:
     return tuple(map(token_bytes.__wrapped__, range(FIRST_SPECIAL)))
 
 
+@cache
+def token_ids() -> dict[bytes, int]:
+    """The id of every ordinary token, by its bytes."""
+    return {data: token for token, data in enumerate(ordinary_tokens())}
+
+
 def find_mismatch(tokenize: Callable[[str], list[int]]) -> str | None:
     """How a model's tokenizer differs from Harmony's, on the markers and on a sample of text."""
     for text in (*(marker.text for marker in Marker), _SAMPLE):

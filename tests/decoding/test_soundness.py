@@ -16,7 +16,7 @@ from tests.judge import ids, plain
 from tests.walks import allowed, allows, hostile_token, mask_of, walk
 
 FUNCTIONS = ("get", "get_weather", "get_weatherjson", "python", "a.b-c", "天气", 'q"\\')
-BUILTINS = ("python", "browser")
+BUILTINS = ("python", "browser", "functions_2")
 TOOLS = [{"type": "function", "function": {"name": name}} for name in FUNCTIONS]
 NAMED = {"type": "function", "function": {"name": "get"}}
 
@@ -111,6 +111,14 @@ def test_masks_equal_the_whole_turn_grammar_but_for_invalid_utf8(case):
             expected &= valid if pending else valid | rows.of(judge.MARKERS)
             assert not allowed(mask_of(guard) ^ expected).size, judge.raw(tokens[:position])
             assert guard.accept(token) and oracle.accept_token(token)
+
+
+def test_no_token_reaches_across_either_end_of_a_function_name():
+    """What lets `header_masks` look names up apart from the grammar."""
+    texts = [judge.raw([token]) for token in range(199998)]
+    assert not [text for text in texts if b"s." in text]
+    before_a_space = [text.partition(b" ")[0] for text in texts if b" " in text]
+    assert all(text.decode().isspace() for text in before_a_space if text)
 
 
 @pytest.mark.parametrize("state", utf8.STATES)

@@ -1,0 +1,90 @@
+"""Which tokens may follow a piece of a header.
+
+Compiling costs xgrammar about 0.1 ms for each function name, and every request may bring new
+ones. So its grammar has one stand-in token where a function's `.NAME` goes, and is shared by all
+sets of functions. The tokens that spell a name are looked up among the names. This is exact
+because no token reaches across either end of `.NAME`, which a test checks.
+"""
+
+import re
+from bisect import bisect_left
+from functools import lru_cache
+from itertools import takewhile
+
+import xgrammar as xgr
+
+from harmony_guard.decoding import rows
+from harmony_guard.decoding.compiler import compiler
+from harmony_guard.decoding.ebnf import header_grammar
+from harmony_guard.decoding.header_lengths import to_bytes
+from harmony_guard.protocol import forms
+from harmony_guard.protocol.spec import Recipients
+from harmony_guard.protocol.vocabulary import Marker, token_ids
+
+SYMBOLS = {marker.value: to_bytes(marker.symbol) for marker in Marker}
+_MARKERS = {symbol: token for token, symbol in SYMBOLS.items()}
+_ANY_MARKER = b"".join(_MARKERS)
+_MARKER_OR_TEXT = re.compile(b"[%s]|[^%s]+" % (_ANY_MARKER, _ANY_MARKER))
+
+_NAME = Marker.END
+"""Stands for a function's `.NAME`. No header holds this marker itself."""
+_FUNCTION = forms.FUNCTIONS + "."
+_AROUND_NAME = re.compile(
+    b"(.*%s)([.][^ %s]*)(.*)" % (to_bytes(forms.TO + forms.FUNCTIONS), _ANY_MARKER), re.DOTALL
+)
+
+
+class HeaderMasks:
+    def __init__(self, may_answer: bool, recipients: Recipients) -> None:
+        functions = [name for name in recipients.names if name.startswith(_FUNCTION)]
+        others = [name for name in recipients.names if not name.startswith(_FUNCTION)]
+        if forms.FUNCTIONS in recipients.namespaces:
+            functions = []
+        elif functions:
+            others.append(forms.FUNCTIONS + _NAME.symbol)
+        self._names = sorted(name.removeprefix(forms.FUNCTIONS).encode() for name in functions)
+        self._shape = may_answer, Recipients(tuple(others), recipients.namespaces)
+        _grammar(*self._shape)  # Now, and not in the middle of a turn.
+
+    def after(self, written: bytes) -> rows.Row:
+        parts = _AROUND_NAME.fullmatch(written) if self._names else None
+        if parts is None:
+            row = _ask(self._shape, written)
+            if rows.allows(row, _NAME):
+                return rows.frozen(row & ~rows.only(_NAME) | self._spelling(b""))
+            return row
+        before, name, rest = parts.groups()
+        if rest:
+            return _ask(self._shape, before + SYMBOLS[_NAME] + rest)
+        row = self._spelling(name)
+        if self._names[bisect_left(self._names, name)] == name:
+            row |= _ask(self._shape, before + SYMBOLS[_NAME])
+        return rows.frozen(row)
+
+    def _spelling(self, start: bytes) -> rows.Row:
+        """The tokens that go on from `start` within some name."""
+        later = self._names[bisect_left(self._names, start) :]
+        pieces = {
+            name[len(start) : end]
+            for name in takewhile(lambda name: name.startswith(start), later)
+            for end in range(len(start) + 1, len(name) + 1)
+        }
+        return rows.of(map(token_ids().__getitem__, token_ids().keys() & pieces))
+
+
+@lru_cache(maxsize=256)
+def _grammar(may_answer: bool, recipients: Recipients) -> xgr.CompiledGrammar:
+    return compiler().compile_grammar(header_grammar(may_answer, recipients))
+
+
+@lru_cache(maxsize=1024)  # 25 kB a row
+def _ask(shape: tuple[bool, Recipients], written: bytes) -> rows.Row:
+    matcher = xgr.GrammarMatcher(_grammar(*shape))
+    for piece in _MARKER_OR_TEXT.findall(written):
+        if piece in _MARKERS:
+            matcher.accept_token(_MARKERS[piece])
+        else:
+            matcher.accept_string(piece)
+    row = rows.blank()
+    matcher.fill_next_token_bitmask(row)
+    return rows.frozen(row)
