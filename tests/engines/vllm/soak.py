@@ -66,7 +66,9 @@ def _outcome(server, seed):
 
 def _schema_outcome(tokens, functions):
     if tokens[-1] == judge.CALL:
-        call = judge.ENCODING.parse_messages_from_completion_tokens(tokens, "assistant")[-1]
+        call = judge.ENCODING.parse_messages_from_completion_tokens(tokens, judge.Role.ASSISTANT)[
+            -1
+        ]
         function = functions[call.recipient.partition("<|")[0].removeprefix("functions.")]
         validator = jsonschema.Draft202012Validator(function["parameters"])
         if function.get("strict") and not validator.is_valid(json.loads(call.content[0].text)):
