@@ -47,6 +47,8 @@ class _Body:
     position: int
     opened: Opened | None = None
     refusal: FaultKind | None = None
+    if_call: FaultKind = FaultKind.UNCLEAR_RECIPIENT
+    """Why a held body is refused, if it turns out to be a call."""
     deltas: list[Delta] = field(default_factory=list)
 
 
@@ -96,6 +98,8 @@ class Assembler:
                 self.report(Fault(fault, position))
             side = channel if channel is Channel.ANALYSIS else Channel.COMMENTARY
             self._open(body, side, recipient)
+        elif fault and channel is Channel.FINAL:
+            body.if_call = fault  # it may be an answer, with noise that looks like an address
         elif fault:
             body.refusal = fault
         elif channel and (reading.well_formed or channel is not Channel.COMMENTARY):
@@ -117,7 +121,7 @@ class Assembler:
             if channel := self._decide(body.reading, text, ending):
                 self._open(body, channel)
             else:
-                body.refusal = FaultKind.UNCLEAR_RECIPIENT
+                body.refusal = body.if_call
         if body.refusal:
             self.report(Fault(body.refusal, body.position, body.header + text))
         elif body.opened:
@@ -133,11 +137,11 @@ class Assembler:
 
     def _decide(self, reading: Reading, text: str, ending: Ending) -> Channel | None:
         """The channel of a body that was held. None if it is a call to nobody."""
-        if ending is Ending.CALL:
+        arguments = text.lstrip().startswith("{")
+        if ending is Ending.CALL or (arguments and reading.addresses):
             return None
         if reading.channel is Channel.COMMENTARY:
-            arguments = text.lstrip().startswith("{") and ending is not Ending.RETURN
-            return None if arguments else Channel.COMMENTARY
+            return None if arguments and ending is not Ending.RETURN else Channel.COMMENTARY
         if text.startswith(Channel.ANALYSIS):  # its label came after an early <|message|>
             return Channel.ANALYSIS
         # A label of the model's own may be its word for reasoning, unless it has reasoned already.

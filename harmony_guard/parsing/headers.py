@@ -48,7 +48,9 @@ _PROSE = re.compile(r"[a-z]\S{0,40}\s+\S{0,40}[a-z]|[^\W\x00-\x7f]{2}", re.IGNOR
 
 _MARKUP = re.compile(
     rf"""
-    (?: .*{_CHANNEL} (?: [^\w{{]*+ (?i: analysis | commentary | comment | final(?!ly\b) ) )?
+    (?: .*{_CHANNEL} (?: [^\w{{]*+ (?: analysis | commentary | final(?!ly\b) )
+                       | [\s{_SYMBOLS}]*+ (?i: analysis | commentary | comment | final ) (?![a-z])
+                     )?
           (?: analysis )?
       | {_START} (?: {_OTHER_ROLES} ) (?![a-z])
       | {_START}? (?: {ROLE} )* (?: analysis | (?: commentary | final ) (?![a-z]) )?
@@ -61,6 +63,9 @@ _MARKUP = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+# An address among nothing but known words, in any order, and then the arguments.
+_KNOWN = rf"(?:[\s?:,/{_SYMBOLS}]|{ROLE}|analysis|comment|ary|final|application|{_TYPES})*+"
+_CALL_MARKUP = re.compile(rf"{_KNOWN}(?:{_TO}[^\s{{{_SYMBOLS}]*+{_KNOWN})+(?={{)")
 
 
 class Reading(NamedTuple):
@@ -100,7 +105,7 @@ def read_unfinished(markup: str) -> Reading:
 
 def body_start(header: str) -> int:
     """Where the text starts in a header that never reached `<|message|>`."""
-    match = _MARKUP.match(header)
+    match = _CALL_MARKUP.match(header) or _MARKUP.match(header)
     assert match, "every part of the pattern is optional"
     return match.end()
 
@@ -163,7 +168,7 @@ def _channel(slots: Sequence[str]) -> Channel | None:
 def _is_foreign(header: str, channel: Channel | None, addressed: bool) -> bool:
     """A role or a tool is someone else. So is any other name on what looks like a tool result."""
     speaker = _first_word(header.removeprefix(_START).lstrip())
-    if not speaker or ROLE in speaker:
+    if not speaker or ROLE in speaker.lower():
         return False
     if _OTHER_SPEAKER.match(speaker):
         return True

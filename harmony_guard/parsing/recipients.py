@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from harmony_guard.protocol.faults import FaultKind
-from harmony_guard.protocol.forms import CONTENT_TYPES, FUNCTIONS, MAX_NAME_LENGTH, Channel
+from harmony_guard.protocol.forms import CONTENT_TYPES, FUNCTIONS, MAX_NAME_LENGTH, ROLE, Channel
 from harmony_guard.protocol.spec import TurnSpec
 
 _PREFIX = FUNCTIONS + "."
 _CLEAN = re.compile(rf"(?!{FUNCTIONS}$)\w[\w./:@-]*(?<![./:])")
 _NOISE_BEFORE = re.compile(r"^(?:\W|to=|functions?\W)*")
-_NOISE_AFTER = re.compile(rf"(?:<\|.*|\W|{'|'.join([*CONTENT_TYPES, *Channel])})$")
+_NOISE_AFTER = re.compile(rf"(?:<\|.*|\W|{'|'.join([ROLE, *CONTENT_TYPES, *Channel])})$")
 
 
 class Routing(NamedTuple):

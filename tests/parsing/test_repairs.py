@@ -94,6 +94,48 @@ def test_a_label_that_slipped_into_the_body_keeps_it_private():
     assert (turn.reasoning, turn.content) == ("analysisThink it over.", None)
 
 
+@pytest.mark.parametrize("text", ["Comments are open.", "Finalize it.", "**Final** count: nine."])
+def test_an_answer_that_starts_like_a_channel_keeps_its_first_word(text):
+    assert read(f"{THOUGHT}{NEXT}<|channel|>{text}<|return|>").content == text
+
+
+@pytest.mark.parametrize(
+    ("body", "content", "faults"),
+    [
+        ("Nine jars.<|return|>", "Nine jars.", []),
+        ("Nine jars.<|call|>", None, ["unoffered_tool", "no_answer"]),
+        ('{"a":1}<|return|>', None, ["unoffered_tool", "no_answer"]),
+    ],
+)
+def test_a_final_message_to_no_known_tool_may_be_the_answer(body, content, faults):
+    turn = read(f"<|channel|>final to=everyone<|message|>{body}", SPEC)
+    assert (turn.content, turn.tool_calls, kinds(turn)) == (content, [], ["bad_header", *faults])
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "ary to=functions.count ",
+        "<|channel|>commentary commentary to=functions.count ",
+        "<|channel|>commentary <|constrain|>json to=functions.count",
+        "<|channel|>commentary to=functions.count to=functions.count ",
+        "<|channel|>commentary to=functions.count <|constrain|>json<|constrain|>json",
+        "<|channel|>commentary to=functions.count <|constrain|>application/json",
+    ],
+)
+def test_a_call_is_recovered_from_a_header_that_is_damaged_too(header):
+    turn = read(header + '{"a":1}<|call|>', SPEC)
+    assert fields(turn)["tool_calls"] == [{"name": "count", "arguments": '{"a":1}'}]
+    assert kinds(turn) == ["missing_message_marker"]
+
+
+def test_a_role_in_capitals_is_still_the_assistant():
+    turn = read(
+        THOUGHT + "<|end|><|start|>Assistant<|channel|>commentary<|message|>Nine.<|return|>"
+    )
+    assert (turn.content, kinds(turn)) == ("Nine.", ["bad_header"])
+
+
 def test_a_preamble_is_recovered_from_its_header():
     turn = read("<|channel|>commentary One moment." + NEXT + call_to("functions.count"), SPEC)
     assert (turn.content, len(turn.tool_calls)) == ("One moment.", 1)
@@ -110,6 +152,7 @@ def test_a_preamble_is_recovered_from_its_header():
         (" functions.count_jars  json", "count_jars"),
         ("to=functions.count", "count"),
         ("count<|constrain|>yaml", "count"),
+        ("functions.countassistant<|channel|>commentary", "count"),
         ("pythoncode", "python"),
         ("browser.search json json", "browser.search"),
     ],
