@@ -119,6 +119,8 @@ class Node:
         if self._draft == 3:
             raise self.refusal("$schema", "draft 3 is not supported")
         found = {key: value for key, value in self.value.items() if key in _KEYWORDS}
+        # Go's and Java's encoders write an unset field as null. Only `const` gives that a meaning.
+        found = {key: value for key, value in found.items() if value is not None or key == "const"}
         if "$ref" in found and self._draft <= 7:
             found = {"$ref": found["$ref"]}
         for flag, bound in ("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum"):

@@ -33,6 +33,8 @@ _POSSIBLY: dict[str, Callable[[str], bool]] = {
     "WORD": lambda character: character.isalnum() or character == "_" or not character.isascii(),
     "SPACE": lambda character: character.isspace() or character == "\ufeff",
 }
+_RESPELLABLE = re.compile(r"\\.|(?P<group>\(\?<\w+>)|\[\^?+(?P<members>(?:\\.|[^\]])+)?\]?")
+_SPELLINGS = {"[^]": r"[\s\S]", "[]": "(?!)", r"\z": r"\Z"}
 _UNSUPPORTED = {
     "ASSERT": "a lookbehind, or a lookahead inside a repeat",
     "ASSERT_NOT": "a lookbehind, or a lookahead inside a repeat",
@@ -66,7 +68,7 @@ class _Reader:
             raise Refusal("a POSIX class such as [[:alpha:]] is not supported")
         budget.spend(len(pattern))
         try:
-            parsed = _parser.parse(pattern)
+            parsed = _parse(pattern)
         except (re.error, OverflowError, ValueError) as error:
             raise Refusal(f"it is not a regex that Python can read: {error}") from None
         if parsed.state.flags & (re.MULTILINE | re.ASCII):
@@ -156,6 +158,23 @@ class _Reader:
             self._budget.spend(2)
         self._budget.spend(len(ranges))
         return _fold(union(ranges), sure) if self._flags & re.IGNORECASE else union(ranges)
+
+
+def _parse(pattern: str) -> Any:
+    """Python's reading, if it has one. Else the pattern may be in zod's or Pydantic's spelling."""
+    try:
+        return _parser.parse(pattern)
+    except re.error:
+        return _parser.parse(_RESPELLABLE.sub(_respell, pattern))
+
+
+def _respell(match: re.Match[str]) -> str:
+    if match["group"]:
+        return "(?:"
+    if match["members"]:
+        # A dash after a category starts no range.
+        return re.sub(r"(\\[dswDSW])-|\\.", lambda m: m[1] + r"\-" if m[1] else m[0], match[0])
+    return _SPELLINGS.get(match[0], match[0])
 
 
 @cache

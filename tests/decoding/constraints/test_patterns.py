@@ -59,3 +59,19 @@ def test_a_regex_is_a_full_match(pattern):
 def test_the_idioms_for_any_character_take_any(pattern):
     compiled = compile_schema({"pattern": pattern})
     assert all(accepts(compiled, text) for text in spellings("".join(AWKWARD)))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "in_python"),
+    [
+        (r"^(?<first>a)(?<rest>b*)$", "^ab*$"),
+        (r"^a[^]$", r"^a[\s\S]$"),
+        (r"^[\d-b]+$", r"^[-\db]+$"),
+        (r"\A[\\d-z]a\z", r"^[\\d-z]a$"),
+        (r"^[(?<a>]\\z?\z", r"^[(?<a>]\\z?$"),
+    ],
+)
+def test_spellings_that_python_lacks_are_read(pattern, in_python):
+    compiled = compile_schema({"type": "string", "pattern": pattern})
+    for text in [*PLAIN, "-", "ea", ">\\", ":\\"]:
+        assert accepts(compiled, json.dumps(text)) == bool(re.search(in_python, text)), text

@@ -163,3 +163,11 @@ def test_random_schemas_admit_only_valid_instances(seed):
         if text := walk(compiled, rng.random(), wander=15, limit=200):
             assert_valid(text, schema)
     assert taken > 30
+
+
+def test_a_keyword_that_is_null_is_unset():
+    properties = {"a": {"const": None, "enum": None}}
+    compiled = compile_schema({"type": "object", "properties": properties, "required": None})
+    assert accepts(compiled, "{}")
+    assert accepts(compiled, '{"a":null}')
+    assert not accepts(compiled, '{"a":1}')
