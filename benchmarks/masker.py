@@ -1,6 +1,6 @@
 """Time one decoding step of the logits processors' masker, beside plain xgrammar.
 
-    python benchmarks/masker.py [--device cuda] [--dtype bfloat16]
+    python -m benchmarks.masker [--device cuda] [--dtype bfloat16]
 
 A step reads the batch's last tokens from the device, advances each row, and masks the logits.
 The baseline has an xgrammar matcher on the exported whole-turn grammar and a bitmask row for
