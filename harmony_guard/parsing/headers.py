@@ -63,9 +63,9 @@ _MARKUP = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-# An address among nothing but known words, in any order, and then the arguments.
+# An address among nothing but known words, in any order, and then the arguments or nothing.
 _KNOWN = rf"(?:[\s?:,/{_SYMBOLS}]|{ROLE}|analysis|comment|ary|final|application|{_TYPES})*+"
-_CALL_MARKUP = re.compile(rf"{_KNOWN}(?:{_TO}[^\s{{{_SYMBOLS}]*+{_KNOWN})+(?={{)")
+_CALL_MARKUP = re.compile(rf"{_KNOWN}(?:{_TO}[^\s{{{_SYMBOLS}]*+{_KNOWN})+(?={{|\Z)")
 
 
 class Reading(NamedTuple):

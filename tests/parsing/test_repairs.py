@@ -129,6 +129,11 @@ def test_a_call_is_recovered_from_a_header_that_is_damaged_too(header):
     assert kinds(turn) == ["missing_message_marker"]
 
 
+def test_a_content_type_is_not_taken_for_arguments():
+    turn = read(" to=functions.count<|channel|>commentary json" + NEXT + ANSWER, SPEC)
+    assert (turn.content, turn.tool_calls, kinds(turn)) == ("Nine jars.", [], ["bad_header"])
+
+
 def test_a_role_in_capitals_is_still_the_assistant():
     turn = read(
         THOUGHT + "<|end|><|start|>Assistant<|channel|>commentary<|message|>Nine.<|return|>"
