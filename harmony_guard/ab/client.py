@@ -1,10 +1,7 @@
 """HTTP to the server under test: the address, the key, time-outs and retries."""
 
 import asyncio
-import ipaddress
 import json
-import os
-import re
 import time
 from contextlib import suppress
 from typing import Any
@@ -14,9 +11,9 @@ import httpx
 from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.outcome import Outcome
 from harmony_guard.ab.wire import Reply
+from harmony_guard.connection import KEY_VARIABLE, may_use_proxy, read_key, root_of
 from harmony_guard.files import printable
 
-KEY_VARIABLE = "OPENAI_API_KEY"
 BACKOFF_SECONDS = (0.5, 2.0, 6.0)
 """The wait before each retry."""
 
@@ -33,17 +30,10 @@ class Client:
     def __init__(self, base_url: str, timeout: float) -> None:
         """`base_url` may end in `/v1` or not."""
         try:
-            url = httpx.URL(base_url if "://" in base_url else f"http://{base_url}")
-            valid = url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16
-        except (httpx.InvalidURL, ValueError):
-            valid = False
-        if not valid:
-            raise RunError("--base-url must be an address such as http://localhost:8000")
-        api_key = os.environ.get(KEY_VARIABLE, "").strip()
-        if not (api_key.isascii() and api_key.isprintable()):  # httpx's error would quote it
-            raise RunError(f"{KEY_VARIABLE} holds a character that no HTTP header can carry")
-        path = re.sub(r"(/v1(/chat/completions|/responses)?)?/*$", "", url.path, count=1)
-        self.url = str(url.copy_with(userinfo=b"", path=path, query=None, fragment=None))
+            url, api_key = root_of(base_url), read_key()
+        except ValueError as error:
+            raise RunError(str(error)) from None
+        self.url = str(url.copy_with(userinfo=b"", query=None, fragment=None))
         """With no secret in it."""
         self._given, self._key, self._timeout = url, api_key, timeout
 
@@ -56,7 +46,7 @@ class Client:
             headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
             timeout=None,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
-            trust_env=not _is_loopback(url.host),  # a proxy cannot reach this machine's servers
+            trust_env=may_use_proxy(url),
         )
 
     def get(self, path: str) -> Any:
@@ -152,10 +142,3 @@ def _feed(reply: Reply, data: bytes) -> None:
         reply.feed(json.loads(data))
     except (ValueError, LookupError, TypeError, AttributeError):
         raise _UndeliveredError("the reply is not JSON in the API's shape") from None
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

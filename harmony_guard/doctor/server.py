@@ -1,13 +1,12 @@
 """A running server, asked as a client would ask it. It gets four short chat requests at most."""
 
-import os
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import httpx
 
+from harmony_guard.connection import KEY_VARIABLE, may_use_proxy, read_key, root_of
 from harmony_guard.doctor.findings import CannotCheckError, Finding, Status
 from harmony_guard.engines.vllm.options import NAME, Mode
 from harmony_guard.parsing import parse
@@ -28,12 +27,19 @@ _TOOL = {
 
 def check_server(url: str, model: str | None) -> Iterator[Finding]:
     """Raises CannotCheckError if it does not answer as an OpenAI-compatible server."""
-    key = os.environ.get("OPENAI_API_KEY", "").strip()
-    if not (key.isascii() and key.isprintable()):  # The HTTP library's error would quote it.
-        raise CannotCheckError("OPENAI_API_KEY holds characters that a header cannot")
+    try:
+        root, key = root_of(url), read_key()
+    except ValueError as error:
+        raise CannotCheckError(str(error)) from None
     headers = {"Authorization": f"Bearer {key}"} if key else {}
-    with httpx.Client(headers=headers, timeout=_TIMEOUT) as http:
-        server = _Server(http, url, key, model)
+    with httpx.Client(
+        base_url=root.copy_with(query=None),
+        params=root.params,
+        headers=headers,
+        timeout=_TIMEOUT,
+        trust_env=may_use_proxy(root),
+    ) as http:
+        server = _Server(http, key, model)
         reply = server.body(server.chat())
         yield _prompt_format(server, reply)
         yield _guard(server, reply)
@@ -41,9 +47,8 @@ def check_server(url: str, model: str | None) -> Iterator[Finding]:
 
 
 class _Server:
-    def __init__(self, http: httpx.Client, url: str, key: str, model: str | None) -> None:
+    def __init__(self, http: httpx.Client, key: str, model: str | None) -> None:
         self._http, self._key = http, key
-        self._root = re.sub(r"(/v1(/chat/completions|/models)?)?/*$", "", url, count=1)
         self.model = model or self._first_model()
 
     def chat(self, **fields: Any) -> httpx.Response:
@@ -81,7 +86,7 @@ class _Server:
 
     def _send(self, method: str, path: str, **arguments: Any) -> httpx.Response:
         try:
-            response = self._http.request(method, self._root + path, **arguments)
+            response = self._http.request(method, path, **arguments)
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             raise CannotCheckError(
                 f"no answer from the server ({type(error).__name__}: {error}). "
@@ -89,7 +94,7 @@ class _Server:
             ) from None
         if response.status_code in (401, 403):
             raise CannotCheckError(
-                f"the server gave HTTP {response.status_code}; put its key in OPENAI_API_KEY"
+                f"the server gave HTTP {response.status_code}; put its key in {KEY_VARIABLE}"
             )
         return response
 

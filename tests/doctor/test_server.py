@@ -125,3 +125,14 @@ def test_nothing_is_listening(doctor, monkeypatch):
         monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\nmore")
         outcome = doctor(url)
         assert (outcome.status, KEY in outcome.text) == (2, False)
+
+
+def test_a_local_server_is_not_asked_through_a_proxy(doctor, monkeypatch):
+    with (
+        listening(lambda *_: (502, "the proxy")) as proxy,
+        listening(lambda *_: (500, "the server")) as url,
+    ):
+        for variable in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(variable, raising=False)
+        monkeypatch.setenv("http_proxy", proxy)
+        assert "HTTP 500: the server" in doctor(url).text
