@@ -7,7 +7,7 @@ from harmony_guard.cli.errors import CommandError
 from harmony_guard.doctor.findings import CannotCheckError, Finding, Status
 from harmony_guard.files import printable
 
-HELP = "check that an install, a checkpoint or a server is set up for Harmony"
+HELP = "Check that an install, a checkpoint or a server is set up for Harmony."
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

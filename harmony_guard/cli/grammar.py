@@ -8,7 +8,7 @@ from harmony_guard.cli.tools_file import read_spec
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.spec import TurnSpec
 
-HELP = "print the whole-turn grammar, for other engines"
+HELP = "Print the whole-turn grammar, for other engines."
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,5 +32,6 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError(f"{args.tools}: {error}") from None
     for owner in export.unenforced:
         print(f"warning: only the guard can enforce {owner}; not this grammar", file=sys.stderr)
-    sys.stdout.write(export.ebnf() if args.format == "ebnf" else export.structural_tag())
+    grammar = export.ebnf() if args.format == "ebnf" else export.structural_tag()
+    sys.stdout.buffer.write(grammar.encode())  # engines read UTF-8, whatever the locale
     return 0

@@ -15,7 +15,7 @@ from harmony_guard.parsing.tokens import tokenize
 from harmony_guard.protocol.vocabulary import LOGITS_WIDTH, STOP_TOKENS
 
 _ID_FIELDS = ("token_ids", "output_token_ids", "completion_token_ids", "output_ids", "tokens")
-_TEXT_FIELDS = ("completion", "text", "generated_text", "output")
+_TEXT_FIELDS = ("completion", "text", "generated_text", "output", "response")
 _WRAPPER_FIELDS = ("choices", "outputs", "response", "body")
 
 _IDS = re.compile(r"[\d\s,;()\[\]]*")
@@ -53,16 +53,19 @@ def read_saved(path: str) -> Iterator[Saved | Unreadable]:
     if head.startswith(("data:", "event:", ": ")):
         yield from _read_events(lines)
     elif head.startswith(("{", "[", '"')) and not head.endswith("|>") and not _is_bare_ids(head):
-        yield from _read_json_lines(lines) if _is_json(head) else _read_json_document(lines)
+        yield from _read_json_lines(lines) if _is_one_record(head) else _read_json_document(lines)
     elif _IDS.fullmatch(head):
         yield from _read_ids(lines)
     else:
         yield from _read_text(lines)
 
 
-def _is_json(text: str) -> bool:
+def _is_one_record(line: str) -> bool:
+    """Whether a line is whole JSON, or an object so broken that no further line could mend it."""
     try:
-        json.loads(text)
+        json.loads(line)
+    except json.JSONDecodeError as error:
+        return line.startswith('{"') and error.pos < len(line)
     except (ValueError, RecursionError):
         return False
     return True

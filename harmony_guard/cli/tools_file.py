@@ -9,7 +9,7 @@ from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.spec import TurnSpec
 
 _SPEC_FIELDS = ("tools", "builtin_tools", "tool_choice", "response_format")
-_REQUEST_FIELDS = (*_SPEC_FIELDS, "messages", "input", "prompt")
+_REQUEST_FIELDS = (*_SPEC_FIELDS, "functions", "messages", "input", "prompt")
 
 
 def read_spec(path: str) -> TurnSpec:
@@ -32,13 +32,28 @@ def read_spec(path: str) -> TurnSpec:
 def _spec(document: Any) -> TurnSpec:
     match document:
         case list():
-            return TurnSpec(document)
+            return TurnSpec(_tools(document))
+        case {"body": dict(request)} | {"result": dict(request)}:  # a batch line; an MCP reply
+            return _spec(request)
         case dict() if any(field in document for field in _REQUEST_FIELDS):
             arguments = {field: document.get(field) for field in _SPEC_FIELDS}
+            arguments["tools"] = _tools(document.get("tools", document.get("functions")))
             match document:
                 case {"text": {"format": response_format}}:
                     arguments["response_format"] = response_format
             return TurnSpec(**arguments)
         case {"type": str()} | {"name": str()}:
-            return TurnSpec([document])
+            return TurnSpec(_tools([document]))
     raise SpecError("expected a list of tools, or a request with a `tools` field")
+
+
+def _tools(tools: Any) -> Any:
+    return list(map(_with_parameters, tools)) if isinstance(tools, list) else tools
+
+
+def _with_parameters(tool: Any) -> Any:
+    """MCP and the Messages API have their own names for a tool's `parameters`."""
+    match tool:
+        case {"inputSchema": schema} | {"input_schema": schema}:
+            return {"parameters": schema} | tool
+    return tool

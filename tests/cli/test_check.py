@@ -13,6 +13,7 @@ GOOD = (
 BAD = GOOD.replace("final<|message|>", "final ")
 IDS = encode(BAD)
 CALL = "<|channel|>commentary to=functions.f<|message|>{}<|call|>"
+NEEDS_A = {"required": ["a"]}
 PROMPT = "<|start|>system<|message|>Be brief.<|end|><|start|>user<|message|>Jars?<|end|>"
 HISTORY = f"{PROMPT}<|start|>assistant{CALL}<|start|>functions.f to=assistant<|message|>9<|end|>"
 
@@ -49,6 +50,7 @@ LAYOUTS = {
     "numpy ids": f"[{' '.join(map(str, IDS[:9]))}\n {' '.join(map(str, IDS[9:]))}]",
     "string": json.dumps(BAD),
     "record": json.dumps({"completion": BAD}) + "\n\n",
+    "prompt and response": json.dumps({"prompt": "Jars?", "response": BAD}),
     "records in a list": json.dumps([{"token_ids": IDS}], indent=2),
     "chat": json.dumps(response(message={"content": None}, token_ids=IDS), indent=2),
     "completion": json.dumps(response(text=BAD.removesuffix("<|return|>"), token_ids=None)),
@@ -143,10 +145,13 @@ def test_unreadable_input_names_the_cause(check, content, cause):
     assert cause in err
 
 
-def test_a_broken_line_does_not_hide_the_others(check):
-    status, out, err = check("\n".join([json.dumps(GOOD), '{"text": "cut', json.dumps(BAD)]))
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_broken_line_does_not_hide_the_others(check, place):
+    lines = [json.dumps(GOOD), json.dumps(BAD)]
+    lines.insert(place, '{"text": "cut')
+    status, out, err = check("\n".join(lines))
     assert status == 2
-    assert "line 2: not valid JSON" in err
+    assert f"line {place + 1}: not valid JSON" in err
     assert "2 turns checked, 1 with faults, 1 unreadable" in out
 
 
@@ -155,6 +160,10 @@ def test_a_broken_line_does_not_hide_the_others(check):
     [
         ([{"type": "function", "function": {"name": "f"}}], 0, "0 with faults"),
         ({"name": "g"}, 1, "unknown_function"),
+        ({"result": {"tools": [{"name": "f", "inputSchema": NEEDS_A}]}}, 1, "schema_mismatch"),
+        ([{"name": "f", "input_schema": NEEDS_A}], 1, "schema_mismatch"),
+        ({"messages": [], "functions": [{"name": "f"}]}, 0, "0 with faults"),
+        ({"custom_id": "1", "body": {"tools": [{"name": "f"}]}}, 0, "0 with faults"),
         ({"messages": []}, 1, "unoffered_tool"),
         ({"tools": [{"name": "f"}], "tool_choice": "none"}, 1, "tool_choice_ignored"),
         ([{"name": "f"}, {"name": "f"}], 2, "duplicate tool name"),
