@@ -14,6 +14,31 @@ def standin_model():
     return ensure_model()
 
 
+@pytest.fixture(scope="module")
+def model(standin_model):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(standin_model)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(standin_model):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(standin_model)
+
+
+@pytest.fixture
+def one_thread():
+    """torch's threads spin while they wait for each other, which crawls on a busy machine."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """vLLM with the guard as its structured-output backend."""

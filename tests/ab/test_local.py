@@ -1,20 +1,10 @@
 import pytest
-import torch
 
 from harmony_guard.ab.workload import tool_exchange
 from tests.ab.helpers import WEATHER, ab, results, stored
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """torch's threads spin while they wait for each other, which crawls on a busy machine."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
-def test_a_checkpoint_is_compared_with_no_server(standin_model, tmp_path):
+def test_a_checkpoint_is_compared_with_no_server(standin_model, one_thread, tmp_path):
     out = tmp_path / "out"
     history = WEATHER["messages"] + tool_exchange("c", "get_weather", {"city": "Paris"}, "sunny")
     workload = [WEATHER | {"expect": {"tool": "get_weather"}}, WEATHER | {"messages": history}]

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from harmony_guard import FaultKind, Guard, SpecError, TurnSpec
 from harmony_guard.decoding.constrained import ConstrainedPhase
@@ -32,16 +32,6 @@ NO_ARGUMENTS = [{"name": "ping", "strict": True}]
 
 
 @pytest.fixture(scope="module")
-def model(standin_model):
-    return AutoModelForCausalLM.from_pretrained(standin_model)
-
-
-@pytest.fixture(scope="module")
-def tokenizer(standin_model):
-    return AutoTokenizer.from_pretrained(standin_model)
-
-
-@pytest.fixture(scope="module")
 def noise(model):
     """The same architecture and vocabulary, with random weights: it knows nothing of Harmony."""
     torch.manual_seed(0)
@@ -51,8 +41,8 @@ def noise(model):
 
 
 @pytest.fixture(autouse=True)
-def quick_and_seeded(monkeypatch):
-    threads, stock = torch.get_num_threads(), torch.multinomial
+def quick_and_seeded(monkeypatch, one_thread):
+    stock = torch.multinomial
 
     def multinomial(weights, num_samples):
         """The same distribution from one random number a row. torch draws one for each token."""
@@ -62,10 +52,7 @@ def quick_and_seeded(monkeypatch):
         return torch.searchsorted(totals, (1 - torch.rand(len(totals), 1)) * totals[:, -1:])
 
     monkeypatch.setattr(torch, "multinomial", multinomial)
-    torch.set_num_threads(1)
     torch.manual_seed(0)
-    yield
-    torch.set_num_threads(threads)
 
 
 def one_of(*choices, max_tokens=30):

@@ -14,7 +14,6 @@ from openai_harmony import (
     SystemContent,
     ToolDescription,
 )
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harmony_guard.parsing import parse
 from harmony_guard.protocol.vocabulary import LOGITS_WIDTH, TOKENIZER_SIZE, encode, encoding
@@ -24,16 +23,6 @@ from harmony_guard.standin.corpus import Corpus
 from harmony_guard.standin.dice import UNKNOWN
 from harmony_guard.standin.model import ensure_model
 from harmony_guard.standin.network import PADDING, WINDOW, Network
-
-
-@pytest.fixture(scope="module")
-def model(standin_model):
-    return AutoModelForCausalLM.from_pretrained(standin_model)
-
-
-@pytest.fixture(scope="module")
-def tokenizer(standin_model):
-    return AutoTokenizer.from_pretrained(standin_model)
 
 
 def test_every_turn_in_the_corpus_is_well_formed():
