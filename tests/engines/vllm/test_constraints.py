@@ -78,6 +78,25 @@ def test_a_format_constrains_the_answer_and_leaves_reasoning_and_calls(server, a
     assert ask(server, api, vllm_xargs=replay(CALL), **body).calls
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("api", "body"),
+    [
+        ("chat", {"response_format": {"type": "json_schema", "json_schema": FORMAT}}),
+        ("responses", {"text": {"format": FORMAT}}),
+        ("messages", {"output_config": {"format": {"type": "json_schema", "schema": SCHEMA}}}),
+    ],
+)
+def test_a_preamble_stays_out_of_content_that_has_a_format(server, api, body, stream):
+    good = '{"unit":"C","days":2}'
+    preamble = "<|channel|>commentary<|message|>One moment.<|end|><|start|>assistant"
+    xargs = replay(f"{THOUGHT}{preamble}<|channel|>final<|message|>{good}<|return|>")
+    reply = ask(server, api, stream, vllm_xargs=xargs, **body)
+    assert reply[:2] == ("Think first.\nOne moment.", good)
+    assert reply.report == {"mode": "guard", "faults": []}
+    assert ask(server, api, stream, vllm_xargs=xargs).content == f"One moment.\n{good}"
+
+
 def test_a_clients_tag_for_the_answer_is_honoured(server):
     tag = {"type": "structural_tag", "format": {"type": "const_string", "value": "Only this."}}
     reply = ask(server, "chat", tools=[], response_format=tag, vllm_xargs=replay(ANSWER))
