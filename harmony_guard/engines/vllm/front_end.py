@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
+from vllm.exceptions import VLLMValidationError
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
@@ -14,7 +15,12 @@ from harmony_guard.engines.vllm.options import Mode
 from harmony_guard.engines.vllm.params import planned
 from harmony_guard.engines.vllm.plan import make_plan
 from harmony_guard.engines.vllm.reading import Reading
+from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.vocabulary import Marker
+
+
+class Refusal(VLLMValidationError, SpecError):
+    """vLLM answers any other error from a generation with an empty 500."""
 
 
 def check_params(
@@ -23,12 +29,15 @@ def check_params(
     """The params for vLLM to validate and send on. Raises SpecError if the request is at fault."""
     if isinstance(params, PoolingParams):
         return params
-    with metrics.contained("input"):
-        plan = make_plan(host.options, params, prompt, host.max_model_len)
-        if plan.options.mode is Mode.GUARD and plan.spec and not _on_event_loop():
-            Bodies(plan.spec)  # Offline, the engine's refusal would be just an empty output.
-        if plan.options.mode is not Mode.OFF:
-            return planned(params, plan)
+    try:
+        with metrics.contained("input"):
+            plan = make_plan(host.options, params, prompt, host.max_model_len)
+            if plan.options.mode is Mode.GUARD and plan.spec and not _on_event_loop():
+                Bodies(plan.spec)  # Offline, the engine's refusal would be just an empty output.
+            if plan.options.mode is not Mode.OFF:
+                return planned(params, plan)
+    except SpecError as error:
+        raise Refusal(str(error)) from None
     return params
 
 

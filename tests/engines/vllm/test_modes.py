@@ -74,6 +74,13 @@ def test_a_bad_value_gets_a_400_that_lists_the_good_ones(plain_server, flag, hin
         assert response.status_code == 400 and hint in response.json()["error"]["message"]
 
 
+def test_a_bad_value_gets_a_400_on_vllms_other_endpoints_too(server):
+    xargs = {"harmony_guard": "on"}
+    response = server.post("/v1/chat/completions/batch", messages=[QUESTION], vllm_xargs=xargs)
+    assert response.status_code == 400
+    assert '"guard", "repair", "off"' in response.json()["error"]["message"]
+
+
 @pytest.mark.parametrize(
     "body",
     [
