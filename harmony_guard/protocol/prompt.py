@@ -27,7 +27,7 @@ def open_message(prompt: Sequence[int]) -> list[int] | None:
     message = list(map(int, prompt[start:]))
     header = _header(message)
     if message[-1] == Marker.END:
-        answered = header.startswith(forms.ROLE) and forms.Channel.FINAL in header
+        answered = header.startswith(forms.ROLE) and forms.Channel.FINAL in header.split()
         return None if answered else []
     if Marker.RETURN in message or Marker.CALL in message or Marker.END in message:
         return None

@@ -6,7 +6,7 @@ wrong here, one request loses its mask and runs on.
 
 import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import NamedTuple
@@ -25,8 +25,11 @@ from harmony_guard.engines.vllm.options import Mode
 from harmony_guard.engines.vllm.params import planned
 from harmony_guard.engines.vllm.plan import make_plan
 from harmony_guard.protocol.errors import PromptError, SpecError
+from harmony_guard.protocol.spec import TurnSpec
+from harmony_guard.protocol.vocabulary import encode
 
 _NOTE = "harmony_guard failed "
+_OPEN_ANSWER = encode("<|start|>assistant<|channel|>final<|message|>")
 
 
 class Grammar(StructuredOutputGrammar):
@@ -36,7 +39,7 @@ class Grammar(StructuredOutputGrammar):
         self._guard = guard
         self._accepted = 0
         self.failure = failure
-        """The hook that raised, or another reason why there is no mask."""
+        """The hook that raised, or another reason why the turn is not guarded."""
 
     def fill_bitmask(self, bitmask: torch.Tensor, batch_index: int) -> None:
         try:
@@ -145,10 +148,7 @@ class Backend:
 
         def build() -> Grammar:
             try:
-                return Grammar(Guard(spec, prompt=prompt))
-            except PromptError as error:
-                log.warn("bad_prefill", f"a request runs unmasked: {error}")
-                return Grammar(None, "bad_prefill")
+                return _compile(spec, prompt)
             except SpecError:
                 raise
             except Exception as error:
@@ -165,6 +165,18 @@ class Backend:
         if self._in_lockstep:
             future.exception()
         return future
+
+
+def _compile(spec: TurnSpec, prompt: Sequence[int] | None) -> Grammar:
+    try:
+        return Grammar(Guard(spec, prompt=prompt))
+    except PromptError as error:
+        log.warn("bad_prefill", f"a request runs unmasked: {error}")
+    if spec.answer_constraint is None:
+        return Grammar(None, "bad_prefill")
+    # The client's own constraint must still hold: on the new text, as in stock vLLM.
+    answer = TurnSpec(response_format=spec.answer_constraint.to_response_format())
+    return Grammar(Guard(answer, prompt=_OPEN_ANSWER), "bad_prefill")
 
 
 def failure_note(failure: str, stop_reason: int | str | None) -> str:

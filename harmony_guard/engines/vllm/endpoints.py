@@ -13,12 +13,12 @@ from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.exceptions import VLLMValidationError
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 
-from harmony_guard.decoding.sampling import RECOMMENDED
 from harmony_guard.engines.vllm import metrics, replies, requests
 from harmony_guard.engines.vllm.exchange import Exchange
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.metrics import Outcome
 from harmony_guard.engines.vllm.options import Mode, Options, with_mode_flag
+from harmony_guard.engines.vllm.params import apply_sampling_policy
 from harmony_guard.engines.vllm.parser import TolerantParser
 from harmony_guard.engines.vllm.plan import Plan, plan_for, spec_arguments
 from harmony_guard.protocol.errors import SpecError
@@ -45,12 +45,10 @@ async def serve(
     except SpecError as error:
         metrics.REQUESTS.labels(options.mode, Outcome.REJECTED).inc()
         raise VLLMValidationError(f"harmony-guard: {error}") from None
-    if served is None or isinstance(reply, ErrorResponse):
+    if served is None or endpoint is responses or isinstance(reply, ErrorResponse):
         return reply
-    if not isinstance(reply, AsyncGenerator):
-        return reply if endpoint is responses else replies.with_report(reply, served.engine_client)
-    stream = replies.event_stream if endpoint is responses else replies.text_stream
-    return stream(reply, served.engine_client)
+    report_on = replies.text_stream if isinstance(reply, AsyncGenerator) else replies.with_report
+    return report_on(reply, served.engine_client)
 
 
 async def chat(host: Host, options: Options, serving: Any, request: Any) -> Any:
@@ -65,19 +63,25 @@ async def chat(host: Host, options: Options, serving: Any, request: Any) -> Any:
 
 
 async def responses(host: Host, options: Options, serving: Any, request: Any) -> Any:
-    arguments = requests.responses_arguments(request, serving.tool_server)
+    history = serving.msg_store.get(request.previous_response_id, ())
+    arguments = requests.responses_arguments(request, serving.tool_server, history)
     served, exchange = await _with_messages(host, options, serving, request, arguments)
     if arguments["builtin_tools"]:
         exchange.next_spec = _plan(options, requests.after_a_call(arguments), request).spec
     served.parser = TolerantParser
 
-    # This makes the final response, whether it is returned, streamed or stored.
+    # A background response outlives its handler, so the reply is mended where it is made.
     async def full_generator(*args: Any, **kwargs: Any) -> Any:
         response = await serving.responses_full_generator(*args, **kwargs)
         failed = isinstance(response, ErrorResponse)
         return response if failed else replies.with_report(response, exchange)
 
+    def stream_generator(*args: Any, **kwargs: Any) -> Any:
+        events = type(served).responses_stream_generator(served, *args, **kwargs)
+        return replies.event_stream(events, exchange)
+
     served.responses_full_generator = full_generator
+    served.responses_stream_generator = stream_generator
     return served
 
 
@@ -91,11 +95,12 @@ async def completions(host: Host, options: Options, serving: Any, request: Any) 
         if isinstance(inputs, ErrorResponse):
             return inputs
         prompts = [engine_input.get("prompt_token_ids") or [] for engine_input in inputs]
-        if prompts and all(open_message(prompt) is not None for prompt in prompts):
-            plan = _plan(options, spec_arguments(request.vllm_xargs, prompts[0]), request)
+        if harmony := [prompt for prompt in prompts if open_message(prompt) is not None]:
+            plan = _plan(options, spec_arguments(request.vllm_xargs, harmony[0]), request)
             await requests.check(plan)
             _set_exchange(served, Exchange(serving.engine_client, host, plan, raw=True))
-            _apply_sampling_policy(plan, served, request)
+            if len(harmony) == len(prompts):  # Or else `Exchange` applies it prompt by prompt.
+                _apply_sampling_policy(plan, served, request)
         return inputs
 
     served.render_completion_request = render
@@ -141,9 +146,5 @@ def _set_exchange(served: Any, exchange: Exchange) -> None:
 
 def _apply_sampling_policy(plan: Plan, served: Any, request: Any) -> None:
     """Here None still means that the client left a value unset."""
-    if plan.options.mode is Mode.GUARD:
-        requested = {name: getattr(request, name) for name in RECOMMENDED}
-        changes = plan.options.sampling.changes(requested, served.default_sampling_params)
-        for name, change in changes.items():
-            setattr(request, name, change.now)
-        served.engine_client.report.add_sampling_changes(changes)
+    changes = apply_sampling_policy(plan, request, served.default_sampling_params)
+    served.engine_client.report.add_sampling_changes(changes)

@@ -15,9 +15,11 @@ from harmony_guard.engines.vllm.backend import read_failure_note
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.metrics import Outcome
 from harmony_guard.engines.vllm.options import SPEC_KEY, WATCHED_KEY, Mode
+from harmony_guard.engines.vllm.params import apply_sampling_policy
 from harmony_guard.engines.vllm.plan import Plan, make_plan
 from harmony_guard.engines.vllm.reading import Reading
 from harmony_guard.engines.vllm.report import Report
+from harmony_guard.protocol.prompt import open_message
 from harmony_guard.protocol.spec import TurnSpec
 
 Outputs = AsyncGenerator[RequestOutput, None]
@@ -68,6 +70,7 @@ class Exchange:
         tokens = prompt.get("prompt_token_ids") or []
         plan = make_plan(self._host.options, params, tokens, self._host.max_model_len)
         if self._raw:
+            self.report.add_sampling_changes(apply_sampling_policy(plan, params))
             generation = _Generation(tokens, params, plan, plan.spec, self._started)
         else:
             plan = plan._replace(stood_down=self._plan.stood_down or plan.stood_down)
@@ -77,8 +80,10 @@ class Exchange:
     def read_beams(self, outputs: Outputs, prompt: Any, width: int) -> Outputs:
         """Beam search makes its own requests to the engine. Only its result comes through here."""
         tokens = prompt.get("prompt_token_ids") or []
-        params = SamplingParams(n=width)
-        return self._start(_Generation(tokens, params, self._plan, self._plan.spec), outputs)
+        params, plan = SamplingParams(n=width), self._plan
+        if open_message(tokens) is None:
+            plan = Plan(plan.options.in_mode(Mode.OFF), stood_down="not_harmony")
+        return self._start(_Generation(tokens, params, plan, plan.spec, self._started), outputs)
 
     def _start(self, generation: _Generation, outputs: Outputs) -> Outputs:
         self._started += generation.params.n

@@ -2,10 +2,11 @@
 
 import copy
 import json
+from collections.abc import Mapping
 
 from vllm.sampling_params import SamplingParams
 
-from harmony_guard.decoding.sampling import RECOMMENDED
+from harmony_guard.decoding.sampling import RECOMMENDED, Change
 from harmony_guard.engines.vllm import log
 from harmony_guard.engines.vllm.options import PLANNED_KEY, SPEC_KEY, Mode
 from harmony_guard.engines.vllm.plan import Plan
@@ -24,9 +25,20 @@ def planned(params: SamplingParams, plan: Plan) -> SamplingParams:
         # These two move into the spec, out of the sight of vLLM's own validation and sampler.
         params.structured_outputs = params.thinking_token_budget = None
         params.extra_args[SPEC_KEY] = json.dumps(plan.spec.to_dict())
-        # Over HTTP this has been done and reported already. Elsewhere only the log can tell.
-        requested = {name: getattr(params, name) for name in RECOMMENDED}
-        for name, change in plan.options.sampling.changes(requested).items():
-            setattr(params, name, change.now)
-            log.warn(name, f"the sampling policy changed {name} from {change.was} to {change.now}")
+    # Over HTTP this has been done and reported already. Elsewhere only the log can tell.
+    for name, change in apply_sampling_policy(plan, params).items():
+        log.warn(name, f"the sampling policy changed {name} from {change.was} to {change.now}")
     return params
+
+
+def apply_sampling_policy(
+    plan: Plan, sampling: object, defaults: Mapping[str, float] | None = None
+) -> dict[str, Change]:
+    """Change a request, or its `SamplingParams`, in place, and say what has changed."""
+    if plan.options.mode is not Mode.GUARD:
+        return {}
+    requested = {name: getattr(sampling, name) for name in RECOMMENDED}
+    changes = plan.options.sampling.changes(requested, defaults)
+    for name, change in changes.items():
+        setattr(sampling, name, change.now)
+    return changes

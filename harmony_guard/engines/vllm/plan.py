@@ -35,9 +35,8 @@ def make_plan(
         return Plan(options)
     if prompt is None or open_message(prompt) is None:
         return Plan(options.in_mode(Mode.OFF), stood_down="not_harmony")
-    # Beam search asks for the scores of one token at a time, and does the choosing itself.
-    if params.max_tokens == 1 and params.logprobs and not params.detokenize:
-        return Plan(options.in_mode(Mode.OFF), stood_down="beam_search")
+    if _only_scores(params):
+        return Plan(options.in_mode(Mode.OFF), stood_down="scoring")
 
     arguments = spec_arguments(params.extra_args, prompt)
     room = max(1, max_model_len - len(prompt))
@@ -79,6 +78,16 @@ def spec_arguments(xargs: Mapping[str, Any] | None, prompt: Sequence[int]) -> di
     if not isinstance(arguments, dict) or not arguments.keys() <= known:
         raise SpecError(f"vllm_xargs.{SPEC_KEY} must be a JSON object of: {', '.join(known)}")
     return dict(arguments)
+
+
+def _only_scores(params: SamplingParams) -> bool:
+    """Whether a request reads scores and writes no turn, as each step of a beam search does.
+
+    A mask would turn the scores that it came for into -inf.
+    """
+    has_scores = params.num_logprobs is not None or params.prompt_logprobs is not None
+    asks_for_mask = params.structured_outputs or SPEC_KEY in (params.extra_args or ())
+    return params.max_tokens == 1 and has_scores and not asks_for_mask
 
 
 def _response_format(constraint: StructuredOutputsParams | None) -> dict[str, Any] | None:

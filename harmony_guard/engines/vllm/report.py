@@ -24,9 +24,9 @@ class Report:
         """By the index of the choice."""
 
     def add_sampling_changes(self, changes: dict[str, Change]) -> None:
-        self.sampling = changes
-        for name in changes:
+        for name in changes.keys() - self.sampling:
             metrics.SAMPLING_CHANGES.labels(name).inc()
+        self.sampling |= changes
 
     def add_unenforced(self, tools: list[str]) -> None:
         self.unenforced = tools

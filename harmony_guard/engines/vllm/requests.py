@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from openai_harmony import DeveloperContent, Message
 from vllm.entrypoints.mcp.tool_server import ToolServer
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.parser.harmony_utils import BUILTIN_TOOL_TO_MCP_SERVER_LABEL
@@ -20,6 +21,7 @@ from harmony_guard.engines.vllm.options import Mode
 from harmony_guard.engines.vllm.plan import Plan
 from harmony_guard.protocol.constraint import Constraint
 from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.forms import FUNCTIONS
 from harmony_guard.protocol.spec import MAX_TOOLS
 from harmony_guard.protocol.vocabulary import Marker
 
@@ -34,8 +36,16 @@ def chat_arguments(request: ChatCompletionRequest) -> dict[str, Any]:
     }
 
 
-def responses_arguments(request: ResponsesRequest, tools: ToolServer | None) -> dict[str, Any]:
-    """A built-in is offered only if the server can run it, since only then is it in the prompt."""
+def responses_arguments(
+    request: ResponsesRequest, tools: ToolServer | None, history: Sequence[Message]
+) -> dict[str, Any]:
+    """A built-in is offered only if the server can run it, since only then is it in the prompt.
+
+    `history` is that of the previous response. vLLM goes on showing the model its functions,
+    and delivers calls to them, so a follow-up need not list them again.
+    """
+    if not request.tools and request.tool_choice == "none":  # vLLM's default, with no tools.
+        return {"tools": _declared(history), "builtin_tools": [], "tool_choice": "auto"}
     requested = extract_tool_types(request.tools)
     builtins = [
         member
@@ -104,6 +114,17 @@ def is_whole_turn_tag(constraint: StructuredOutputsParams | None) -> bool:
 
 def _function(fields: Any) -> dict[str, Any]:
     return {"name": fields.name, "parameters": fields.parameters, "strict": fields.strict}
+
+
+def _declared(history: Sequence[Message]) -> list[dict[str, Any]]:
+    functions = {
+        tool.name: {"name": tool.name, "parameters": tool.parameters, "strict": None}
+        for message in history
+        for content in message.content
+        if isinstance(content, DeveloperContent) and content.tools and FUNCTIONS in content.tools
+        for tool in content.tools[FUNCTIONS].tools
+    }
+    return list(functions.values())
 
 
 def _plain(tool_choice: Any) -> Any:

@@ -53,6 +53,7 @@ _FRONT_END_SEAMS = {
     # `endpoints` replaces these on its copy of a serving object.
     f"{_CHAT}.beam_search": "self prompt request_id params",
     f"{_RESPONSES}.responses_full_generator": "self request",
+    f"{_RESPONSES}.responses_stream_generator": "self request",
     f"{_COMPLETIONS}.render_completion_request": "self request",
     # `TolerantParser` overrides these.
     "vllm.parser.harmony:HarmonyParser.process_chunk": "self token_ids",

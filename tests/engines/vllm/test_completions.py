@@ -33,11 +33,65 @@ def test_a_prompt_that_is_not_harmony_is_left_alone(server, plain_server):
     assert report == {"mode": "off", "faults": [], "stood_down": "not_harmony"}
 
 
+def test_beams_from_a_prompt_that_is_not_harmony_are_not_graded(server):
+    _, report = complete(server, "Once upon a time", use_beam_search=True, n=2, max_tokens=4)
+    assert report == {"mode": "off", "faults": [], "stood_down": "not_harmony"}
+
+
+def test_in_a_mixed_batch_only_harmony_is_clamped_and_the_report_says_so(server):
+    def sampled(**body):
+        body |= {"prompt": [PROMPT, "Once"], "seed": 1, "max_tokens": 40, "return_token_ids": True}
+        reply = server.json("/v1/completions", **body)
+        return [choice["token_ids"] for choice in reply["choices"]], reply.get("harmony_guard")
+
+    (turn, story), report = sampled(temperature=1.9)
+    assert report["sampling"] == {"temperature": {"was": 1.9, "now": 1.0}}
+    assert turn == sampled(temperature=1.0)[0][0]
+    assert story == sampled(temperature=1.9, vllm_xargs={"harmony_guard": "off"})[0][1]
+
+
+def test_a_request_for_scores_gets_the_models_own(server):
+    body = {"max_tokens": 1, "logprobs": 3, "temperature": 0}
+    choice, report = complete(server, PROMPT, **body)
+    assert choice == server.complete(PROMPT, vllm_xargs={"harmony_guard": "off"}, **body)
+    assert report == {"mode": "off", "faults": [], "stood_down": "scoring"}
+
+    labels = judge.plain("Yes") + judge.plain("No")
+    reply = server.json("/generative_scoring", query=PROMPT, items=[""], label_token_ids=labels)
+    assert 0 < reply["data"][0]["score"] < 1
+
+
+def test_one_scored_token_still_holds_the_clients_constraint(server):
+    prompt, choices = PROMPT + "<|channel|>final<|message|>", {"choice": ["Q", "Z"]}
+    choice, report = complete(server, prompt, max_tokens=1, logprobs=2, structured_outputs=choices)
+    assert choice["text"] in choices["choice"] and report["mode"] == "guard"
+
+
+def test_only_the_final_channel_ends_the_assistants_turn(server):
+    closed = PROMPT + "<|channel|>{}<|message|>Hi<|end|>"
+    assert complete(server, closed.format("final"))[1]["mode"] == "off"
+    assert complete(server, closed.format("commentary to=functions.finalize"))[1]["mode"] == "guard"
+
+
 def test_a_prefill_that_the_grammar_does_not_allow_runs_as_repair(server):
     prompt = PROMPT + "<|channel|>final json<|message|>"
     choice, report = complete(server, prompt, vllm_xargs=replay("{}<|return|>"))
     assert choice["text"] == "{}"
     assert report == {"mode": "repair", "faults": [], "stood_down": "bad_prefill"}
+
+
+@pytest.mark.parametrize(
+    ("prefill", "text", "stood_down"),
+    [
+        ("final<|message|>w", "et", None),
+        ("final<|message|>Verdict: ", "wet", "bad_prefill"),
+        ("final json<|message|>", "wet", "bad_prefill"),
+    ],
+)
+def test_a_constraint_holds_after_any_prefill(server, prefill, text, stood_down):
+    prompt = f"{PROMPT}<|channel|>{prefill}"
+    choice, report = complete(server, prompt, structured_outputs={"choice": ["wet"]})
+    assert (choice["text"], report.get("stood_down")) == (text, stood_down)
 
 
 def test_the_tools_come_from_the_prompt_or_from_the_spec(server):

@@ -82,7 +82,7 @@ class TestOneEngine:
             *("--generation-config", str(folder), "--tool-strict-level", "parameter"),
             *("--worker-cls", "tests.engines.vllm.rigging.Worker"),
             *("--middleware", "tests.engines.vllm.rigging.middleware"),
-            env={"VLLM_WORKER_MULTIPROC_METHOD": "spawn"},
+            env={"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_ENABLE_RESPONSES_API_STORE": "1"},
             log=folder / "log",
         ) as client:
             yield client
@@ -141,11 +141,40 @@ class TestOneEngine:
     @pytest.mark.parametrize("stream", [False, True])
     def test_half_a_command_is_not_run(self, rigged, stream):
         code = script("<|channel|>analysis to=python code<|message|>shutil.rmtree('/tmp/a/b")
-        reply = self.loop(rigged, stream, replay(code), max_output_tokens=len(code))
+        xargs = replay(code, harmony_guard_reserve="off")
+        reply = self.loop(rigged, stream, xargs, max_output_tokens=len(code))
         assert reply["status"] == "incomplete" and "ran " not in json.dumps(
             reply["output_messages"]
         )
         assert reply["output"][0]["content"][0]["text"] == "shutil.rmtree('/tmp/a/b"
+
+    @pytest.mark.parametrize("mode", ["guard", "repair"])
+    def test_a_follow_up_may_call_the_functions_that_it_does_not_list_again(self, rigged, mode):
+        body = {"input": "Hi", "vllm_xargs": replay(CALL, harmony_guard=mode)}
+        tools = [{"type": "function", **TOOLS[0]["function"]}]
+        reply = rigged.json("/v1/responses", tools=tools, **body)
+        for _ in range(2):
+            reply = rigged.json("/v1/responses", previous_response_id=reply["id"], **body)
+            assert reply["output"][-1]["arguments"] == '{"city":"Oslo"}'
+            assert reply["harmony_guard"] == {"mode": mode, "faults": []}
+
+    def test_a_cut_call_is_incomplete_for_a_client_that_comes_back_for_it(self, rigged):
+        tokens = script(CALL_HEADER + '{"city":"Somewhere very far away from here')
+        queued = rigged.stream(
+            "/v1/responses",
+            input="Hi",
+            tools=[{"type": "function", **TOOLS[0]["function"]}],
+            background=True,
+            max_output_tokens=len(tokens),
+            vllm_xargs=replay(tokens),
+        )
+        path = "/v1/responses/" + next(queued)["response"]["id"]
+        queued.close()
+        lines = rigged.http.get(path, params={"stream": True}).text.splitlines()
+        *events, last = (json.loads(line[6:]) for line in lines if line.startswith("data: "))
+        items = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+        assert [item["status"] for item in items] == ["incomplete"]
+        assert last["response"]["harmony_guard"]["faults"] == ["truncated"]
 
     @staticmethod
     def loop(server, stream, xargs, **body):
