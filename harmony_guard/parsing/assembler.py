@@ -62,6 +62,7 @@ class Assembler:
         self.answered = False
         """An answer or a call has been delivered."""
         self._spec = spec
+        self._has_format = bool(spec and spec.answer_constraint)
         self._checker = BodyChecker(spec)
         self._asides = 0
         self._fault_if_more: Fault | None = None
@@ -102,8 +103,9 @@ class Assembler:
             body.if_call = fault  # it may be an answer, with noise that looks like an address
         elif fault:
             body.refusal = fault
-        elif channel and (reading.well_formed or channel is not Channel.COMMENTARY):
-            # A damaged commentary header may be that of a call which lost its recipient.
+        elif channel is Channel.COMMENTARY and (self._has_format or not reading.well_formed):
+            pass  # Held: it may be a preamble to a format, or a call that lost its recipient.
+        elif channel:
             self._open(body, channel)
 
     def add(self, delta: Delta) -> None:
@@ -137,11 +139,16 @@ class Assembler:
 
     def _decide(self, reading: Reading, text: str, ending: Ending) -> Channel | None:
         """The channel of a body that was held. None if it is a call to nobody."""
+        # A client that gave a response format reads all of the content as that format.
+        hidden = self._has_format and ending not in _ANSWERING
+        commentary = Channel.ANALYSIS if hidden else Channel.COMMENTARY
+        if reading.well_formed:
+            return commentary
         arguments = text.lstrip().startswith("{")
         if ending is Ending.CALL or (arguments and reading.addresses):
             return None
         if reading.channel is Channel.COMMENTARY:
-            return None if arguments and ending is not Ending.RETURN else Channel.COMMENTARY
+            return None if arguments and ending is not Ending.RETURN else commentary
         if text.startswith(Channel.ANALYSIS):  # its label came after an early <|message|>
             return Channel.ANALYSIS
         # A label of the model's own may be its word for reasoning, unless it has reasoned already.

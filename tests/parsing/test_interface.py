@@ -112,3 +112,16 @@ def test_parsing_imports_nothing_heavy():
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "harmony_guard.parsing" in modules
     assert not {"torch", "xgrammar", "vllm", "jsonschema"}.intersection(modules)
+
+
+@pytest.mark.parametrize(
+    ("source", "reasoning"),
+    [
+        ("commentary<|message|>{wait<|end|><|start|>assistant<|channel|>final<|message|>", "{wait"),
+        ("commentary<|message|>", None),
+    ],
+)
+def test_beside_a_response_format_the_content_is_the_answer_alone(source, reasoning):
+    spec = TurnSpec(response_format={"type": "json_object"})
+    turn = parse(f"<|channel|>{source}{{}}<|return|>", spec)
+    assert (turn.reasoning, turn.content, turn.faults) == (reasoning, "{}", [])

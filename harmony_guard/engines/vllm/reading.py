@@ -1,16 +1,15 @@
 """One generated turn, read as it arrives from the engine."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from vllm.outputs import CompletionOutput
 from vllm.sampling_params import SamplingParams
 
 from harmony_guard.engines.vllm.stops import StopFilter
 from harmony_guard.parsing import StreamParser
-from harmony_guard.parsing.events import Closed, Event, Opened
-from harmony_guard.parsing.turn import Message, Part, Turn
-from harmony_guard.protocol.forms import ROLE, Channel
+from harmony_guard.parsing.events import Event
+from harmony_guard.parsing.turn import Turn
+from harmony_guard.protocol.forms import ROLE
 from harmony_guard.protocol.prompt import open_message
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import Marker, encode
@@ -41,7 +40,6 @@ class Reading:
         lead = self.written[len(_OPENING) :] if opened else _EMPTY_ASIDE + self.written
         self._parser = StreamParser(spec)
         self._lead = len(lead)
-        self._has_format = bool(spec and spec.answer_constraint)
         self.stops = StopFilter(params, self._lead)
         self.stops.apply(self._parser.feed(lead))
         self.tokens: list[int] = []
@@ -52,7 +50,7 @@ class Reading:
 
     def feed(self, tokens: Sequence[int]) -> list[Event]:
         self.tokens += tokens
-        return self._deliver(self._parser.feed(tokens))
+        return self.stops.apply(self._parser.feed(tokens))
 
     def read(self, output: CompletionOutput) -> None:
         """Attach the events to the output's ids, and mend its finish reason if a call was cut."""
@@ -63,20 +61,6 @@ class Reading:
             return
         # A client's own stop token cuts the turn. Our stop strings and beam search end it.
         ended = output.finish_reason == "stop" and (self.stops.matched or not output.stop_reason)
-        tokens.events += self._deliver(self._parser.finish("stop" if ended else None))
+        tokens.events += self.stops.apply(self._parser.finish("stop" if ended else None))
         if output.finish_reason == "stop" and not all(c.complete for c in self.turn.tool_calls):
             output.finish_reason = "length"  # Or vLLM would turn it into "tool_calls".
-
-    def _deliver(self, events: list[Event]) -> list[Event]:
-        events = self.stops.apply(events)
-        return list(map(_preamble_as_reasoning, events)) if self._has_format else events
-
-
-def _preamble_as_reasoning(event: Event) -> Event:
-    """A client that gave a response format parses all of the content as that format."""
-    match event:
-        case Opened(channel=Channel.COMMENTARY, recipient=None):
-            return Opened(Part.REASONING, Channel.ANALYSIS)
-        case Closed(Message(channel=Channel.COMMENTARY, recipient=None) as message):
-            return Closed(replace(message, channel=Channel.ANALYSIS))
-    return event
