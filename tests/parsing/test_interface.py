@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from harmony_guard import FaultError, SpecError, StreamParser, parse, parse_with_retry
+from harmony_guard import FaultError, SpecError, StreamParser, TurnSpec, parse, parse_with_retry
 from harmony_guard.parsing import Closed, Delta, Opened, Part
 from harmony_guard.parsing.tokens import spell, tokenize
 from harmony_guard.protocol.forms import Channel
