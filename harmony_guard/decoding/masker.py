@@ -108,12 +108,13 @@ class CpuMasker(Masker):
                 continue
             if mask is not last:
                 stencil = self._stencil(mask) if mask.flags.writeable else self._stencils[mask]
-                (bitmask, witness, allowed, forbidden), last = stencil, mask
+                (bitmask, witness, allowed, forbidden, end), last = stencil, mask
             if row.item(witness) & exponent == exponent:
                 if _mask_unless_stuck(logits[index : index + 1], bitmask):
                     on_stuck(index)
             elif forbidden is not None:
                 row[forbidden] = minus_infinity
+                row[end:] = minus_infinity
             elif allowed is not None:
                 kept = row[allowed]
                 row.fill(minus_infinity)
@@ -124,9 +125,12 @@ class CpuMasker(Masker):
     def _stencil(self, mask: rows.Row) -> "_Stencil":
         bitmask = self._upload([mask])
         words = bitmask.numpy()[0]
-        word = int((words != 0).argmax())
+        used = np.flatnonzero(words)
+        word, end = used.item(0), used.item(-1) + 1
         witness = word * 32 + (words.item(word) & -words.item(word)).bit_length() - 1
-        return _Stencil(bitmask, witness, self._few_ids(words), self._few_ids(~words))
+        allowed = self._few_ids(words)
+        forbidden = self._few_ids(~words[:end]) if allowed is None else None
+        return _Stencil(bitmask, witness, allowed, forbidden, end * 32)
 
     def _few_ids(self, words: rows.Row) -> npt.NDArray[np.intp] | None:
         """The ids whose bits are set, unless there are many."""
@@ -144,6 +148,8 @@ class _Stencil(NamedTuple):
     """Some allowed id."""
     allowed: npt.NDArray[np.intp] | None
     forbidden: npt.NDArray[np.intp] | None
+    """Those below `end`, from which on no id is allowed."""
+    end: int
 
 
 class _SharedRows(Generic[_Form]):
