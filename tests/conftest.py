@@ -55,9 +55,14 @@ def plain_server(tmp_path_factory):
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects by marker
 def pytest_collection_modifyitems(items):
+    sharing = [item for item in items if {"server", "plain_server"} & set(item.fixturenames)]
+    for item in sharing:
+        item.add_marker(pytest.mark.server)
+    # In a parallel run, each server must be started by one process only.
+    together = {item.path for item in sharing}
     for item in items:
-        if {"server", "plain_server"} & set(getattr(item, "fixturenames", ())):
-            item.add_marker(pytest.mark.server)
+        group = "shared-servers" if item.path in together else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_runtest_setup(item):

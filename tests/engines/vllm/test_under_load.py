@@ -70,7 +70,8 @@ class TestOneEngine:
     """
 
     @pytest.fixture(scope="class")
-    def rigged(self, standin_model, tmp_path_factory):
+    @classmethod
+    def rigged(cls, standin_model, tmp_path_factory):
         folder = tmp_path_factory.mktemp("rigged")
         config = {"eos_token_id": [200002], "top_p": 0.9}
         (folder / "generation_config.json").write_text(json.dumps(config))
@@ -150,7 +151,7 @@ class TestOneEngine:
 
     @pytest.mark.parametrize("mode", ["guard", "repair"])
     def test_a_follow_up_may_call_the_functions_that_it_does_not_list_again(self, rigged, mode):
-        body = {"input": "Hi", "vllm_xargs": replay(CALL, harmony_guard=mode)}
+        body = {"input": "Hi", "top_p": 1, "vllm_xargs": replay(CALL, harmony_guard=mode)}
         tools = [{"type": "function", **TOOLS[0]["function"]}]
         reply = rigged.json("/v1/responses", tools=tools, **body)
         for _ in range(2):
@@ -215,7 +216,8 @@ class TestScaledOut:
     """Sync scheduling with drafts, the multiprocess executor, two engines and two API servers."""
 
     @pytest.fixture(scope="class")
-    def scaled(self, tmp_path_factory):
+    @classmethod
+    def scaled(cls, tmp_path_factory):
         with servers.start(
             *servers.SPECULATE,
             *("--no-async-scheduling", "--distributed-executor-backend", "mp"),
