@@ -21,7 +21,7 @@ def test_text_is_read_however_it_was_saved(tmp_path, encoding, bom, newline):
     [
         ("ok\ncafé\n".encode("cp1252"), "line 2: not valid UTF-8"),
         (TEXT.encode("utf-16")[:-1], "line 2: not valid UTF-16"),
-        (gzip.compress(b"text"), "gzip archive"),
+        (gzip.compress(b"text", mtime=0), "gzip archive"),
         (None, "No such file"),
     ],
 )
