@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.common import BUILTINS, load, recorded_turns, table
 from benchmarks.peers import PEERS
-from harmony_guard.decoding import rows
+from harmony_guard.protocol import rows
 from tests import judge
 
 ROW = rows.blank()

@@ -12,7 +12,7 @@ from vllm.tool_parsers.gptoss_tool_parser import GptOssToolParser
 from benchmarks.common import BUILTINS, recorded_turns, table
 from benchmarks.peers import PEERS
 from harmony_guard import TurnSpec, parse
-from harmony_guard.decoding import rows
+from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import STOP_TOKENS
 from harmony_guard.standin.topics import TOOLS
 from tests import judge

@@ -5,16 +5,18 @@ import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import httpx
 
 from harmony_guard.ab import wire
-from harmony_guard.ab.client import Client
+from harmony_guard.ab.client import generate
 from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.outcome import Outcome, holds
 from harmony_guard.ab.plan import Arm, Settings, Trial
 from harmony_guard.ab.workload import Case, ask
+from harmony_guard.connection import Connection, UnusableServerError
 from harmony_guard.files import printable
 from harmony_guard.parsing.tokens import spell
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, encode_text
@@ -29,27 +31,24 @@ _NO_MASK = {
 }
 
 
-def find_model(client: Client, name: str | None) -> tuple[str, str]:
+def find_model(server: Connection, name: str | None) -> tuple[str, str]:
     """The model's served name, and the checkpoint behind it if the server tells."""
-    try:
-        served = {card["id"]: card.get("root") for card in client.get("/v1/models")["data"]}
-    except (LookupError, TypeError, AttributeError):
-        raise RunError(f"{client.url}/v1/models is not a list of models") from None
-    name = name or next(iter(served), None)  # vLLM lists the base model before its adapters
-    if name is None or name not in served:
-        names = printable(", ".join(map(str, served)))
+    served = server.models()
+    name = name or next(iter(served))
+    if name not in served:
+        names = printable(", ".join(served))
         raise RunError(f"choose with --model one of the models that the server has: {names}")
-    return name, str(served[name] or "")
+    return name, served[name]
 
 
-class Server:
-    def __init__(self, client: Client, settings: Settings) -> None:
-        self._client, self._settings = client, settings
+class RemoteModel:
+    def __init__(self, server: Connection, settings: Settings) -> None:
+        self._server, self._settings = server, settings
         self._salt = secrets.token_hex(8)
 
     def engine(self) -> str | None:
-        with suppress(RunError, LookupError, TypeError):
-            return f"vLLM {self._client.get('/version')['version']}"
+        with suppress(UnusableServerError, LookupError):
+            return f"vLLM {self._server.json(self._server.send('/version'))['version']}"
         return None
 
     def check(self, arms: Sequence[Arm]) -> list[str]:
@@ -80,7 +79,7 @@ class Server:
                 record(trial, outcome)
 
         async def play() -> None:
-            async with self._client.connect() as http, asyncio.TaskGroup() as workers:
+            async with self._server.open() as http, asyncio.TaskGroup() as workers:
                 for _ in range(min(self._settings.concurrency, len(trials))):
                     workers.create_task(work(http))
 
@@ -107,23 +106,23 @@ class Server:
         return outcomes[0]
 
     async def _send(self, http: httpx.AsyncClient, arm: Arm, request: dict[str, Any]) -> Outcome:
-        settings = self._settings
+        settings, post = self._settings, partial(generate, self._server, http)
         body = wire.in_arm(request, arm, settings.sampling_policy)
         # Without a salt, later arms would find each prompt in the prefix cache, and seem faster.
         body |= {"model": settings.model, "cache_salt": f"{self._salt}-{arm}"}
         chat = body | {"return_token_ids": True, "stream": settings.stream}
         if settings.api == "chat":
-            return (await self._client.generate(http, "/v1/chat/completions", chat)).outcome
+            return (await post("/v1/chat/completions", chat)).outcome
 
         body = wire.to_responses(body) | {"stream": settings.stream}
-        first = await self._client.generate(http, "/v1/responses", body)
+        first = await post("/v1/responses", body)
         if first.always_cut:
             # Stock vLLM drops the connection when it cannot stream a turn. If the replay gets
             # through, the network is not to blame, and to set this aside would hide that turn.
             first.outcome.error, first.outcome.status = "the server broke off the stream", 200
         if first.outcome.undelivered:
             return first.outcome
-        second = await self._client.generate(http, "/v1/chat/completions", chat | {"stream": False})
+        second = await post("/v1/chat/completions", chat | {"stream": False})
         return _with_replayed_ids(first, second)
 
     def _verify(self, arm: Arm, outcome: Outcome) -> None:
@@ -148,7 +147,7 @@ class Server:
             )
 
 
-def _with_replayed_ids(first: wire.Reply, second: wire.Reply) -> Outcome:
+def _with_replayed_ids(first: wire.Received, second: wire.Received) -> Outcome:
     """Responses has no token ids, so they come from the same seeded request, sent as chat.
 
     A replay that differs is still a fair sample of the arm. To drop it would favour short turns.

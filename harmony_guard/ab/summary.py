@@ -32,7 +32,7 @@ class Cell(NamedTuple):
     detail: str = ""
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     label: str
     cells: list[Cell]
     is_key: bool = False
@@ -66,17 +66,19 @@ def describe(run: Run) -> list[tuple[str, str]]:
     return [(name, value) for name, value in facts.items() if value]
 
 
-def table(results: Results) -> dict[str, list[Row]]:
-    """Rows by section, with a cell for each arm. A row that no arm can fill is left out."""
+def table(results: Results) -> dict[str, list[TableRow]]:
+    """Rows by section, with a cell for each arm. One that no arm can fill is left out."""
     arms = list(results.arms.values())
 
-    def rates(label: str, measure: Measure, is_key: bool = False) -> Row:
+    def rates(label: str, measure: Measure, is_key: bool = False) -> TableRow:
         found = (figures.rates.get(measure) for figures in arms)
         cells = [Cell(percent(r.rate), f"{r.count}/{r.total}") if r else None for r in found]
-        return Row(label, [cell or Cell(NOTHING) for cell in cells], is_key)
+        return TableRow(label, [cell or Cell(NOTHING) for cell in cells], is_key)
 
-    def values(label: str, pick: Callable[[Figures], _T | None], show: Callable[[_T], str]) -> Row:
-        return Row(label, [Cell(NOTHING if (v := pick(f)) is None else show(v)) for f in arms])
+    def values(
+        label: str, pick: Callable[[Figures], _T | None], show: Callable[[_T], str]
+    ) -> TableRow:
+        return TableRow(label, [Cell(NOTHING if (v := pick(f)) is None else show(v)) for f in arms])
 
     def paired(figures: Figures) -> Difference | None:
         return figures.against_baseline.get(Measure.MALFORMED)

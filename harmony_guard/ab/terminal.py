@@ -21,15 +21,15 @@ def print_sample(console: Console, sample: Sample) -> None:
     for turn in sample.turns:
         verdict = "malformed" if turn.faults else "well-formed"
         grid.add_column(f"{turn.arm}: {verdict}", ratio=1, overflow="fold")
-    grid.add_row(*(_turn(console, turn) for turn in sample.turns))
-    grid.add_row(*(_text(console, f"The client got: {t.reply or 'nothing'}") for t in sample.turns))
-    console.print(_text(console, f"\nOne prompt, one seed: {sample.prompt}", keep="\n"), grid)
+    grid.add_row(*(_turn(turn) for turn in sample.turns))
+    grid.add_row(*(_text(f"The client got: {t.reply or 'nothing'}") for t in sample.turns))
+    console.print(_text(f"\nOne prompt, one seed: {sample.prompt}", keep="\n"), grid)
 
 
 def print_results(console: Console, results: Results, page: Path) -> None:
     run = results.run
     console.line()
-    console.print(_text(console, f"{run.settings.model}, {run.requests:,} requests an arm", "bold"))
+    console.print(_text(f"{run.settings.model}, {run.requests:,} requests an arm", "bold"))
     if run.stand_in:
         console.print(Text(summary.STAND_IN, "yellow"))
 
@@ -39,33 +39,30 @@ def print_results(console: Console, results: Results, page: Path) -> None:
     for rows in summary.table(results).values():
         for label, cells, is_key in rows:
             values = [f"{cell.detail}\n{cell.value}" if is_key else cell.value for cell in cells]
-            texts = (_text(console, text, keep="\n") for text in (label, *values))
+            texts = (_text(text, keep="\n") for text in (label, *values))
             grid.add_row(*texts, style="bold" if is_key else None)
         grid.add_section()
     console.print(grid)
 
     for sentence in summary.findings(results):
-        console.print(_text(console, sentence))
+        console.print(_text(sentence))
     for sentence in summary.cautions(results):
-        console.print(_text(console, sentence, "yellow"))
+        console.print(_text(sentence, "yellow"))
     for arm, figures in results.arms.items():
         for error, count in list(figures.errors.items())[:_MAX_ERRORS]:
-            console.print(_text(console, f"{arm}: {count} x {error}", "red"))
-    console.print(_text(console, f"\nReport: {page}", keep="\n"), soft_wrap=True)
+            console.print(_text(f"{arm}: {count} x {error}", "red"))
+    console.print(_text(f"\nReport: {page}", keep="\n"), soft_wrap=True)
 
 
-def _turn(console: Console, turn: Shown) -> Text:
+def _turn(turn: Shown) -> Text:
     text = Text()
     for kind, piece, at_fault in turn.pieces:
         shown = f"[{piece}]" if kind == "fault" else piece
-        text.append(_text(console, shown, "red underline" if at_fault else _STYLES[kind]))
+        text.append(_text(shown, "red underline" if at_fault else _STYLES[kind]))
     for fault in turn.faults:
         text.append(f"\n\n{fault.kind}: {fault.kind.problem}", "red")
     return text
 
 
-def _text(console: Console, text: str, style: str = "", keep: str = "") -> Text:
-    if console.options.ascii_only:
-        text = text.replace("–", "-")
-    data = printable(text, keep=keep).encode(console.encoding, "backslashreplace")
-    return Text(data.decode(console.encoding), style)
+def _text(text: str, style: str = "", keep: str = "") -> Text:
+    return Text(printable(text, keep=keep), style)

@@ -64,7 +64,7 @@ def _items(message: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 @dataclass
-class Reply:
+class Received:
     """Gathers a whole response or the events of a stream, from either API."""
 
     outcome: Outcome = field(default_factory=Outcome)

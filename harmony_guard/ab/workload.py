@@ -11,6 +11,7 @@ from typing import Any
 from harmony_guard.ab.errors import RunError
 from harmony_guard.files import UnreadableFileError, display_name, printable, read_text
 from harmony_guard.protocol.spec import TurnSpec
+from harmony_guard.streams import Unreadable, json_values
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _SET_BY_THE_RUN = (
@@ -25,7 +26,6 @@ _LOOKS_LIKE_JSON = re.compile(
 )
 _REMARK = re.compile(r"^[ \t]*(?:#|//|```).*", re.MULTILINE)
 """A comment or a Markdown fence. No line of JSON can start like one."""
-_BETWEEN_VALUES = re.compile(r"[\s,\[\]]*")
 _MAX_PROBLEMS_SHOWN = 10
 
 
@@ -84,7 +84,7 @@ def read_workload(path: str) -> list[Case]:
 
     is_json = suffix in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.search(text)
     cases, problems = [], []
-    for line, value in _json_values(text) if is_json else _prompts(text):
+    for line, value in _requests(text) if is_json else _prompts(text):
         try:
             cases.append(_case(value))
         except ValueError as error:
@@ -103,28 +103,22 @@ def _prompts(text: str) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in lines if line)
 
 
-def _json_values(text: str) -> Iterator[tuple[int, Any]]:
+def _requests(text: str) -> Iterator[tuple[int, Any]]:
     """Each value and its line, with or without an array around them. An error ends the list."""
-    text, decoder = _REMARK.sub("", text), json.JSONDecoder()
-    line, start, end = 1, 0, 0
-    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
-        line += text.count("\n", start, gap.end())
-        start = gap.end()
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            yield line, ValueError(f"not valid JSON: {str(error).partition(' (char ')[0]}")
-            return
+    text, line = _REMARK.sub("", text), 1
+    for line, value in json_values(text, between=r"[\s,\[\]]*"):
         yield line, value
+        if isinstance(value, Unreadable):
+            return
     if text.lstrip().startswith("[") and not text.rstrip().endswith("]"):
-        yield line, ValueError("the array is not closed after this request; is the file cut?")
+        yield line, Unreadable(line, "the array is not closed after this request; is the file cut?")
 
 
 def _case(value: Any) -> Case:
     request: dict[str, Any]
     match value:
-        case ValueError():
-            raise value
+        case Unreadable():
+            raise ValueError(value.cause)
         case {"body": dict(body), **outer}:
             request = body | {key: outer[key] for key in ("group", "expect") if key in outer}
         case str(prompt):

@@ -5,6 +5,7 @@ imports torch, xgrammar or vLLM only inside `run`, so that `--help` stays quick.
 """
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ _COMMANDS = ("ab", "check", "demo", "doctor", "grammar", "standin")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for what the terminal's encoding lacks
     parser = _parser()
     args, unknown = parser.parse_known_args(argv)
     if "passthrough" in args:

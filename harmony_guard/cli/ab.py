@@ -74,11 +74,12 @@ def run(args: argparse.Namespace) -> int:
     if bool(args.rebuild) == bool(args.base_url or args.model):
         raise CommandError("give one of --base-url URL, --model PATH and --rebuild DIR")
     from harmony_guard.ab import session
+    from harmony_guard.connection import UnusableServerError
 
     try:
         results = session.rebuild(args.rebuild) if args.rebuild else _compare(args)
-    except RunError as error:
-        raise CommandError(str(error)) from None
+    except (RunError, UnusableServerError) as error:
+        raise CommandError(printable(str(error), keep="\n")) from None
     if args.fail_above is not None and (failure := results.gate(args.fail_above)):
         print(f"FAILED: {failure}")
         return 1
@@ -90,21 +91,21 @@ def run(args: argparse.Namespace) -> int:
 def _compare(args: argparse.Namespace) -> "Results":
     from harmony_guard.ab import session
     from harmony_guard.ab.builtin import builtin_workload
-    from harmony_guard.ab.client import Client
     from harmony_guard.ab.plan import Run, one_pass
     from harmony_guard.ab.runner import Player
-    from harmony_guard.ab.server import Server, find_model
+    from harmony_guard.ab.server import RemoteModel, find_model
     from harmony_guard.ab.workload import read_workload
+    from harmony_guard.connection import Connection
 
     cases = read_workload(args.workload) if args.workload else builtin_workload()
     names = ("temperature", "max_tokens", "sampling_policy", "seed")
     shared = {name: getattr(args, name) for name in names}
     player: Player
     if args.base_url:
-        client = Client(args.base_url, args.timeout)
+        client = Connection(args.base_url, args.timeout)
         model, checkpoint = find_model(client, args.model)
         settings = Settings(model, client.url, args.api, args.stream, args.concurrency, **shared)
-        player, arms = Server(client, settings), list(Arm)
+        player, arms = RemoteModel(client, settings), list(Arm)
     else:
         from harmony_guard.ab.local import LocalModel
 

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 
 from harmony_guard.cli.check_report import Checked, JsonReport, TextReport
 from harmony_guard.cli.errors import CommandError
-from harmony_guard.cli.saved_output import Saved, Unreadable, read_saved
+from harmony_guard.cli.saved_output import Saved, read_saved
 from harmony_guard.cli.tools_file import read_spec
 from harmony_guard.files import STDIN, UnreadableFileError, display_name
 from harmony_guard.parsing import parse
 from harmony_guard.protocol.forms import ROLE
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import Marker, encode_text
+from harmony_guard.streams import Unreadable
 
 HELP = "Find, explain and repair faults in saved output."
 

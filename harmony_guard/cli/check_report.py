@@ -26,7 +26,7 @@ class Checked(NamedTuple):
     turn: Turn
 
 
-class Report(ABC):
+class Totals(ABC):
     """Keeps the totals."""
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class Report(ABC):
     def _show(self, checked: Checked) -> None: ...
 
 
-class TextReport(Report):
+class TextReport(Totals):
     def close(self) -> None:
         if not self.turns:
             return
@@ -72,10 +72,10 @@ class TextReport(Report):
         if len(faults) > _MAX_FAULTS_SHOWN:
             lines.append(f"  and {len(faults) - _MAX_FAULTS_SHOWN} more; --json lists them all")
         lines += ["  read as:", *_reading(checked.turn), ""]
-        print(_encodable("\n".join(lines)))
+        print("\n".join(lines))
 
 
-class JsonReport(Report):
+class JsonReport(Totals):
     def __init__(self) -> None:
         super().__init__()
         print('{"turns": [', end="")
@@ -124,7 +124,7 @@ def _describe(fault: Fault, tokens: list[int]) -> list[str]:
     return [
         f"  {fault.kind} at token {fault.position}",
         f"    {before}{after}",
-        f"    {' ' * cell_len(_encodable(before))}^",
+        f"    {' ' * cell_len(before)}^",
         f"    {printable(fault.explain())}",
     ]
 
@@ -142,9 +142,3 @@ def _brief(text: str) -> str:
     return printable(
         text if len(text) < 3 * _CONTEXT else f"{text[:_CONTEXT]} ... {text[-_CONTEXT:]}"
     )
-
-
-def _encodable(text: str) -> str:
-    """Escape what the terminal's encoding lacks."""
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -36,9 +36,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     require_vllm()
     from harmony_guard.ab import session
-    from harmony_guard.ab.client import Client
-    from harmony_guard.ab.server import Server
-    from harmony_guard.standin.server import ServerError, serve
+    from harmony_guard.ab.server import RemoteModel
+    from harmony_guard.connection import Connection, UnusableServerError
+    from harmony_guard.standin.server import serve
 
     # The server has a session of its own, so no signal reaches it unless this process unwinds.
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -47,13 +47,13 @@ def run(args: argparse.Namespace) -> int:
         session.discard(args.out, _WORKLOAD)
         print("Starting vLLM on the stand-in. This takes about a minute.", file=sys.stderr)
         with serve("--structured-outputs-config.backend", "harmony_guard") as server:
-            client = Client(server.url, timeout=300)
+            client = Connection(server.url, timeout=300)
             settings = Settings(
                 MODEL_NAME, client.url, concurrency=_CONCURRENCY, temperature=_TEMPERATURES
             )
             plan = Run(settings, list(Arm), args.requests, _WORKLOAD, workload(), stand_in=True)
-            results = session.compare(plan, Server(client, settings), args.out, samples=1)
-    except (RunError, ServerError, OSError) as error:
+            results = session.compare(plan, RemoteModel(client, settings), args.out, samples=1)
+    except (RunError, ServerError, UnusableServerError, OSError) as error:
         raise CommandError(str(error)) from None
     if failure := results.gate(0):
         print(f"FAILED: {failure}")

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from harmony_guard.files import read_lines
 from harmony_guard.parsing.tokens import tokenize
 from harmony_guard.protocol.vocabulary import LOGITS_WIDTH, STOP_TOKENS
+from harmony_guard.streams import EventStream, Unreadable, json_values
 
 _ID_FIELDS = ("token_ids", "output_token_ids", "completion_token_ids", "output_ids", "tokens")
 _TEXT_FIELDS = ("completion", "text", "generated_text", "output", "response")
@@ -24,7 +25,6 @@ _OPENS_TURN = re.compile(r"\s*(?:<\|(?:channel|start)\|>|to=)")
 _MARKERS_REMOVED = re.compile(r"analysis(?!.*<\|).*assistant(?:final|commentary|analysis)", re.S)
 _FIELDS = "|".join(_ID_FIELDS + _TEXT_FIELDS + _WRAPPER_FIELDS)
 _DATA = re.compile(rf'"(?:{_FIELDS})":|\b20000\d\b')  # a field that we read, or a marker's id
-_JSON_SPACE = re.compile(r"[\s,]*")
 
 _Lines = Iterable[tuple[int, str]]
 
@@ -37,13 +37,6 @@ class Saved(NamedTuple):
     finish_reason: str | None = None
 
 
-class Unreadable(NamedTuple):
-    """A part of a file that holds no generation."""
-
-    line: int
-    cause: str
-
-
 def read_saved(path: str) -> Iterator[Saved | Unreadable]:
     """Stream what a file holds. Raises `UnreadableFileError` if it is not text."""
     rest = dropwhile(lambda line: line[1].isspace(), enumerate(read_lines(path), 1))
@@ -51,9 +44,13 @@ def read_saved(path: str) -> Iterator[Saved | Unreadable]:
         return
     lines, head = chain([first], rest), first[1].strip()
     if head.startswith(("data:", "event:", ": ")):
-        yield from _read_events(lines)
+        yield from _read_events(lines, first[0])
     elif head.startswith(("{", "[", '"')) and not head.endswith("|>") and not _is_bare_ids(head):
-        yield from _read_json_lines(lines) if _is_one_record(head) else _read_json_document(lines)
+        if not _is_one_record(head):
+            lines = chain([(first[0], "".join(text for _, text in lines))])
+        for number, text in lines:
+            for line, value in json_values(text, number):
+                yield from _from_json(line, value)
     elif _IDS.fullmatch(head):
         yield from _read_ids(lines)
     else:
@@ -119,52 +116,19 @@ def _read_ids(lines: _Lines) -> Iterator[Saved | Unreadable]:
         yield _from_ids(start, ids)
 
 
-def _read_json_lines(lines: _Lines) -> Iterator[Saved | Unreadable]:
-    for line in lines:
-        yield from _read_json_document([line])
-
-
-def _read_json_document(lines: _Lines) -> Iterator[Saved | Unreadable]:
-    for line, value in _json_values(lines):
-        if isinstance(value, Unreadable):
-            yield value
-        else:
-            yield from _from_json(line, value)
-
-
-def _json_values(lines: _Lines) -> Iterator[tuple[int, Any]]:
-    """Each value with its line. The last is an `Unreadable` if the JSON is broken."""
-    numbers, texts = zip(*lines, strict=True)
-    text, line, start, end = "".join(texts).rstrip(), numbers[0], 0, 0
-    while (space := _JSON_SPACE.match(text, end)) and space.end() < len(text):
-        line += text.count("\n", start, space.end())
-        start = space.end()
-        try:
-            value, end = json.JSONDecoder().raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            cause = f"not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}"
-            yield line, Unreadable(numbers[error.lineno - 1], cause)
-            return
-        except (ValueError, RecursionError):
-            yield line, Unreadable(line, "the JSON is nested too deeply, or has too long a number")
-            return
-        yield line, value
-
-
-def _read_events(lines: _Lines) -> Iterator[Saved | Unreadable]:
+def _read_events(lines: _Lines, start: int) -> Iterator[Saved | Unreadable]:
     """Put each choice of a streamed response together again."""
     choices: dict[str, dict[str, Any]] = {}
-    for number, line in lines:
-        if not line.startswith("data:") or line[5:].strip() == "[DONE]":
-            continue
-        for _, chunk in _json_values([(number, line[5:])]):
+    events = EventStream(start)
+    for _, text in chain(lines, [(0, "\n")]):  # The last line may have no end.
+        for line, chunk in events.feed(text):
             match chunk:
                 case Unreadable():
                     yield chunk
                 case {"choices": [*parts]}:
                     for part in filter(lambda part: isinstance(part, dict), parts):
                         key = repr((chunk.get("id"), part.get("index")))
-                        choices.setdefault(key, {"line": number, "parts": []})["parts"].append(part)
+                        choices.setdefault(key, {"line": line, "parts": []})["parts"].append(part)
                         if part.get("finish_reason"):
                             yield from _from_parts(**choices.pop(key))
     for choice in choices.values():
@@ -182,6 +146,8 @@ def _from_json(line: int, value: Any) -> Iterator[Saved | Unreadable]:
     pending = [value]
     while pending:
         match value := pending.pop():
+            case Unreadable():
+                yield value
             case str() if not value.isdigit():
                 yield _from_text(line, value)
             case [first, *_] if isinstance(first, int | float) or _is_numeral(first):

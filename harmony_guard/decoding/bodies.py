@@ -3,10 +3,10 @@
 import reprlib
 import time
 
+from harmony_guard.constraints import Compiled, compile_constraint
+from harmony_guard.constraints.limits import MAX_COMPILE_SECONDS
 from harmony_guard.decoding.constrained import ConstrainedPhase
-from harmony_guard.decoding.constraints import Compiled, compile_constraint
 from harmony_guard.decoding.json_object import JsonObjectPhase
-from harmony_guard.decoding.limits import MAX_COMPILE_SECONDS
 from harmony_guard.decoding.text import TextPhase
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.constraint import ConstraintKind

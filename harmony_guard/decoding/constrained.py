@@ -1,7 +1,8 @@
 """The phase for a body that follows a schema, a regex, a choice or a grammar."""
 
-from harmony_guard.decoding import rows, utf8
-from harmony_guard.decoding.constraints import Compiled
+from harmony_guard.constraints import Compiled
+from harmony_guard.decoding import utf8
+from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import Marker
 
 
@@ -14,7 +15,7 @@ class ConstrainedPhase:
         self._utf8 = utf8.tables()
         self._states = bytearray([utf8.BOUNDARY])
 
-    def row(self) -> rows.Row:
+    def row(self) -> rows.Bitmask:
         state, row = self._states[-1], rows.blank()
         self._matcher.fill(row)
         row &= self._utf8.valid[state]
@@ -24,7 +25,7 @@ class ConstrainedPhase:
             raise RuntimeError("the constraint allows no next token")
         return row
 
-    def push(self, token: int) -> rows.Row:
+    def push(self, token: int) -> rows.Bitmask:
         if not self._matcher.accept(token):
             raise RuntimeError("the constraint refused a token that its mask allowed")
         self._states.append(self._utf8.following[self._states[-1]][token])

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 
-from harmony_guard.decoding.limits import MAX_WHITESPACE
+from harmony_guard.constraints.limits import MAX_WHITESPACE
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.spec import Recipients
 from harmony_guard.protocol.vocabulary import Marker

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import xgrammar as xgr
 
+from harmony_guard.constraints import export_schema
+from harmony_guard.constraints.limits import MAX_WHITESPACE
 from harmony_guard.decoding import ebnf
 from harmony_guard.decoding.bodies import Bodies
-from harmony_guard.decoding.constraints import export_schema
-from harmony_guard.decoding.limits import MAX_WHITESPACE
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.constraint import Constraint, ConstraintKind
 from harmony_guard.protocol.forms import Kind

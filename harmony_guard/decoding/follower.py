@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from harmony_guard.decoding import rows
 from harmony_guard.decoding.guard import Guard, current_row
+from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import Marker
 
 _STOP = rows.only(Marker.RETURN.value)
@@ -25,7 +25,7 @@ class Follower:
         self._accepted = 0
         self.length = 0
 
-    def mask(self) -> rows.Row | None:
+    def mask(self) -> rows.Bitmask | None:
         guard = self._guard
         if guard is None:
             return None

@@ -15,12 +15,13 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from harmony_guard.decoding import json_object, rows
+from harmony_guard.decoding import json_object
 from harmony_guard.decoding.bodies import Bodies
 from harmony_guard.decoding.budget import Budget
 from harmony_guard.decoding.header import HeaderPhase, headers
 from harmony_guard.decoding.header_lengths import Lengths
 from harmony_guard.decoding.text import TextPhase
+from harmony_guard.protocol import rows
 from harmony_guard.protocol.errors import PromptError
 from harmony_guard.protocol.forms import MAX_ASIDES, Kind
 from harmony_guard.protocol.prompt import open_message
@@ -33,18 +34,18 @@ _NO_BUDGET = Budget(TurnSpec())
 
 
 class _Phase(Protocol):
-    def row(self) -> rows.Row: ...
-    def push(self, token: int) -> rows.Row: ...
+    def row(self) -> rows.Bitmask: ...
+    def push(self, token: int) -> rows.Bitmask: ...
     def pop(self, count: int) -> None: ...
 
 
 class _Finished(NamedTuple):
     stop_token: int
 
-    def row(self) -> rows.Row:
+    def row(self) -> rows.Bitmask:
         return rows.only(self.stop_token)
 
-    def push(self, token: int) -> rows.Row:
+    def push(self, token: int) -> rows.Bitmask:
         raise AssertionError("a finished turn takes no token")
 
     def pop(self, count: int) -> None:
@@ -86,7 +87,7 @@ class Guard:
             raise PromptError(
                 "the prompt does not end in an assistant's turn in the Harmony format"
             )
-        self._row: rows.Row
+        self._row: rows.Bitmask
         self._position = -len(written)
         self._budget = _NO_BUDGET  # What is written already is not the budget's to refuse.
         self._stages = [_Stage(HeaderPhase(self._headers, prompt is None), self._position)]
@@ -101,7 +102,7 @@ class Guard:
         """Whether the turn's stop token has been accepted."""
         return type(self._phase) is _Finished
 
-    def fill_mask(self, row: rows.Row) -> None:
+    def fill_mask(self, row: rows.Bitmask) -> None:
         """Overwrite `row`, an `int32[ceil(width / 32)]`, with the tokens that may come next.
 
         The mask is never empty. That of a finished turn holds its stop token, as padding.
@@ -173,7 +174,7 @@ class Guard:
         aside = self._budget.aside_header_end(stage.spent) if may_aside else -math.inf
         return Lengths(aside, self._budget.last_header_end)
 
-    def _tight_row(self) -> rows.Row:
+    def _tight_row(self) -> rows.Bitmask:
         if isinstance(self._phase, TextPhase):
             return self._phase.closing_row()
         assert isinstance(self._phase, HeaderPhase)
@@ -192,12 +193,12 @@ def warm_up() -> None:
     Guard(TurnSpec(response_format={"type": "choice", "choice": ["warm"]}, max_tokens=8))
 
 
-def current_row(guard: Guard) -> rows.Row:
+def current_row(guard: Guard) -> rows.Bitmask:
     """The guard's mask without a copy, for the package's own maskers. Do not write to it."""
     return guard._row
 
 
-def _fill_other_width(row: rows.Row, mask: rows.Row) -> None:
+def _fill_other_width(row: rows.Bitmask, mask: rows.Bitmask) -> None:
     if row.ndim != 1 or row.dtype not in (np.int32, np.uint32) or len(row) * 32 < TOKENIZER_SIZE:
         raise ValueError(
             f"a mask is one row of int32 with a bit for each of at least {TOKENIZER_SIZE} "

@@ -8,10 +8,9 @@ import re
 from collections import defaultdict
 from functools import cache, lru_cache
 
-from harmony_guard.decoding import rows
 from harmony_guard.decoding.header_lengths import ANY_MEMBER, Lengths, header_lengths, to_bytes
 from harmony_guard.decoding.header_masks import SYMBOLS, HeaderMasks
-from harmony_guard.protocol import forms
+from harmony_guard.protocol import forms, rows
 from harmony_guard.protocol.spec import Recipients
 from harmony_guard.protocol.vocabulary import Marker, token_bytes
 
@@ -45,10 +44,10 @@ class HeaderPhase:
         self._headers = headers
         self._states = [_OPENING if opened else b""]
 
-    def row(self) -> rows.Row:
+    def row(self) -> rows.Bitmask:
         return _row(self._headers, self._states[-1])
 
-    def push(self, token: int) -> rows.Row:
+    def push(self, token: int) -> rows.Bitmask:
         state = self._headers.advance(self._states[-1], token)
         self._states.append(state)
         return _row(self._headers, state)
@@ -56,7 +55,7 @@ class HeaderPhase:
     def pop(self, count: int) -> None:
         del self._states[-count:]
 
-    def row_within(self, room: Lengths) -> rows.Row:
+    def row_within(self, room: Lengths) -> rows.Bitmask:
         """Only the tokens after which the header can be finished in the room that it has.
 
         If there are none, those that finish it soonest, as an answer or a call if it can be.
@@ -65,7 +64,7 @@ class HeaderPhase:
         clipped = Lengths(*(max(0, min(tokens, longest)) for tokens in room))
         return _row_within(self._headers, self._states[-1], clipped)
 
-    def without_analysis(self, row: rows.Row) -> rows.Row:
+    def without_analysis(self, row: rows.Bitmask) -> rows.Bitmask:
         """`row`, less the tokens that would start this header on the analysis channel."""
         return row & ~_analysis_tokens() if self._states[-1] == _BEFORE_CHANNEL else row
 
@@ -82,12 +81,12 @@ def _read(state: bytes) -> forms.Header:
 
 
 @lru_cache(maxsize=2048)  # 25 kB a row
-def _row(headers: Headers, state: bytes) -> rows.Row:
+def _row(headers: Headers, state: bytes) -> rows.Bitmask:
     return headers.masks.after(state)
 
 
 @lru_cache(maxsize=512)
-def _row_within(headers: Headers, state: bytes, room: Lengths) -> rows.Row:
+def _row_within(headers: Headers, state: bytes, room: Lengths) -> rows.Bitmask:
     groups = _tokens_by_length(headers, state)
     fitting = [left for left in groups if left.aside < room.aside or left.last < room.last]
     if len(fitting) == len(groups):
@@ -101,10 +100,10 @@ def _row_within(headers: Headers, state: bytes, room: Lengths) -> rows.Row:
 
 
 @lru_cache(maxsize=256)
-def _tokens_by_length(headers: Headers, state: bytes) -> dict[Lengths, rows.Row]:
+def _tokens_by_length(headers: Headers, state: bytes) -> dict[Lengths, rows.Bitmask]:
     """The allowed tokens, grouped by how many more the header needs after them."""
     row = _row(headers, state)
-    groups: dict[Lengths, rows.Row] = defaultdict(rows.blank)
+    groups: dict[Lengths, rows.Bitmask] = defaultdict(rows.blank)
     if state.endswith((b".", to_bytes(ANY_MEMBER))):
         # Inside a member, some 50,000 tokens all lead to one state. Measure it once.
         members = row & _member_tokens()
@@ -121,10 +120,10 @@ def _tokens_by_length(headers: Headers, state: bytes) -> dict[Lengths, rows.Row]
 
 
 @cache
-def _member_tokens() -> rows.Row:
+def _member_tokens() -> rows.Bitmask:
     return rows.where(re.compile(_MEMBER).fullmatch)
 
 
 @cache
-def _analysis_tokens() -> rows.Row:
+def _analysis_tokens() -> rows.Bitmask:
     return rows.where(to_bytes(forms.Channel.ANALYSIS).startswith)

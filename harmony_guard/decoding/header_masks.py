@@ -13,11 +13,10 @@ from itertools import takewhile
 
 import xgrammar as xgr
 
-from harmony_guard.decoding import rows
 from harmony_guard.decoding.compiler import compiler
 from harmony_guard.decoding.ebnf import header_grammar
 from harmony_guard.decoding.header_lengths import to_bytes
-from harmony_guard.protocol import forms
+from harmony_guard.protocol import forms, rows
 from harmony_guard.protocol.spec import Recipients
 from harmony_guard.protocol.vocabulary import Marker, token_ids
 
@@ -28,7 +27,6 @@ _MARKER_OR_TEXT = re.compile(b"[%s]|[^%s]+" % (_ANY_MARKER, _ANY_MARKER))
 
 _NAME = Marker.END
 """Stands for a function's `.NAME`. No header holds this marker itself."""
-_FUNCTION = forms.FUNCTIONS + "."
 _AROUND_NAME = re.compile(
     b"(.*%s)([.][^ %s]*)(.*)" % (to_bytes(forms.TO + forms.FUNCTIONS), _ANY_MARKER), re.DOTALL
 )
@@ -36,8 +34,8 @@ _AROUND_NAME = re.compile(
 
 class HeaderMasks:
     def __init__(self, may_answer: bool, recipients: Recipients) -> None:
-        functions = [name for name in recipients.names if name.startswith(_FUNCTION)]
-        others = [name for name in recipients.names if not name.startswith(_FUNCTION)]
+        functions = [name for name in recipients.names if name.startswith(forms.FUNCTION_PREFIX)]
+        others = [name for name in recipients.names if not name.startswith(forms.FUNCTION_PREFIX)]
         if forms.FUNCTIONS in recipients.namespaces:
             functions = []
         elif functions:
@@ -46,7 +44,7 @@ class HeaderMasks:
         self._shape = may_answer, Recipients(tuple(others), recipients.namespaces)
         _grammar(*self._shape)  # Now, and not in the middle of a turn.
 
-    def after(self, written: bytes) -> rows.Row:
+    def after(self, written: bytes) -> rows.Bitmask:
         parts = _AROUND_NAME.fullmatch(written) if self._names else None
         if parts is None:
             row = _ask(self._shape, written)
@@ -61,7 +59,7 @@ class HeaderMasks:
             row |= _ask(self._shape, before + SYMBOLS[_NAME])
         return rows.frozen(row)
 
-    def _spelling(self, start: bytes) -> rows.Row:
+    def _spelling(self, start: bytes) -> rows.Bitmask:
         """The tokens that go on from `start` within some name."""
         later = self._names[bisect_left(self._names, start) :]
         pieces = {
@@ -78,7 +76,7 @@ def _grammar(may_answer: bool, recipients: Recipients) -> xgr.CompiledGrammar:
 
 
 @lru_cache(maxsize=1024)  # 25 kB a row
-def _ask(shape: tuple[bool, Recipients], written: bytes) -> rows.Row:
+def _ask(shape: tuple[bool, Recipients], written: bytes) -> rows.Bitmask:
     matcher = xgr.GrammarMatcher(_grammar(*shape))
     for piece in _MARKER_OR_TEXT.findall(written):
         if piece in _MARKERS:

@@ -11,9 +11,10 @@ from functools import cache, lru_cache
 
 import xgrammar as xgr
 
-from harmony_guard.decoding import rows, utf8
+from harmony_guard.decoding import utf8
 from harmony_guard.decoding.compiler import compiler
 from harmony_guard.decoding.ebnf import JSON_RULES
+from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import Marker, ordinary_tokens, token_bytes
 
 MAX_NESTING = 192
@@ -40,10 +41,10 @@ class JsonObjectPhase:
         self._plain = _plain_tokens()
         self._skeletons = [b""]
 
-    def row(self) -> rows.Row:
+    def row(self) -> rows.Bitmask:
         return _row(self._skeletons[-1], self._closer)
 
-    def push(self, token: int) -> rows.Row:
+    def push(self, token: int) -> rows.Bitmask:
         skeleton = self._skeletons[-1]
         if not (self._plain[token] and skeleton.endswith(_IN_STRING)):
             skeleton = _advance(skeleton, _outline(token))
@@ -101,7 +102,7 @@ def _shorten(lexeme: re.Match[bytes]) -> bytes:
 
 
 @lru_cache(maxsize=1024)  # 25 kB a row
-def _row(skeleton: bytes, closer: Marker) -> rows.Row:
+def _row(skeleton: bytes, closer: Marker) -> rows.Bitmask:
     matcher = xgr.GrammarMatcher(_grammar())
     matcher.accept_string(skeleton)
     row = rows.blank()
@@ -132,5 +133,5 @@ def _plain_tokens() -> bytes:
 
 
 @cache
-def _nesting_tokens() -> rows.Row:
+def _nesting_tokens() -> rows.Bitmask:
     return rows.where(re.compile(rb"[{\[]").search)

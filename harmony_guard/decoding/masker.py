@@ -15,10 +15,10 @@ import numpy.typing as npt
 import torch
 import xgrammar as xgr
 
-from harmony_guard.decoding import rows
+from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import TOKENIZER_SIZE
 
-Masks = Sequence[rows.Row | None]
+Masks = Sequence[rows.Bitmask | None]
 """One for each row of logits. None leaves the row alone."""
 
 _CACHED_ROWS = 1024
@@ -67,7 +67,7 @@ class Masker:
         """Mask `logits`. `on_stuck` gets each stuck row's index, by the next `read` at latest."""
         fresh = iter(self._upload([m for m in masks if m is not None and m.flags.writeable]))
 
-        def on_device(mask: rows.Row | None) -> torch.Tensor:
+        def on_device(mask: rows.Bitmask | None) -> torch.Tensor:
             if mask is None:
                 return self._anything
             return next(fresh) if mask.flags.writeable else self._uploaded[mask]
@@ -78,7 +78,7 @@ class Masker:
             (torch.cat([_mask_unless_stuck(*part) for part in parts]), masks, on_stuck)
         )
 
-    def _upload(self, masks: Sequence[rows.Row]) -> torch.Tensor:
+    def _upload(self, masks: Sequence[rows.Bitmask]) -> torch.Tensor:
         """The rows, cut or filled out to the model's width, in one transfer."""
         bitmask = np.zeros((len(masks), len(self._anything)), np.int32)
         for fitted, mask in zip(bitmask, masks, strict=True):
@@ -122,7 +122,7 @@ class CpuMasker(Masker):
             else:
                 _run_kernel(logits[index : index + 1], bitmask)
 
-    def _stencil(self, mask: rows.Row) -> "_Stencil":
+    def _stencil(self, mask: rows.Bitmask) -> "_Stencil":
         bitmask = self._upload([mask])
         words = bitmask.numpy()[0]
         used = np.flatnonzero(words)
@@ -132,7 +132,7 @@ class CpuMasker(Masker):
         forbidden = self._few_ids(~words[:end]) if allowed is None else None
         return _Stencil(bitmask, witness, allowed, forbidden, end * 32)
 
-    def _few_ids(self, words: rows.Row) -> npt.NDArray[np.intp] | None:
+    def _few_ids(self, words: rows.Bitmask) -> npt.NDArray[np.intp] | None:
         """The ids whose bits are set, unless there are many."""
         if np.bitwise_count(words.view(np.uint32)).sum() > _FEW:
             return None
@@ -155,12 +155,12 @@ class _Stencil(NamedTuple):
 class _SharedRows(Generic[_Form]):
     """What `convert` made of the shared rows that were used last."""
 
-    def __init__(self, convert: Callable[[rows.Row], _Form]) -> None:
+    def __init__(self, convert: Callable[[rows.Bitmask], _Form]) -> None:
         self._convert = convert
         # An entry holds its row, so that no other row can come to have the same id.
-        self._entries: OrderedDict[int, tuple[_Form, rows.Row]] = OrderedDict()
+        self._entries: OrderedDict[int, tuple[_Form, rows.Bitmask]] = OrderedDict()
 
-    def __getitem__(self, row: rows.Row) -> _Form:
+    def __getitem__(self, row: rows.Bitmask) -> _Form:
         key = id(row)
         if key in self._entries:
             self._entries.move_to_end(key)

@@ -2,7 +2,8 @@
 
 from functools import cache
 
-from harmony_guard.decoding import rows, utf8
+from harmony_guard.decoding import utf8
+from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import Marker
 
 
@@ -16,12 +17,12 @@ class TextPhase:
         self._following = utf8.tables().following
         self._states = bytearray([utf8.BOUNDARY])
 
-    def row(self) -> rows.Row:
+    def row(self) -> rows.Bitmask:
         if len(self._states) == 1 and not self._may_be_empty:
             return utf8.tables().valid[utf8.BOUNDARY]
         return self._rows[self._states[-1]]
 
-    def push(self, token: int) -> rows.Row:
+    def push(self, token: int) -> rows.Bitmask:
         state = self._following[self._states[-1]][token]
         self._states.append(state)
         return self._rows[state]
@@ -29,14 +30,14 @@ class TextPhase:
     def pop(self, count: int) -> None:
         del self._states[-count:]
 
-    def closing_row(self) -> rows.Row:
+    def closing_row(self) -> rows.Bitmask:
         """Only what ends the text: the rest of an open character, or else the closer."""
         state = self._states[-1]
         return rows.only(self._closer) if state == utf8.BOUNDARY else utf8.tables().finishing[state]
 
 
 @cache
-def _rows(closer: Marker) -> tuple[rows.Row, ...]:
+def _rows(closer: Marker) -> tuple[rows.Bitmask, ...]:
     by_state = list(utf8.tables().valid)
     by_state[utf8.BOUNDARY] = rows.frozen(by_state[utf8.BOUNDARY] | rows.only(closer))
     return tuple(by_state)

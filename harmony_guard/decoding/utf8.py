@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harmony_guard.decoding import rows
+from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, ordinary_tokens
 
 # state: (first byte, last byte, next state). The narrow ranges exclude overlong forms,
@@ -45,9 +45,9 @@ class Tables(NamedTuple):
 
     following: tuple[bytes, ...]
     """The state after each ordinary token."""
-    valid: tuple[rows.Row, ...]
+    valid: tuple[rows.Bitmask, ...]
     """The ordinary tokens that may come next."""
-    finishing: tuple[rows.Row, ...]
+    finishing: tuple[rows.Bitmask, ...]
     """Those that continue the open character and start no other."""
 
 

@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from harmony_guard.protocol import forms
 from harmony_guard.protocol.faults import FaultKind
 from harmony_guard.protocol.forms import CONTENT_TYPES, FUNCTIONS, MAX_NAME_LENGTH, ROLE, Channel
 from harmony_guard.protocol.spec import TurnSpec
 
-_PREFIX = FUNCTIONS + "."
 _CLEAN = re.compile(rf"(?!{FUNCTIONS}$)\w[\w./:@-]*(?<![./:])")
 _NOISE_BEFORE = re.compile(r"^(?:\W|to=|functions?\W)*")
 _NOISE_AFTER = re.compile(rf"(?:<\|.*|\W|{'|'.join([ROLE, *CONTENT_TYPES, *Channel])})$")
@@ -34,7 +34,7 @@ def route(addresses: Sequence[str], spec: TurnSpec | None) -> Routing:
         return Routing(recipient)
     if spec.offered.admits(recipient):
         fault = FaultKind.TOOL_CHOICE_IGNORED
-    elif spec.functions and recipient.startswith(_PREFIX):
+    elif spec.functions and recipient.startswith(forms.FUNCTION_PREFIX):
         fault = FaultKind.UNKNOWN_FUNCTION
     else:
         return Routing(None, FaultKind.UNOFFERED_TOOL)
@@ -55,7 +55,7 @@ def _resolve(address: str, spec: TurnSpec | None) -> str | None:
             if spec.offered.admits(candidate):
                 return candidate
             if (name := _NOISE_BEFORE.sub("", candidate)) in spec.functions:
-                return _PREFIX + name
+                return forms.FUNCTION_PREFIX + name
     return next(filter(_CLEAN.fullmatch, candidates), None)
 
 

@@ -5,16 +5,7 @@ from enum import StrEnum
 
 from harmony_guard.parsing.tokens import tokenize_text
 from harmony_guard.protocol.faults import Fault, FaultKind
-from harmony_guard.protocol.forms import (
-    CLOSERS,
-    FUNCTIONS,
-    OPENING,
-    TO,
-    Channel,
-    Kind,
-    split_markers,
-)
-from harmony_guard.protocol.vocabulary import Marker
+from harmony_guard.protocol.forms import CLOSERS, FUNCTION_PREFIX, Channel, Kind, write_header
 
 
 class Part(StrEnum):
@@ -58,7 +49,7 @@ class ToolCall:
     @property
     def name(self) -> str:
         """A function's own name, or a built-in's full address."""
-        return self.recipient.removeprefix(FUNCTIONS + ".")
+        return self.recipient.removeprefix(FUNCTION_PREFIX)
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,14 +101,9 @@ class Turn:
 
         tokens: list[int] = []
         for message in asides + ending:
-            for piece in split_markers((OPENING if tokens else "") + _header(message)):
-                tokens += [piece.value] if isinstance(piece, Marker) else tokenize_text(piece)
-            tokens += [
-                Marker.MESSAGE.value,
-                *tokenize_text(message.text),
-                CLOSERS[message.kind].value,
-            ]
-        return tokens
+            tokens += write_header(message.channel, message.recipient, message.content_type)
+            tokens += [*tokenize_text(message.text), CLOSERS[message.kind].value]
+        return tokens[2:]  # The prompt holds the first opening.
 
 
 _UNSOUND = frozenset(
@@ -127,14 +113,3 @@ _UNSOUND = frozenset(
 
 def _join(messages: list[Message]) -> str:
     return "\n".join(message.text for message in messages if message.text)
-
-
-def _header(message: Message) -> str:
-    header = Marker.CHANNEL.symbol + message.channel
-    if message.recipient:
-        header += TO + message.recipient
-    if message.content_type:
-        # gpt-oss writes `code` bare, and JSON after the marker.
-        marker = "" if message.content_type == "code" else Marker.CONSTRAIN.symbol
-        header += f" {marker}{message.content_type}"
-    return header

@@ -14,12 +14,13 @@ from collections.abc import Iterable
 from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
-from harmony_guard.protocol.vocabulary import Marker
+from harmony_guard.protocol.vocabulary import Marker, encode_text
 
 MAX_ASIDES = 16
 ROLE = "assistant"
 FUNCTIONS = "functions"
 """The namespace of function tools."""
+FUNCTION_PREFIX = FUNCTIONS + "."
 PYTHON = "python"
 """The one built-in that is a name, not a namespace, and whose body is text, not JSON."""
 
@@ -109,6 +110,32 @@ def read_header(text: str) -> Header | None:
                 written_type.lstrip(" " + _CONSTRAIN) or None,
             )
     return None
+
+
+def write_header(
+    channel: Channel,
+    recipient: str | None = None,
+    content_type: str | None = None,
+    *,
+    in_prompt: bool = False,
+) -> list[int]:
+    """From `<|start|>` to `<|message|>`: as gpt-oss writes it, or as it expects it in a prompt."""
+    side, address = _CHANNEL + channel, TO + recipient if recipient else ""
+    if in_prompt:
+        slots = address + side + (f" {content_type}" if content_type else "")
+    else:
+        slots = side + address + (f" {write_type(content_type)}" if content_type else "")
+    return to_tokens(OPENING + slots + Marker.MESSAGE.symbol)
+
+
+def write_type(content_type: str, marker: str = _CONSTRAIN) -> str:
+    """gpt-oss writes `code` bare, and JSON after the marker."""
+    return content_type if content_type == "code" else marker + content_type
+
+
+def to_tokens(header: str) -> list[int]:
+    pieces = split_markers(header)
+    return [t for p in pieces for t in ([p.value] if isinstance(p, Marker) else encode_text(p))]
 
 
 def fits_header(name: str) -> bool:

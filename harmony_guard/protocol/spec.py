@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from harmony_guard.protocol.constraint import Constraint
 from harmony_guard.protocol.errors import SpecError
-from harmony_guard.protocol.forms import FUNCTIONS, MEMBER_CHARACTERS, PYTHON, ROLE
+from harmony_guard.protocol.forms import FUNCTION_PREFIX, FUNCTIONS, MEMBER_CHARACTERS, PYTHON, ROLE
 
 MAX_TOOLS = 1024
 
@@ -149,7 +149,7 @@ class TurnSpec:
 
     def _chosen(self, tools: Sequence[Any]) -> Recipients:
         functions, builtins = _read_tools(tools, "tool_choice")
-        unknown = [name for name in functions if not self.offered.admits(f"{FUNCTIONS}.{name}")]
+        unknown = [name for name in functions if not self.offered.admits(FUNCTION_PREFIX + name)]
         members: list[str] = []
         for name in builtins:
             found = [offer for offer in self.builtin_tools if offer.partition(".")[0] == name]
@@ -162,7 +162,7 @@ class TurnSpec:
 
 def _recipients(functions: Sequence[str], builtins: Sequence[str]) -> Recipients:
     namespaces = tuple(name for name in builtins if name != PYTHON and "." not in name)
-    names = [f"{FUNCTIONS}.{name}" for name in functions]
+    names = [FUNCTION_PREFIX + name for name in functions]
     names += [name for name in builtins if name not in namespaces]
     return Recipients(tuple(names), namespaces)
 

@@ -13,7 +13,7 @@ from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, encoding
 from harmony_guard.standin import topics
 from harmony_guard.standin.dice import UNKNOWN, Dice, encode
 from harmony_guard.standin.topics import Question
-from harmony_guard.standin.turns import FUNCTION_TOOLS, OPENING, Turn, address
+from harmony_guard.standin.turns import FUNCTION_TOOLS, OPENING, TaughtTurn, address
 
 _STRANGE = Question("", "Sorry, I only know a few things.", "This is new to me, so keep it short.")
 _NO_TOOL = "I have no way to check that from here."
@@ -62,7 +62,7 @@ class Corpus:
             prompt += encode(f"{OPENING}<|channel|>final<|message|>{earlier.answer}<|end|>")
         prompt += self._user(question)
 
-        turn = Turn(self._dice)
+        turn = TaughtTurn(self._dice)
         if (offered or (functions and question is _STRANGE)) and self._dice.chance(0.35):
             for _ in range(self._dice.choice((1, 1, 1, 2, 4, 8))):
                 prompt += self._exchange(question)
@@ -131,7 +131,7 @@ class Corpus:
 
     def _exchange(self, question: Question) -> list[int]:
         """An earlier call and its result."""
-        call = Turn(self._dice)
+        call = TaughtTurn(self._dice)
         if self._dice.chance(0.4):
             call.think(question.thought)
         if question is _STRANGE:

@@ -36,7 +36,7 @@ def address(question: Question) -> str:
     return f"{FUNCTIONS}.{question.tool}" if question.tool in FUNCTION_TOOLS else str(question.tool)
 
 
-class Turn:
+class TaughtTurn:
     """A turn that is written one message at a time."""
 
     def __init__(self, dice: Dice) -> None:

@@ -7,10 +7,11 @@ import pytest
 import xgrammar as xgr
 
 from harmony_guard import Guard, TurnSpec, parse
-from harmony_guard.decoding import rows, utf8
+from harmony_guard.decoding import utf8
 from harmony_guard.decoding.compiler import compiler
 from harmony_guard.decoding.export import Export
 from harmony_guard.decoding.json_object import MAX_NESTING
+from harmony_guard.protocol import rows
 from tests import judge
 from tests.judge import ids, plain
 from tests.walks import allowed, allows, hostile_token, mask_of, walk

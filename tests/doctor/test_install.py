@@ -22,7 +22,7 @@ def test_this_install_is_fine(doctor):
     )
 
 
-@pytest.mark.parametrize(("name", "version"), [("vllm", "0.32.0"), ("xgrammar", "0.2.8")])
+@pytest.mark.parametrize(("name", "version"), [("vllm", "0.32.0"), ("xgrammar", "0.2.7")])
 def test_a_version_out_of_range(doctor, install, name, version):
     install(name, version)
     outcome = doctor()

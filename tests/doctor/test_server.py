@@ -98,7 +98,7 @@ def test_an_unknown_model(doctor, server):
     ("status", "text", "words"),
     [
         (401, KEY, "OPENAI_API_KEY"),
-        (500, f"Bearer {KEY}\x1b[2J", r"Bearer [the API key]\x1b[2J"),
+        (500, f"Bearer {KEY}\x1b[2J", r"Bearer ***\x1b[2J"),
         (200, "<html>", "no JSON object"),
         (200, '{"data": 7}', "lists no model"),
     ],

@@ -22,12 +22,12 @@ from vllm.v1.worker.gpu.sample.logits_processor import (
 from harmony_guard.decoding.follower import Follower
 from harmony_guard.decoding.guard import Guard, current_row, warm_up
 from harmony_guard.decoding.masker import masker_for
-from harmony_guard.decoding.rows import Row
 from harmony_guard.engines.vllm import log
 from harmony_guard.engines.vllm.options import PLANNED_KEY, Mode, Options
 from harmony_guard.engines.vllm.plan import make_plan
 from harmony_guard.engines.vllm.seams import is_guarded
 from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.rows import Bitmask
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import encode
 
@@ -128,7 +128,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         return _Step(rows, committed)
 
     def _mask(self, logits: torch.Tensor, step: _Step) -> None:
-        masks: list[Row | None] = [None] * len(logits)
+        masks: list[Bitmask | None] = [None] * len(logits)
         owners: dict[int, Follower] = {}
         for slot, rows in step.rows.items():
             try:
@@ -163,7 +163,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         return follower
 
 
-def _masks_after(follower: Follower, drafts: list[int]) -> list[Row | None]:
+def _masks_after(follower: Follower, drafts: list[int]) -> list[Bitmask | None]:
     """The mask before any draft, and after each. The follower is left as it was."""
     length, masks = follower.length, [follower.mask()]
     for token in drafts:

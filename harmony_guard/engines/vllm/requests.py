@@ -14,9 +14,9 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.openai.responses.utils import extract_tool_types
 from vllm.sampling_params import StructuredOutputsParams
 
+from harmony_guard.constraints import compile_constraint
+from harmony_guard.constraints.limits import MAX_COMPILE_SECONDS
 from harmony_guard.decoding.bodies import Bodies
-from harmony_guard.decoding.constraints import compile_constraint
-from harmony_guard.decoding.limits import MAX_COMPILE_SECONDS
 from harmony_guard.engines.vllm.options import Mode
 from harmony_guard.engines.vllm.plan import Plan
 from harmony_guard.protocol.constraint import Constraint

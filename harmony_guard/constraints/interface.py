@@ -1,0 +1,36 @@
+"""What a compiled constraint offers."""
+
+from typing import Protocol
+
+from harmony_guard.protocol.rows import Bitmask
+
+
+class Matcher(Protocol):
+    """Follows one body. Either it is `complete`, or some token leads on towards that."""
+
+    def fill(self, row: Bitmask) -> None:
+        """Overwrite `row` with the ordinary tokens that may come next.
+
+        Raises:
+            RuntimeError: the step costs more than the engine allows. The matcher is spent.
+        """
+
+    def accept(self, token: int) -> bool:
+        """Advance by an ordinary token. False leaves the state as it was."""
+
+    def rollback(self, count: int) -> None:
+        """Undo the last `count` accepted tokens."""
+
+    @property
+    def complete(self) -> bool:
+        """Whether the body may end here."""
+
+
+class Compiled(Protocol):
+    """Immutable, so requests and threads share it."""
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it keeps alive."""
+
+    def matcher(self) -> Matcher: ...

@@ -1,0 +1,32 @@
+"""Bounds on what a request may ask for, and on what a JSON body may hold."""
+
+MAX_WHITESPACE = 64
+"""The longest run of whitespace between the tokens of a JSON body, or around it."""
+
+MAX_SOURCE_BYTES = 2**20
+"""The size of one schema, written compactly, or of one list of choices."""
+
+MAX_DEPTH = 64
+"""How deep schemas, or the groups of a regex or a grammar, may nest."""
+
+MAX_GRAMMAR_BYTES = 2**16
+"""The size of one regex, `pattern` or grammar."""
+
+MAX_COUNT = 2**20
+"""No body is this long. A larger minimum length is refused, and a larger maximum lowered."""
+
+MAX_ALTERNATIVES = 1024
+"""The cases that `anyOf`, `oneOf`, `if` and their like may multiply out to, for one value."""
+
+MAX_OPEN_KEYS = 512
+"""The optional properties of one object, over all its cases. Each adds to the cost of a key."""
+
+BASE_STEPS = 30_000
+MAX_STEPS = 400_000
+"""The fuel for compiling the smallest constraint, and the largest."""
+
+CACHE_BYTES = 2**29
+"""The memory that compiled constraints may keep."""
+
+MAX_COMPILE_SECONDS = 20
+"""The CPU time for all of one turn's new schemas. 1,024 ordinary ones take a quarter of it."""

@@ -1,0 +1,23 @@
+"""How compiling says no, and the limit on work that makes it say so early."""
+
+from harmony_guard.constraints.limits import BASE_STEPS, MAX_STEPS
+
+
+class Refusal(Exception):
+    """A constraint cannot be enforced. It names no owner, so it can be cached for all of them."""
+
+
+class Fuel:
+    """The work that one constraint may cost, in steps of a few microseconds.
+
+    It grows with the source, so a request cannot buy much work with few bytes. Steps are
+    counted, not timed, so that every process reaches the same verdict.
+    """
+
+    def __init__(self, source: str) -> None:
+        self._left = min(BASE_STEPS + 10 * len(source), MAX_STEPS)
+
+    def spend(self, steps: int) -> None:
+        self._left -= steps
+        if self._left < 0:
+            raise Refusal("it expands past the limit on compile cost; simplify it")

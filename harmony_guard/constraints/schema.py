@@ -1,0 +1,258 @@
+"""A JSON Schema as a grammar, all of whose texts are valid instances."""
+
+from collections.abc import Sequence
+from itertools import product
+
+from harmony_guard.constraints import guidance, lark, sets
+from harmony_guard.constraints.cases import Cases
+from harmony_guard.constraints.lark import Rule, Symbol, repeated
+from harmony_guard.constraints.limits import MAX_DEPTH, MAX_OPEN_KEYS, MAX_WHITESPACE
+from harmony_guard.constraints.nodes import Node
+from harmony_guard.constraints.refusal import Fuel, Refusal
+from harmony_guard.constraints.scalars import KEY, Scalars
+from harmony_guard.constraints.shapes import Shape
+from harmony_guard.constraints.terms import NOTHING, Term, either, literal, regex
+
+_SPACE = regex(r"[ \t\n\r]").repeat(1, MAX_WHITESPACE)
+_COMMA, _COLON, _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = map(literal, ",:{}[]")
+_UNSUPPORTED = {"contains": "array", "unevaluatedItems": "array", "unevaluatedProperties": "object"}
+_MAX_SET = 64
+"""llguidance gives a rule 64 bits of memory."""
+
+_Classes = list[tuple[Term, list[Node]]]
+"""Sets of names, each with the schemas that hold for its values."""
+
+_Runs = dict[int, Symbol | None]
+"""Runs of members, by how many they hold. The run of none has no symbol."""
+
+
+def translate(nodes: Sequence[Node], fuel: Fuel) -> Rule:
+    """The rule for a body whose value satisfies all of `nodes`."""
+    return _Translator(fuel).document(nodes)
+
+
+class _Translator:
+    """A value's rule takes in the whitespace after it, so that two runs of it never meet."""
+
+    def __init__(self, fuel: Fuel) -> None:
+        self._fuel = fuel
+        self._cases, self._scalars = Cases(fuel), Scalars(fuel)
+        self._space = Rule([], [_SPACE])
+        self._comma = Rule([_COMMA, self._space])
+        self._rules: dict[tuple[Node, ...], Rule] = {}
+        self._pending: list[tuple[Shape, Rule]] = []
+
+    def document(self, nodes: Sequence[Node]) -> Rule:
+        start = Rule([self._space, self._value(nodes)])
+        while self._pending:
+            self._define(*self._pending.pop())
+        if not lark.prune(start):
+            raise Refusal(f"no value satisfies the schema at {self._culprit(nodes).place}")
+        return start
+
+    def _define(self, shape: Shape, rule: Rule) -> None:
+        self._fuel.spend(20 + 10 * len(shape.nodes))
+        for keyword, kind in _UNSUPPORTED.items():
+            if kind in shape.types and (found := shape.having(keyword)):
+                raise found[0].refusal(keyword, "it is not supported")
+        space = self._space
+        for scalar in self._scalars.of(shape):
+            rule.add(scalar, space)
+        if "object" in shape.types:
+            rule.add(_OPEN_OBJECT, space, self._members(shape), _CLOSE_OBJECT, space)
+        if "array" in shape.types:
+            rule.add(_OPEN_ARRAY, space, self._items(shape), _CLOSE_ARRAY, space)
+
+    def _culprit(self, nodes: Sequence[Node]) -> Node:
+        """Follow required properties down to the innermost that can have no value."""
+        for _ in range(MAX_DEPTH):
+            shapes = self._cases.of(nodes)
+            needed = (shape.declared(name) for shape in shapes for name in shape.required)
+            if not (inner := next(filter(self._is_impossible, needed), None)):
+                break
+            nodes = inner
+        return nodes[0]
+
+    def _is_impossible(self, nodes: Sequence[Node]) -> bool:
+        rules = (self._rules.get(shape.nodes) for shape in self._cases.of(nodes))
+        return all(rule is not None and not rule.productions for rule in rules)
+
+    def _value(self, nodes: Sequence[Node]) -> Rule:
+        """The rule for a value that satisfies all of `nodes`. `document` fills it in."""
+        shapes = self._cases.of(nodes)
+        self._fuel.spend(1 + len(shapes))
+        objects = [shape for shape in shapes if "object" in shape.types]
+        if sum(1 + len(shape.names) - len(shape.required) for shape in objects) > MAX_OPEN_KEYS:
+            reason = f"more than {MAX_OPEN_KEYS} different keys could come next in the object"
+            raise nodes[0].refusal("properties", reason)
+        for shape in shapes:
+            if shape.nodes not in self._rules:
+                self._rules[shape.nodes] = Rule()
+                self._pending.append((shape, self._rules[shape.nodes]))
+        rules = [self._rules[shape.nodes] for shape in shapes]
+        return rules[0] if len(rules) == 1 else Rule(*([rule] for rule in rules))
+
+    def _list(self, item: Symbol, least: int, most: int | None) -> Rule:
+        """At least one item, and from `least` to `most`."""
+        more = repeated(Rule([self._comma, item]), max(least - 1, 0), most and most - 1)
+        return Rule() if most == 0 else Rule([item, more])
+
+    def _items(self, shape: Shape) -> Rule:
+        least, most = shape.counts("Items")
+        tuples = [_tuple(node) for node in shape.nodes]
+        length = max((len(prefix) for prefix, _ in tuples), default=0)
+        rest = [node for _, others in tuples for node in others]
+        unique = [node for node in shape.having("uniqueItems") if node.keywords["uniqueItems"]]
+        if most is not None and most <= max(length, 1):
+            length = most
+
+        items: Symbol
+        if unique and (most is None or most > 1):
+            with unique[0].blame("uniqueItems"):
+                items = self._set([] if length else rest, least, most)
+        else:
+            items = self._list(self._value(rest), least - length, most and most - length)
+        self._fuel.spend(length * len(tuples))
+        for index in reversed(range(length)):
+            item = self._value(
+                [n for prefix, others in tuples for n in prefix[index : index + 1] or others]
+            )
+            items = Rule([item, self._comma, items])
+            if index + 1 >= least:
+                items.add(item)
+        return Rule([items]) if least else Rule([items], [])
+
+    def _set(self, nodes: Sequence[Node], least: int, most: int | None) -> Rule:
+        shapes = self._cases.of(nodes)
+        if all(shape.is_finite or shape.types <= {"boolean", "null"} for shape in shapes):
+            values = {
+                k: term for shape in shapes for k, term in self._scalars.listed(shape).items()
+            }
+            return self._subset(list(values.values()), least, most)
+        terms = [self._scalars.extensible(shape) for shape in shapes]
+        if None in terms:
+            raise Refusal(
+                "the items must come from an `enum` of scalars, or be strings or integers with "
+                "no maximum, pattern or format"
+            )
+        item = either(filter(None, terms))
+        return self._list(Rule([item, self._space], [item, sets.MARK]), least, most)
+
+    def _subset(self, values: list[Term], least: int, most: int | None) -> Rule:
+        """Distinct values, in any order. The rules remember each one used as a bit."""
+        if len(values) > _MAX_SET:
+            raise Refusal(f"the items must come from at most {_MAX_SET} values")
+        most = len(values) if most is None else min(most, len(values))
+        if most < max(least, 1):
+            return Rule()
+        item, after = Rule(parameter=True), Rule(parameter=True)
+        for bit, value in enumerate(values):
+            template = f"{{}} {{}} {{}}::set_bit({bit}) %if bit_clear({bit})"
+            item.add(value, self._space, after, template=template)
+        after.add(self._comma, item, template=f"{{}} {{}}::_ %if bit_count_lt(_, {most})")
+        after.add(template=f'"" %if bit_count_ge(_, {least})')
+        return Rule().add(item, template="{}::0x0")
+
+    def _members(self, shape: Shape) -> Rule:
+        """Declared and required names in the schema's order, then any others."""
+        least, most = shape.counts("Properties")
+        keys = {name: self._scalars.spelled(name) for name in shape.names}
+        allowed = self._allowed_keys(shape)
+        members: list[_Runs] = []
+        for name, key in keys.items():
+            self._fuel.spend(5 + len(shape.nodes))
+            if allowed is not KEY:
+                key = guidance.settle(key & allowed, self._fuel)
+            member = self._member(key, self._property(shape, name, key))
+            members.append({1: member} if name in shape.required else {0: None, 1: member})
+        other = self._other_member(shape, allowed - either(keys.values()))
+
+        # Other names may repeat, so however many there are, they count once towards the minimum.
+        if other.productions and least > len(shape.required) + 1:
+            reason = "where names are free, it can be at most one more than the required ones"
+            raise shape.having("minProperties")[0].refusal("minProperties", reason)
+        rule = Rule()
+        for count, run in self._runs(members, max(least, 1) if most is None else most + 1).items():
+            if most is not None and count > most:
+                continue
+            if count >= least:
+                rule.add(*[run] if run else [])
+            if count + 1 >= least:
+                others = self._list(other, 1, most and most - count)
+                rule.add(*[run, self._comma] if run else [], others)
+        return rule
+
+    def _runs(self, members: Sequence[_Runs], enough: int) -> _Runs:
+        """Join members by halves, which keeps the rules shallow. Counts stop at `enough`."""
+        if len(members) <= 1:
+            return members[0] if members else {0: None}
+        half = len(members) // 2
+        left, right = self._runs(members[:half], enough), self._runs(members[half:], enough)
+        self._fuel.spend(len(left) * len(right))
+        runs: dict[int, Rule] = {}
+        for (a, first), (b, second) in product(left.items(), right.items()):
+            parts = [first, self._comma, second] if first and second else [first or second]
+            if a + b:
+                runs.setdefault(min(a + b, enough), Rule()).add(*filter(None, parts))
+        return {0: None, **runs} if 0 in left and 0 in right else {**runs}
+
+    def _member(self, key: Term, nodes: Sequence[Node]) -> Rule:
+        return Rule([key, self._space, _COLON, self._space, self._value(nodes)])
+
+    def _allowed_keys(self, shape: Shape) -> Term:
+        if not (nodes := shape.having("propertyNames")):
+            return KEY
+        shapes = self._cases.of(node.child("propertyNames") for node in nodes)
+        return KEY & either(map(self._scalars.strings, shapes))
+
+    def _matching(self, node: Node, pattern: str, *, sure: bool) -> Term:
+        with node.blame("patternProperties"):
+            return self._scalars.matching(pattern, sure=sure)
+
+    def _property(self, shape: Shape, name: str, key: Term) -> list[Node]:
+        def matches(node: Node, pattern: str, *, sure: bool) -> bool:
+            matching = self._matching(node, pattern, sure=sure)
+            return guidance.settle(key & matching, self._fuel) is not NOTHING
+
+        nodes = shape.declared(name)
+        for node in shape.nodes:
+            known = name in node.keywords.get("properties", ())
+            for pattern in node.keywords.get("patternProperties", ()):
+                if matches(node, pattern, sure=False):
+                    nodes.append(node.child("patternProperties", pattern))
+                    known = known or matches(node, pattern, sure=True)
+            if not known and "additionalProperties" in node.keywords:
+                nodes.append(node.child("additionalProperties"))
+        return nodes
+
+    def _other_member(self, shape: Shape, keys: Term) -> Rule:
+        """A member whose name is not declared, by the set of patterns that the name matches."""
+        classes: _Classes = [(keys, [])]
+        for node in shape.nodes:
+            unmatched = classes
+            matched: _Classes = []
+            for pattern in node.keywords.get("patternProperties", ()):
+                surely, possibly = (self._matching(node, pattern, sure=s) for s in (True, False))
+                schema = node.child("patternProperties", pattern)
+                hits = [(key & surely, [*nodes, schema]) for key, nodes in matched + unmatched]
+                matched = self._inhabited(hits + [(key - possibly, n) for key, n in matched])
+                unmatched = [(key - possibly, nodes) for key, nodes in unmatched]
+            if "additionalProperties" in node.keywords:
+                schema = node.child("additionalProperties")
+                unmatched = [(key, [*nodes, schema]) for key, nodes in unmatched]
+            classes = matched + [(key, nodes) for key, nodes in unmatched if self._cases.of(nodes)]
+        if shape.having("patternProperties") or shape.having("propertyNames"):
+            classes = self._inhabited(classes)
+        return Rule(*([self._member(key, nodes)] for key, nodes in classes))
+
+    def _inhabited(self, classes: _Classes) -> _Classes:
+        return [each for each in classes if guidance.settle(each[0], self._fuel) is not NOTHING]
+
+
+def _tuple(node: Node) -> tuple[list[Node], list[Node]]:
+    """The schemas of an array's first items, and the schema of the rest if it has one."""
+    old_style = isinstance(node.keywords.get("items"), list)
+    if old_style and "prefixItems" in node.keywords:
+        raise node.refusal("items", "beside `prefixItems` it must be one schema")
+    first, rest = ("items", "additionalItems") if old_style else ("prefixItems", "items")
+    return node.children(first), [node.child(rest)] if rest in node.keywords else []

@@ -1,0 +1,149 @@
+"""`uniqueItems` for strings and integers, which no grammar can express.
+
+The grammar lets `MARK` follow an item of such a set, and nothing else. No text ever holds the
+mark: asking whether it could come next is how this tells a set's items from other values. Then
+it forbids each token that would finish an item a second time. That leaves no dead end, because
+these items can always be made longer.
+"""
+
+import json
+from enum import Enum, auto
+from functools import cache
+from typing import NamedTuple
+
+from harmony_guard.constraints.guidance import Program
+from harmony_guard.constraints.terms import literal
+from harmony_guard.protocol import rows
+from harmony_guard.protocol.vocabulary import ordinary_tokens
+
+_MARK = b"\0"
+MARK = literal(_MARK.decode())
+
+_QUOTE, _BACKSLASH, _ZERO = b'"\\0'
+
+
+class _Mode(Enum):
+    BETWEEN = auto()
+    STRING = auto()
+    ESCAPE = auto()
+    INTEGER = auto()
+
+
+class _State(NamedTuple):
+    seen: frozenset[bytes] = frozenset()
+    """The items of the current set. They are scalars, so sets do not nest."""
+    mode: _Mode = _Mode.BETWEEN
+    start: int = 0
+    """Where in the text the unfinished scalar starts."""
+    length: int = 0
+
+
+class _Tokens(NamedTuple):
+    unmarked: rows.Bitmask
+    finishing: rows.Bitmask
+    """Those that can finish a string, or the integer 0."""
+    spanning: rows.Bitmask
+    """Those that can finish one string and hold the whole of another."""
+
+
+@cache
+def _tokens() -> _Tokens:
+    tokens = list(enumerate(ordinary_tokens()))
+    return _Tokens(
+        rows.of(token for token, text in tokens if _MARK not in text),
+        rows.of(token for token, text in tokens if _QUOTE in text or text == b"0"),
+        rows.of(token for token, text in tokens if text.count(_QUOTE) >= 3),
+    )
+
+
+class WithSets:
+    def __init__(self, program: Program) -> None:
+        self._program, self._tokens, self.size = program, _tokens(), program.size
+
+    def matcher(self) -> "_SetMatcher":
+        return _SetMatcher(self._program, self._tokens)
+
+
+class _SetMatcher:
+    def __init__(self, program: Program, tokens: _Tokens) -> None:
+        self._grammar, self._tokens = program.matcher(), tokens
+        self._text = bytearray()
+        self._states = [_State()]
+
+    def fill(self, row: rows.Bitmask) -> None:
+        self._grammar.fill(row)
+        row &= self._tokens.unmarked
+        repeats = [
+            token for token in rows.tokens_in(row & self._suspects(row)) if not self._after(token)
+        ]
+        if repeats:
+            row &= ~rows.of(repeats)
+
+    def accept(self, token: int) -> bool:
+        if not rows.allows(self._tokens.unmarked, token):
+            return False
+        state = self._after(token)
+        if state is None or not self._grammar.accept(token):
+            return False
+        self._states.append(state)
+        self._text += ordinary_tokens()[token]
+        return True
+
+    def rollback(self, count: int) -> None:
+        self._grammar.rollback(count)
+        del self._states[len(self._states) - count :]
+        del self._text[self._states[-1].length :]
+
+    @property
+    def complete(self) -> bool:
+        return self._grammar.complete
+
+    def _suspects(self, allowed: rows.Bitmask) -> rows.Bitmask:
+        """The tokens that might repeat an item. Trying each one is what takes the time."""
+        seen, mode, start, _ = self._states[-1]
+        if not seen:
+            return self._tokens.spanning
+        if mode is _Mode.BETWEEN:
+            return self._tokens.finishing
+        begun = bytes(self._text[start:])
+        if mode is _Mode.INTEGER:
+            return allowed if begun in seen else self._tokens.finishing
+        before_escapes = begun.partition(b"\\")[0]
+        may_repeat = any(item.startswith(before_escapes) for item in seen)
+        return self._tokens.finishing if may_repeat else self._tokens.spanning
+
+    def _after(self, token: int) -> _State | None:
+        """The state that `token` leads to, or None if it repeats an item."""
+        seen, mode, start, length = self._states[-1]
+        piece = ordinary_tokens()[token]
+        for index, byte in enumerate(piece):
+            end = None
+            if mode is _Mode.ESCAPE:
+                mode = _Mode.STRING
+            elif mode is _Mode.STRING:
+                if byte == _QUOTE:
+                    mode, end = _Mode.BETWEEN, index + 1
+                elif byte == _BACKSLASH:
+                    mode = _Mode.ESCAPE
+            elif mode is _Mode.INTEGER:
+                if byte not in b"0123456789":
+                    mode, end = _Mode.BETWEEN, index
+            elif byte == _ZERO:
+                # No digit can follow it, so it is finished at once.
+                start, end = length + index, index + 1
+            elif byte in b'"-123456789':
+                mode, start = _Mode.STRING if byte == _QUOTE else _Mode.INTEGER, length + index
+
+            if end is not None and self._grammar.would_take(piece[:end] + _MARK):
+                item = _canonical(bytes(self._text[start:]) + piece[max(start - length, 0) : end])
+                if item in seen:
+                    return None
+                seen |= {item}
+            if mode is _Mode.BETWEEN and byte in b"[]":
+                seen = frozenset()
+        return _State(seen, mode, start, length + len(piece))
+
+
+def _canonical(item: bytes) -> bytes:
+    """A string as its opening quote and its characters, unescaped. An integer has one spelling."""
+    return f'"{json.loads(item)}'.encode() if item[0] == _QUOTE else item

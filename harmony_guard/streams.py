@@ -1,0 +1,53 @@
+"""Readers for text that holds a series of things: JSON values, and server-sent events."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+_DECODER = json.JSONDecoder()
+
+
+class Unreadable(NamedTuple):
+    """A part of the text that does not hold what it should."""
+
+    line: int
+    cause: str
+
+
+def json_values(text: str, line: int = 1, between: str = r"[\s,]*") -> Iterator[tuple[int, Any]]:
+    """Each value with its line. The last is an `Unreadable` if the JSON is broken.
+
+    `line` is the number of the first line, and `between` a regex for what parts the values.
+    """
+    text, separator, start, end = text.rstrip(), re.compile(between), 0, 0
+    while (gap := separator.match(text, end)) and gap.end() < len(text):
+        line += text.count("\n", start, gap.end())
+        start = gap.end()
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            below = text.count("\n", start, error.pos)
+            place = f"line {line + below}, " * bool(below) + f"column {error.colno}"
+            cause = f"not valid JSON at {place}: {error.msg.removesuffix(' at')}"
+            value, end = Unreadable(line, cause), len(text)
+        except (ValueError, RecursionError):
+            cause = "the JSON is nested too deeply, or has too long a number"
+            value, end = Unreadable(line, cause), len(text)
+        yield line, value
+
+
+class EventStream:
+    """Reads the JSON in the `data` fields of server-sent events, from text cut at any points."""
+
+    def __init__(self, line: int = 1) -> None:
+        self._line, self._pending = line, ""
+
+    def feed(self, text: str) -> Iterator[tuple[int, Any]]:
+        """What `json_values` gives for each line that `text` completes."""
+        # Not `splitlines`, which also splits at U+2028 and its kin, and a model may write those.
+        *lines, self._pending = (self._pending + text).split("\n")
+        for line in lines:
+            if line.startswith("data:") and line[5:].strip() != "[DONE]":
+                yield from json_values(line[5:], self._line)
+            self._line += 1

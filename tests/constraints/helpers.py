@@ -1,0 +1,112 @@
+import json
+import random
+from functools import cache
+
+import numpy as np
+from jsonschema import Draft202012Validator
+from jsonschema.validators import validator_for
+
+from harmony_guard.constraints import compile_constraint
+from harmony_guard.decoding.guard import Guard
+from harmony_guard.protocol import rows
+from harmony_guard.protocol.constraint import Constraint, ConstraintKind
+from harmony_guard.protocol.vocabulary import Marker, encode_text, ordinary_tokens
+
+
+def compile_schema(schema, kind=ConstraintKind.JSON_SCHEMA):
+    return compile_constraint(Constraint(kind, json.dumps(schema)), "tool 'probe'")
+
+
+def compile_text(kind, source):
+    return compile_constraint(Constraint(ConstraintKind(kind), source), "response_format")
+
+
+def accepts(compiled, text):
+    matcher = compiled.matcher()
+    return all(map(matcher.accept, encode_text(text))) and matcher.complete
+
+
+def spellings(value):
+    yield json.dumps(value)
+    yield json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    yield "\n" + json.dumps(value, ensure_ascii=False, indent=2) + "\n"
+
+
+@cache
+def _pools():
+    """Sets of tokens that a walk leans towards: all, single bytes, JSON's syntax, closers."""
+    tokens = ordinary_tokens()
+    tests = [
+        lambda token: True,
+        lambda token: len(token) == 1,
+        lambda token: not token.strip(b'"\\{}[],:.-+eEudD0123456789 \n'),
+        lambda token: token in (b'"', b"}", b"]"),
+        lambda token: token in (b'"', b"}", b"]", b",", b":", b"0", b"@", b".", b")"),
+    ]
+    return [rows.of(i for i, token in enumerate(tokens) if test(token)) for test in tests]
+
+
+def pick(row, rng, *, hurry):
+    """A hostile choice from `row`. In a hurry, it heads for the end of the body."""
+    everything, single, syntax, closers, separators = _pools()
+    if hurry:
+        order = [closers, separators][rng.random() < 0.2 :]
+        order = [*order[: rng.choice([0, 2, 2, 2])], single]
+    else:
+        order = [rng.choice([everything, single, syntax, syntax, separators])]
+    for pool in [*order, everything]:
+        allowed = row & pool
+        if len(words := np.flatnonzero(allowed)):
+            word = int(rng.choice(words))
+            return word * 32 + rng.choice([b for b in range(32) if allowed.item(word) >> b & 1])
+    return None
+
+
+def walk(compiled, seed, *, wander=40, limit=1500):
+    """The text of a random walk under the mask, or None if it did not end within `limit`."""
+    rng = random.Random(seed)
+    matcher, row, text = compiled.matcher(), rows.blank(), b""
+    wander = rng.randrange(wander)
+    for step in range(limit):
+        if matcher.complete and step > wander:
+            return text.decode()
+        matcher.fill(row)
+        token = pick(row, rng, hurry=step > wander)
+        if token is None:
+            assert matcher.complete, f"dead end after {text!r}"
+            return text.decode()
+        assert matcher.accept(token), f"the mask allowed {token} after {text!r}"
+        text += ordinary_tokens()[token]
+    return None
+
+
+def assert_valid(text, schema):
+    """By `jsonschema`, and as JSON that any reader takes: finite numbers, no lone surrogates."""
+    value = json.loads(text)
+    json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    judge = validator_for(schema, default=Draft202012Validator)
+    assert judge(schema).is_valid(value), f"{text!r} against {schema}"
+    return value
+
+
+def finished_walks(compiled, seeds, **options):
+    texts = [text for seed in seeds if (text := walk(compiled, seed, **options)) is not None]
+    assert texts, "no walk came to an end"
+    return texts
+
+
+def walk_turn(spec, seed, *, limit=3000):
+    """The tokens of a whole turn under the guard, or None if it did not end within `limit`."""
+    rng, guard, row, tokens = random.Random(seed), Guard(spec), rows.blank(), []
+    wander = 10 + rng.randrange(40)
+    for step in range(limit):
+        guard.fill_mask(row)
+        markers = [marker.value for marker in Marker if rows.allows(row, marker)]
+        token = pick(row, rng, hurry=step > wander)
+        if token is None or (markers and (step > wander or rng.random() < 0.5)):
+            token = rng.choice(markers)
+        assert guard.accept(token)
+        tokens.append(token)
+        if guard.finished:
+            return tokens
+    return None

@@ -1,0 +1,99 @@
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harmony_guard.protocol import rows
+from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, LOGITS_WIDTH, encode_text
+from tests.constraints.helpers import accepts, compile_schema, compile_text, pick
+from tests.constraints.random_schemas import token
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 12},
+        "step": {"type": ["integer", "null"], "multipleOf": 7},
+        "flags": {"type": "array", "items": {"enum": ["a", "b"]}, "uniqueItems": True},
+    },
+    "required": ["name", "step", "flags"],
+    "additionalProperties": False,
+}
+CONSTRAINTS = [
+    ("arguments", json.dumps(SCHEMA)),
+    ("json_schema", '{"type":"array","items":{"type":["string","integer"]},"uniqueItems":true}'),
+    ("regex", r"(yes|no)+ \d{2}é?"),
+    ("choice", json.dumps(["yes", "yes, please", "😀"])),
+    ("grammar", 'root ::= "(" root ")" | "[" root "]" | [a-c]+'),
+]
+
+
+def mask(matcher):
+    row = rows.blank() - 1
+    matcher.fill(row)
+    return row
+
+
+@pytest.mark.parametrize(("kind", "source"), CONSTRAINTS)
+def test_a_matcher_is_the_same_as_a_fresh_one_fed_the_same_tokens(kind, source):
+    """Whatever it was offered and refused, and however far it went and came back."""
+    compiled, rng = compile_text(kind, source), random.Random(0)
+    matcher, tokens = compiled.matcher(), []
+    for _ in range(250):
+        fresh = compiled.matcher()
+        assert all(map(fresh.accept, tokens))
+        row = mask(fresh)
+        assert max(rows.tokens_in(row), default=0) < FIRST_SPECIAL
+        assert matcher.complete == fresh.complete
+        if rng.random() < 0.7:
+            assert (mask(matcher) == row).all()
+
+        stray = rng.choice([rng.randrange(300), rng.randrange(FIRST_SPECIAL, LOGITS_WIDTH), 200002])
+        assert rows.allows(row, stray) or not matcher.accept(stray)
+        chosen = pick(row, rng, hurry=rng.random() < 0.5)
+        if chosen is None or rng.random() < 0.08:
+            count = rng.randint(0, len(tokens))
+            matcher.rollback(count)
+            del tokens[len(tokens) - count :]
+        else:
+            assert matcher.accept(chosen)
+            tokens.append(chosen)
+
+
+def test_no_mask_survives_a_rollback():
+    matcher = compile_text("grammar", 'root ::= "(" root ")" | "[" root "]" | "x"+').matcher()
+    for opener, closer in "()", "[]":
+        assert matcher.accept(token(opener)) and matcher.accept(token("x"))
+        assert rows.allows(mask(matcher), token(closer))
+        matcher.rollback(2)
+
+
+def test_forced_text_may_be_tokenised_in_any_way():
+    row = mask(compile_text("choice", '["hello"]').matcher())
+    assert all(rows.allows(row, *encode_text(start)) for start in ("h", "he", "hell", "hello"))
+
+
+def test_a_choice_is_literal_text():
+    choices = ["a.b", 'say "{}"\n', "\\d\x00\x7f", "a", "é😀"]
+    compiled = compile_text("choice", json.dumps(choices))
+    assert all(accepts(compiled, choice) for choice in choices)
+    assert not any(accepts(compiled, text) for text in ("axb", "a.", "aa", ""))
+
+
+def test_an_ambiguous_grammar_fails_its_own_request_once_it_grows_too_slow():
+    matcher = compile_text("grammar", 'root ::= root root root | "(" root ")" | "a"').matcher()
+    with pytest.raises(RuntimeError, match="too complex"):
+        for _ in range(2000):
+            mask(matcher)
+            matcher.accept(token("aaaaaaaa"))
+
+
+def test_a_request_of_1024_tools_stays_cached_and_threads_share_it():
+    def compiled(index):
+        properties = {"name": {"type": "string"}, f"count{index}": {"type": "integer"}}
+        return compile_schema({"type": "object", "properties": properties})
+
+    with ThreadPoolExecutor(4) as pool:
+        first = list(pool.map(compiled, range(1024)))
+        assert all(pool.map(lambda each: accepts(each, '{"name": "a"}'), first[:4] * 20))
+    assert all(compiled(index) is each for index, each in enumerate(first))
