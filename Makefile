@@ -4,13 +4,22 @@ BIN := .venv/bin
 UV := .tools/bin/uv
 READY := .venv/.installed
 
-.PHONY: demo test lint bench soak grammars constraints
+.PHONY: demo test test-vllm lint bench soak grammars constraints
 
 demo: $(READY)
 	$(BIN)/harmony-guard demo
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+# The server tests and the demo on another vLLM, in its own environment: make test-vllm VLLM=0.34
+test-vllm: | $(UV)
+	$(if $(VLLM),,$(error name a version, as in: make test-vllm VLLM=0.34))
+	$(UV) venv --allow-existing --python $(PYTHON) .venv-$(VLLM)
+	$(UV) pip install --python .venv-$(VLLM)/bin/python --compile-bytecode 'vllm==$(VLLM).*' \
+		--editable . --group dev
+	.venv-$(VLLM)/bin/pytest -m server --numprocesses 2 --dist loadgroup
+	.venv-$(VLLM)/bin/harmony-guard demo --out ab-results/demo-$(VLLM)
 
 lint: $(READY)
 	$(BIN)/ruff check

@@ -3,7 +3,17 @@
 import subprocess
 import sys
 
-NAMES = ("masks", "parser", "quality", "reserve", "imports", "masker", "scheduler", "throughput")
+NAMES = (
+    "masks",
+    "parser",
+    "quality",
+    "schemas",
+    "reserve",
+    "imports",
+    "masker",
+    "scheduler",
+    "throughput",
+)
 
 failed = [
     name

@@ -16,7 +16,7 @@ STAGES = ("schedule", "get_grammar_bitmask", "update_from_output")
 def allow_everything(backend):
     class AllowEverything(backend.Grammar):
         def fill_bitmask(self, bitmask, batch_index):
-            backend._as_array(bitmask)[batch_index] = -1
+            bitmask.numpy()[batch_index] = -1
 
         def accept_tokens(self, request_id, tokens):
             return True

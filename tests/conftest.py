@@ -39,6 +39,22 @@ def one_thread():
     torch.set_num_threads(before)
 
 
+@pytest.fixture
+def gpu(monkeypatch):
+    """A CUDA device, or else the CPU with a GPU's code under Triton's interpreter."""
+    import torch
+
+    if torch.cuda.is_available():
+        yield "cuda"
+        return
+    pytest.importorskip("triton", reason="needs a CUDA device, or Triton for its interpreter")
+    from tests.interpreted.device import simulate_gpu
+
+    launches = simulate_gpu(monkeypatch)
+    yield "cpu"
+    assert launches
+
+
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """vLLM with the guard as its structured-output backend."""
@@ -68,8 +84,3 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("server") and find_spec("vllm") is None:
         pytest.skip("vLLM is not installed; it comes with the `vllm` extra")
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")

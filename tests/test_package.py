@@ -1,8 +1,11 @@
 """What the package exposes, what it imports, and what it ships."""
 
+import ast
+import os
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -54,3 +57,28 @@ def test_the_wheel_holds_every_file_of_the_package_and_the_grammars(tmp_path):
         if path.is_file() and path.suffix != ".pyc"
     }
     assert "harmony_guard/py.typed" in expected <= set(zipfile.ZipFile(wheel).namelist())
+
+
+def test_importing_the_guard_leaves_cuda_alone_so_that_a_process_can_fork():
+    program = """
+import torch
+def initialise():
+    raise SystemExit("CUDA was initialised")
+torch._C._cuda_getDeviceCount = initialise
+from harmony_guard import Guard
+Guard()
+"""
+    env = {k: v for k, v in os.environ.items() if k != "PYTORCH_NVML_BASED_CUDA_CHECK"}
+    # Without a driver NVML cannot count, and torch would fall back on the call in question.
+    program = program.replace("from harm", "torch.cuda._device_count_nvml = lambda: 0\nfrom harm")
+    result = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, env=env
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_no_class_name_means_two_things():
+    trees = (ast.parse(path.read_text()) for path in (ROOT / "harmony_guard").rglob("*.py"))
+    classes = [node for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    counts = Counter(node.name for node in classes if not node.name.startswith("_"))
+    assert [name for name, count in counts.items() if count > 1] == ["HarmonyLogitsProcessor"]

@@ -1,22 +1,19 @@
 """Playing trials through transformers, with no server."""
 
-import json
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 import transformers
-from jinja2 import TemplateError
 from openai_harmony import HarmonyError, Role, TextContent
 
 from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.outcome import Outcome
 from harmony_guard.ab.plan import Arm, Settings, Trial
-from harmony_guard.ab.workload import ask, reasoning_of, text_of
+from harmony_guard.ab.workload import ask
 from harmony_guard.engines.transformers import Reply, chat
 from harmony_guard.files import printable
 from harmony_guard.parsing import ToolCall
@@ -82,13 +79,13 @@ class LocalModel:
             (reply,) = chat(
                 model,
                 tokenizer,
-                list(map(_for_template, request["messages"])),
+                request["messages"],
                 guard=guard,
                 measure=guard,
                 sampling="clamp" if guard and self._settings.sampling_policy else "off",
                 **arguments,
             )
-        except (SpecError, TemplateError) as error:
+        except SpecError as error:
             return Outcome(error=str(error), status=_BAD_REQUEST)
         seconds = time.perf_counter() - start
 
@@ -106,19 +103,6 @@ class LocalModel:
             seconds=seconds,
             removed_probability=None if reply.effect is None else 1 - reply.effect.kept,
         )
-
-
-def _for_template(message: dict[str, Any]) -> dict[str, Any]:
-    """Chat templates take text for `content`, objects for arguments, and `thinking`."""
-    converted: dict[str, Any] = {"role": message["role"], "content": text_of(message)}
-    if thought := reasoning_of(message):
-        converted["thinking"] = thought
-    for call in message.get("tool_calls") or ():
-        function = dict(call["function"])
-        with suppress(ValueError, TypeError, KeyError):
-            function["arguments"] = json.loads(function["arguments"])
-        converted.setdefault("tool_calls", []).append({"type": "function", "function": function})
-    return converted
 
 
 def _read_strictly(ids: list[int]) -> tuple[str, list[ToolCall]]:

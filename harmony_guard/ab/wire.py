@@ -5,7 +5,7 @@ from typing import Any
 
 from harmony_guard.ab.outcome import STOP_STRING, Outcome
 from harmony_guard.ab.plan import Arm
-from harmony_guard.ab.workload import reasoning_of, text_of
+from harmony_guard.serving.prompts import reasoning_of, text_of
 
 _NAME = "harmony_guard"
 _RESPONSE_ENDS = ("response.completed", "response.incomplete", "response.failed")

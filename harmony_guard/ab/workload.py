@@ -59,15 +59,6 @@ def tool_exchange(call_id: str, name: str, arguments: Any, result: str) -> list[
     ]
 
 
-def text_of(message: dict[str, Any]) -> str:
-    content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
-
-
-def reasoning_of(message: dict[str, Any]) -> Any:
-    return message.get("reasoning") or message.get("reasoning_content")
-
-
 def read_workload(path: str) -> list[Case]:
     """Read JSON Lines, a JSON array, an OpenAI batch file, or one prompt a line.
 

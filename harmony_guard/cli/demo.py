@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     from harmony_guard.ab import session
     from harmony_guard.ab.server import RemoteModel
     from harmony_guard.connection import Connection, UnusableServerError
-    from harmony_guard.standin.server import serve
+    from harmony_guard.standin.server import ServerError, serve
 
     # The server has a session of its own, so no signal reaches it unless this process unwinds.
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -2,13 +2,13 @@
 
 import random
 import threading
-import time
 from functools import cache
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from harmony_guard.constraints import lark
+from harmony_guard.constraints.limits import cpu_seconds
 from harmony_guard.constraints.refusal import Fuel, Refusal
 from harmony_guard.constraints.terms import NOTHING, Term
 from harmony_guard.protocol import rows
@@ -124,9 +124,9 @@ class _Matcher:
     def fill(self, row: rows.Bitmask) -> None:
         if row.shape != (rows.WORDS,) or not row.flags.carray:
             raise ValueError(f"a row must be {rows.WORDS} contiguous, writable words")
-        started = time.thread_time()
+        started = cpu_seconds()
         self._engine.unsafe_compute_mask_ptr(row.ctypes.data, row.nbytes)
-        spent = time.thread_time() - started
+        spent = cpu_seconds() - started
         self._allowance = min(self._allowance + _SECONDS_PER_MASK, _FULL_ALLOWANCE) - spent
         self._stale_mask = False
         if self._engine.is_error():

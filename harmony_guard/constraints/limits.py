@@ -1,5 +1,7 @@
 """Bounds on what a request may ask for, and on what a JSON body may hold."""
 
+import time
+
 MAX_WHITESPACE = 64
 """The longest run of whitespace between the tokens of a JSON body, or around it."""
 
@@ -30,3 +32,16 @@ CACHE_BYTES = 2**29
 
 MAX_COMPILE_SECONDS = 20
 """The CPU time for all of one turn's new schemas. 1,024 ordinary ones take a quarter of it."""
+
+_clock_runs = True
+
+
+def cpu_seconds() -> float:
+    """The clock behind every limit on time."""
+    return time.thread_time() if _clock_runs else 0.0
+
+
+def stop_clock() -> None:
+    """Lift those limits in this process, because others must come to the same decisions."""
+    global _clock_runs
+    _clock_runs = False

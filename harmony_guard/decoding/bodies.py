@@ -1,10 +1,9 @@
 """Which kind of body follows each header."""
 
 import reprlib
-import time
 
 from harmony_guard.constraints import Compiled, compile_constraint
-from harmony_guard.constraints.limits import MAX_COMPILE_SECONDS
+from harmony_guard.constraints.limits import MAX_COMPILE_SECONDS, cpu_seconds
 from harmony_guard.decoding.constrained import ConstrainedPhase
 from harmony_guard.decoding.json_object import JsonObjectPhase
 from harmony_guard.decoding.text import TextPhase
@@ -15,17 +14,17 @@ from harmony_guard.protocol.spec import TurnSpec
 
 
 class Bodies:
-    """The bodies of one spec, compiled. Building it raises any `SpecError` that a guard would."""
+    """The bodies of one spec, compiled."""
 
     def __init__(self, spec: TurnSpec) -> None:
         _check_names(spec)
         self._strict: dict[str | None, Compiled] = {}
         """By recipient. An answer has none."""
-        deadline = time.thread_time() + MAX_COMPILE_SECONDS
+        deadline = cpu_seconds() + MAX_COMPILE_SECONDS
         for recipient in spec.may_call.names:
             if (function := spec.function_at(recipient)) and function.constraint:
                 owner = f"tool {function.name!r}"
-                if time.thread_time() > deadline:
+                if cpu_seconds() > deadline:
                     raise SpecError(
                         f"{owner}: the strict schemas before it used up the limit of "
                         f"{MAX_COMPILE_SECONDS} s for compiling; make fewer tools strict"
@@ -45,6 +44,11 @@ class Bodies:
         if header.kind is forms.Kind.CALL or self._answer_is_object:
             return JsonObjectPhase(closer)
         return TextPhase(closer, may_be_empty=False)
+
+
+def validate(spec: TurnSpec) -> None:
+    """Raise any `SpecError` that a guard would. What compiles stays in the cache."""
+    Bodies(spec)
 
 
 def _check_names(spec: TurnSpec) -> None:

@@ -1,66 +1,93 @@
-"""A guard for hosts that report tokens and never ask whether they may take them."""
+"""A guard that fails open, for hosts in which one turn's error must not end the others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from harmony_guard.decoding.guard import Guard, current_row
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import Marker
 
 _STOP = rows.only(Marker.RETURN.value)
-_GAVE_UP = "the schema engine gave up"  # Its own message may quote the output.
 
 
 class Follower:
     """Follows one turn through any tokens: bad drafts, dead beams and padding among them.
 
-    Past a token that the guard refuses there is no mask, until that token is taken back.
+    Once the guard has raised or been abandoned, every token is allowed.
 
     Args:
-        warn: told, at most once, why the mask stood down.
+        warn: told, at most once, why the mask is off, and the error if there was one. An
+            error's own message may quote the output.
     """
 
-    def __init__(self, guard: Guard, warn: Callable[[str], None]) -> None:
-        self._guard: Guard | None = guard
-        self._warn: Callable[[str], None] | None = warn
-        self._accepted = 0
+    def __init__(self, guard: Guard | None, warn: Callable[[str, Exception | None], None]) -> None:
+        self._guard = guard
+        self._warn: Callable[[str, Exception | None], None] | None = warn
+        self._refused = 0
+        """How many tokens `append` has had since, and with, one that the guard refused."""
         self.length = 0
+        self.failure: str | None = None
+        """`refused_token`, or the step in which the guard raised."""
+
+    @property
+    def is_over(self) -> bool:
+        return self._guard is None or self._guard.finished
 
     def mask(self) -> rows.Bitmask | None:
-        guard = self._guard
-        if guard is None:
+        if self._guard is None:
             return None
-        if guard.finished:
+        if self._guard.finished:
             # A host that goes on has missed <|call|> as a stop token. Every host knows this one.
             return _STOP
-        return current_row(guard) if self._accepted == self.length else None
+        try:
+            return None if self._refused else current_row(self._guard)
+        except Exception as error:
+            self._fail("mask", error)
+            return None
+
+    def advance(self, tokens: Sequence[int]) -> int:
+        """Take tokens up to the first that is illegal, and say how many that was."""
+        count = 0
+        try:
+            for token in tokens:
+                if self._guard is not None and not self._guard.accept(token):
+                    break
+                count += 1
+        except Exception as error:
+            self._fail("accept", error)
+            count = len(tokens)
+        self.length += count
+        return count
 
     def append(self, token: int) -> None:
-        if self._guard is not None and self._accepted == self.length:
-            try:
-                self._accepted += self._guard.accept(token)
-            except RuntimeError:
-                self.abandon(_GAVE_UP)
-        self.length += 1
+        """Take any token. Past an illegal one there is no mask, until that is taken back."""
+        if self._refused or not self.advance((token,)):
+            self._refused += 1
+            self.length += 1
 
     def truncate(self, length: int) -> None:
-        if self._guard is not None and length < self._accepted:
-            try:
-                self._guard.rollback(self._accepted - length)
-            except RuntimeError:
-                self.abandon(_GAVE_UP)
-            self._accepted = length
-        self.length = min(self.length, length)
+        accepted, self.length = self.length - self._refused, min(length, self.length)
+        self._refused = max(0, self.length - accepted)
+        try:
+            if self._guard is not None and length < accepted:
+                self._guard.rollback(accepted - length)
+        except Exception as error:
+            self._fail("rollback", error)
 
-    def abandon(self, reason: str) -> None:
-        """Mask nothing from here on."""
-        self._guard = None
-        self._say(reason)
+    def abandon(self) -> None:
+        """An illegal token is there to stay, so mask nothing from here on."""
+        if self._guard is not None:
+            self._guard, self.failure = None, "refused_token"
+            self._say("a forbidden token was sampled")
 
     def note_no_legal_token(self) -> None:
-        if self._guard is not None and not self._guard.finished:
+        if not self.is_over:
             self._say("every legal token already had a logit of -inf or NaN")
 
-    def _say(self, reason: str) -> None:
+    def _fail(self, step: str, error: Exception) -> None:
+        self._guard, self.failure = None, step
+        self._say("the schema engine gave up, or the guard failed", error)
+
+    def _say(self, reason: str, error: Exception | None = None) -> None:
         warn, self._warn = self._warn, None
         if warn is not None:
-            warn(reason)
+            warn(reason, error)

@@ -107,10 +107,7 @@ class Guard:
 
         The mask is never empty. That of a finished turn holds its stop token, as padding.
         """
-        if row.shape == _SHAPE and row.dtype is _INT32:
-            row[...] = self._row
-        else:
-            _fill_other_width(row, self._row)
+        fill_row(row, self._row)
 
     def accept(self, token_id: int) -> bool:
         """Advance by one token. False if it is not allowed, and then nothing has changed."""
@@ -198,7 +195,11 @@ def current_row(guard: Guard) -> rows.Bitmask:
     return guard._row
 
 
-def _fill_other_width(row: rows.Bitmask, mask: rows.Bitmask) -> None:
+def fill_row(row: rows.Bitmask, mask: rows.Bitmask) -> None:
+    """Copy a mask into a row of the model's own width."""
+    if row.shape == _SHAPE and row.dtype is _INT32:
+        row[...] = mask
+        return
     if row.ndim != 1 or row.dtype not in (np.int32, np.uint32) or len(row) * 32 < TOKENIZER_SIZE:
         raise ValueError(
             f"a mask is one row of int32 with a bit for each of at least {TOKENIZER_SIZE} "

@@ -7,8 +7,9 @@ from importlib import metadata
 from packaging.requirements import Requirement
 
 from harmony_guard.doctor.findings import Finding, Status
-from harmony_guard.engines.vllm.options import NAME, Mode, Options
+from harmony_guard.engines.vllm import compat
 from harmony_guard.protocol.errors import SpecError
+from harmony_guard.serving.settings import NAME, GuardSettings, Mode
 
 _SHOWN = ("vllm", "transformers", "torch", "xgrammar", "llguidance")
 
@@ -32,12 +33,24 @@ def _versions() -> list[Finding]:
         version, wanted = _version(needed.name), f"{needed.name}{needed.specifier}"
         if version is None and needed.marker:  # An extra.
             continue
-        if version is None or not needed.specifier.contains(version, prereleases=True):
+        if needed.name == "vllm" and compat.version() > compat.NEWEST:
+            findings.append(_newer_vllm(f"vllm {version} is newer than the tested {compat.TESTED}"))
+        elif version is None or not needed.specifier.contains(version, prereleases=True):
             state = f"is at {version}" if version else "is not installed"
             message = f"{needed.name} {state}, and harmony-guard needs {wanted}"
             findings.append(Finding(Status.PROBLEM, "versions", message, f"pip install '{wanted}'"))
     summary = ", ".join(f"{name} {_version(name) or 'not installed'}" for name in _SHOWN)
     return findings or [Finding(Status.OK, "versions", summary)]
+
+
+def _newer_vllm(state: str) -> Finding:
+    try:
+        compat.check("engine", "api", "worker")
+    except RuntimeError as error:
+        message = f"{state}, and the guard cannot attach: {error}"
+        return Finding(Status.PROBLEM, "versions", message, "install a tested version")
+    message = f"{state}. Every start-up check passes, so the guard attaches"
+    return Finding(Status.WARNING, "versions", message, "run `harmony-guard demo` to try it")
 
 
 def _harmony_packages() -> Finding:
@@ -55,7 +68,7 @@ def _harmony_packages() -> Finding:
 def _settings() -> list[Finding]:
     findings = []
     try:
-        Options.from_environment(Mode.OFF)
+        GuardSettings.from_environment(Mode.OFF)
     except SpecError as error:
         fix = "correct or unset it: vLLM will not start with it"
         findings.append(Finding(Status.PROBLEM, "environment", str(error), fix))

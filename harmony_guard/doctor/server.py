@@ -7,9 +7,9 @@ import httpx
 
 from harmony_guard.connection import Connection, UnusableServerError
 from harmony_guard.doctor.findings import CannotCheckError, Finding, Status
-from harmony_guard.engines.vllm.options import NAME, Mode
 from harmony_guard.parsing import parse
 from harmony_guard.protocol.prompt import open_message
+from harmony_guard.serving.settings import NAME, Mode
 
 _TIMEOUT_SECONDS = 120
 _ENABLE = f"start vLLM with --structured-outputs-config.backend {NAME}, and no HARMONY_GUARD_MODE"

@@ -1,5 +1,6 @@
 """What one turn may do: the tools on offer, the shape of the answer, and the room it has."""
 
+import copy
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -119,6 +120,19 @@ class TurnSpec:
             "answer_reserve": self.answer_reserve,
             "thinking_budget": self.thinking_budget,
         }
+
+    def _with_room(self, max_tokens: int, answer_reserve: int | None) -> "TurnSpec":
+        spec = copy.copy(self)
+        spec.max_tokens, spec.answer_reserve = max_tokens, answer_reserve
+        return spec
+
+    def _after_a_call(self) -> "TurnSpec":
+        """The same offer, with no call required."""
+        spec, choice = copy.copy(self), self.tool_choice
+        is_subset = isinstance(choice, Mapping) and choice.get("type") == "allowed_tools"
+        spec.tool_choice = {**choice, "mode": "auto"} if is_subset else "auto"  # type: ignore[dict-item]
+        spec.may_answer, spec.may_call = spec._apply_tool_choice()
+        return spec
 
     def _apply_tool_choice(self) -> tuple[bool, Recipients]:
         match self.tool_choice:

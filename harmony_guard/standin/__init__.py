@@ -14,6 +14,7 @@ _SWITCH = "HARMONY_GUARD_STANDIN"
 _DEFAULTS = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_V2_MODEL_RUNNER": "1",  # The worker takes its requests as that runner does.
     # A forked engine need not import vLLM a second time, and there is no CUDA state to spoil.
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
 }
@@ -40,7 +41,10 @@ def platform_plugin() -> str | None:
     """The `vllm.platform_plugins` entry point. vLLM refuses to start if two of them answer."""
     if os.environ.get(_SWITCH) != "1":
         return None
-    from vllm.plugins import PLATFORM_PLUGINS_GROUP, load_plugins_by_group
+    from harmony_guard.engines.vllm.compat.platform import (
+        PLATFORM_PLUGINS_GROUP,
+        load_plugins_by_group,
+    )
 
     plugins = load_plugins_by_group(PLATFORM_PLUGINS_GROUP).values()
     for plugin in plugins:

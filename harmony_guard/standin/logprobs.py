@@ -5,9 +5,9 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-from vllm.sampling_params import SamplingParams
-from vllm.v1.outputs import LogprobsLists
 
+from harmony_guard.engines.vllm.compat.engine import SamplingParams
+from harmony_guard.engines.vllm.compat.standin import LogprobsLists
 from harmony_guard.protocol.vocabulary import LOGITS_WIDTH
 from harmony_guard.standin.logits import Logits
 

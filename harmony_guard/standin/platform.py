@@ -2,11 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from vllm.exceptions import VLLMValidationError
-from vllm.platforms.interface import Platform, PlatformEnum
+from harmony_guard.engines.vllm.compat.platform import Platform, PlatformEnum, VLLMValidationError
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from harmony_guard.engines.vllm.compat.engine import VllmConfig
 
 _UNSUPPORTED = ("prompt_logprobs", "prompt_logprob_token_ids")
 

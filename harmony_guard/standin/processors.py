@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from vllm.config import VllmConfig
-from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, build_custom_logits_processors
 
+from harmony_guard.engines.vllm.compat.engine import VllmConfig
+from harmony_guard.engines.vllm.compat.worker import LogitsContext, build_custom_logits_processors
 from harmony_guard.protocol.vocabulary import LOGITS_WIDTH
 from harmony_guard.standin.logits import Logits
 from harmony_guard.standin.sampling import Request, Row

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from vllm.sampling_params import SamplingParams
 
+from harmony_guard.engines.vllm.compat.engine import SamplingParams
 from harmony_guard.standin.logits import Logits, bits_of
 
 

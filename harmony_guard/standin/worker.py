@@ -8,13 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from vllm.tasks import SupportedTask
-from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
-from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from harmony_guard.engines.vllm.compat import standin as vllm
 from harmony_guard.standin import logprobs, sampling
 from harmony_guard.standin.logits import Bits, Logits, bits_of
 from harmony_guard.standin.network import PADDING, WINDOW, Network
@@ -27,7 +22,7 @@ _ROWS_PER_PASS = 16
 _NO_DRAFT = -1
 
 
-class StandinWorker(WorkerBase):
+class StandinWorker(vllm.WorkerBase):
     """Keeps each request's tokens and nothing else: the network needs no KV cache."""
 
     def init_device(self) -> None:
@@ -43,22 +38,26 @@ class StandinWorker(WorkerBase):
         self._step: dict[str, list[Row]] = {}
         self._order = random.Random(0)
 
-    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         """A cache that exists only in the scheduler's books, so that it can run out of blocks."""
-        return {"attention": FullAttentionManager.layer_config(self._cache_spec())}
+        return {"attention": vllm.FullAttentionManager.layer_config(self._cache_spec())}
+
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        """The same, as vLLM asks for it before 0.35."""
+        return {"attention": self._cache_spec()}
 
     def determine_available_memory(self) -> int:
         spec = self._cache_spec()
-        return _CACHE_TOKENS // spec.block_size * spec.page_size_bytes
+        return int(_CACHE_TOKENS // spec.block_size * spec.page_size_bytes)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBHNC"]
 
-    def get_supported_tasks(self) -> tuple[SupportedTask, ...]:
+    def get_supported_tasks(self) -> tuple[vllm.SupportedTask, ...]:
         return ("generate",)
 
-    def compile_or_warm_up_model(self) -> CompilationTimes:
-        return CompilationTimes(language_model=0, encoder=0)
+    def compile_or_warm_up_model(self) -> vllm.CompilationTimes:
+        return vllm.CompilationTimes(language_model=0, encoder=0)
 
     def _nothing(self, *args: Any) -> None:
         return None
@@ -66,7 +65,9 @@ class StandinWorker(WorkerBase):
     initialize_from_config = execute_dummy_batch = reset_encoder_cache = _nothing
     probe_forward = synchronize_device = _nothing
 
-    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+    def execute_model(
+        self, scheduler_output: vllm.SchedulerOutput
+    ) -> vllm.ModelRunnerOutput | None:
         """Lay out the step's rows. The work waits for `sample_tokens`, which brings the masks."""
         self._update_requests(scheduler_output)
         scheduled = list(scheduler_output.num_scheduled_tokens.items())
@@ -82,10 +83,10 @@ class StandinWorker(WorkerBase):
             drafts = list(takewhile(lambda token: token != _NO_DRAFT, drafts))
             length = min(request.computed, len(request.tokens))
             self._step[name] = [Row(request, length, drafts[:n]) for n in range(len(drafts) + 1)]
-        return None if self._step else EMPTY_MODEL_RUNNER_OUTPUT
+        return None if self._step else vllm.EMPTY_MODEL_RUNNER_OUTPUT
 
     @torch.inference_mode()
-    def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput:
+    def sample_tokens(self, grammar_output: vllm.GrammarOutput | None) -> vllm.ModelRunnerOutput:
         rows = [row for own in self._step.values() for row in own]
         raw = [
             logits if mask is None else logits.masked(mask)
@@ -96,15 +97,15 @@ class StandinWorker(WorkerBase):
         results = [
             self._advance(own, [next(remaining) for _ in own]) for own in self._step.values()
         ]
-        return ModelRunnerOutput(
-            req_ids=list(self._step),
+        return vllm.runner_output(
+            list(self._step),
             sampled_token_ids=[tokens for tokens, _ in results],
             logprobs=logprobs.tabulate([scores for _, scores in results]),
         )
 
-    def take_draft_token_ids(self) -> DraftTokenIds:
+    def take_draft_token_ids(self) -> vllm.DraftTokenIds:
         drafts = [list(request.drafts) for request in self._requests.values()]
-        return DraftTokenIds(list(self._requests), drafts)
+        return vllm.DraftTokenIds(list(self._requests), drafts)
 
     def choose(self, logits: Logits, row: Row) -> int:
         """Pick the token for one row."""
@@ -114,15 +115,15 @@ class StandinWorker(WorkerBase):
         """Draft the request's next tokens. The stand-in has no drafter; a subclass may."""
         return []
 
-    def _cache_spec(self) -> AttentionSpec:
-        return AttentionSpec(
+    def _cache_spec(self) -> Any:
+        return vllm.CacheSpec(
             block_size=self.cache_config.block_size,
             num_kv_heads=self.model_config.get_total_num_kv_heads(),
             head_size=self.model_config.get_head_size(),
             dtype=torch.float32,
         )
 
-    def _update_requests(self, step: SchedulerOutput) -> None:
+    def _update_requests(self, step: vllm.SchedulerOutput) -> None:
         # A preempted request comes back as a new one, with its output so far.
         admitted = {
             new.req_id: Request(
@@ -149,7 +150,7 @@ class StandinWorker(WorkerBase):
             for values in self._network(part)[:, 0].double().numpy():
                 yield Logits(self._known, values[:-1], self._unknown, float(values[-1]))
 
-    def _masks(self, grammar: GrammarOutput | None) -> Iterator[Bits | None]:
+    def _masks(self, grammar: vllm.GrammarOutput | None) -> Iterator[Bits | None]:
         """A mask for each row. A request owns as many as it could have drafts, and one more."""
         owned = {}
         if grammar is not None:

@@ -72,12 +72,13 @@ def run(masker, logits, masks):
     params=[
         (CpuMasker, "cpu"),
         (Masker, "cpu"),
-        pytest.param((Masker, "cuda"), marks=pytest.mark.gpu),
+        pytest.param((Masker, "gpu"), marks=pytest.mark.gpu),
     ],
-    ids=["cpu", "general", "cuda"],
+    ids=["cpu", "general", "gpu"],
 )
 def make(request):
     kind, device = request.param
+    device = request.getfixturevalue("gpu") if device == "gpu" else device
     return lambda width=WIDTH: kind(width, torch.device(device))
 
 

@@ -30,6 +30,19 @@ def test_a_version_out_of_range(doctor, install, name, version):
     assert f"{name} is at {version}" in outcome.text
 
 
+def test_a_newer_vllm_is_judged_by_the_start_up_checks(doctor, monkeypatch):
+    serving = pytest.importorskip("vllm.entrypoints.openai.chat_completion.serving")
+    monkeypatch.setattr("harmony_guard.engines.vllm.compat.NEWEST", (0, 32))
+    outcome = doctor()
+    assert (outcome.status, outcome.having("warning")) == (0, ["versions"])
+    assert "Every start-up check passes" in " ".join(outcome.text.split())
+
+    monkeypatch.delattr(serving.OpenAIServingChat, "_create_chat_completion")
+    outcome = doctor()
+    assert (outcome.status, outcome.having("PROBLEM")) == (1, ["versions"])
+    assert "OpenAIServingChat._create_chat_completion" in outcome.text
+
+
 def test_a_local_build_is_in_range(doctor, install):
     install("vllm", "0.35.1.dev7+cu130")
     assert doctor().status == 0

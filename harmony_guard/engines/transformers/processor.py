@@ -149,6 +149,6 @@ def _guard(spec: TurnSpec, prompt: list[int], row: int) -> Guard:
         ) from None
 
 
-def _warn(row: int, reason: str) -> None:
+def _warn(row: int, reason: str, error: Exception | None) -> None:
     message = f"harmony-guard stood down on row {row}: {reason}. Parse the turn for its faults."
     warnings.warn(message, RuntimeWarning, stacklevel=1)

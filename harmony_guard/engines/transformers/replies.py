@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedTokenizerBase
 
-from harmony_guard.decoding.budget import Budget
 from harmony_guard.decoding.effect import Effect
 from harmony_guard.decoding.sampling import RECOMMENDED, Change, SamplingPolicy
 from harmony_guard.engines.transformers.processor import HarmonyLogitsProcessor, until_stop
-from harmony_guard.engines.transformers.prompts import Conversation, render
-from harmony_guard.parsing import Turn, parse
+from harmony_guard.parsing import Turn
 from harmony_guard.protocol.errors import SpecError
-from harmony_guard.protocol.spec import TurnSpec
-from harmony_guard.protocol.vocabulary import STOP_TOKENS, TOKENIZER_SIZE
+from harmony_guard.protocol.vocabulary import STOP_TOKENS, TOKENIZER_SIZE, find_mismatch
+from harmony_guard.serving.plan import TurnRequest, plan
+from harmony_guard.serving.prompts import Conversation, render
+from harmony_guard.serving.reader import TurnReader
+from harmony_guard.serving.settings import GuardSettings, Mode
 
 _PADDING = TOKENIZER_SIZE - 1
 """gpt-oss pads with <|endoftext|>, which could not be told from a turn that ends in it."""
@@ -71,17 +72,24 @@ def chat(
     Raises:
         SpecError: an argument is at fault.
     """
-
-    def spec_with(room: int | None) -> TurnSpec:
-        budget = {"answer_reserve": answer_reserve, "thinking_budget": thinking_budget}
-        return TurnSpec(tools, builtin_tools, tool_choice, response_format, room, **budget)
-
-    prompts = render(tokenizer, _batch(messages), tools, spec_with(max_tokens), reasoning_effort)
+    if mismatch := find_mismatch(lambda text: tokenizer.encode(text, add_special_tokens=False)):
+        raise SpecError(f"this is not a gpt-oss tokenizer: {mismatch}")
+    arguments: dict[str, Any] = {
+        "tools": tools,
+        "builtin_tools": builtin_tools,
+        "tool_choice": tool_choice,
+    }
+    arguments |= {"max_tokens": max_tokens, "answer_reserve": answer_reserve}
+    # With or without the mask, a bad argument is refused and the sampling policy applies.
+    ours = GuardSettings(Mode.GUARD, reserve=answer_reserve)
+    planned = plan(TurnRequest(ours, arguments, None, response_format, thinking_budget))
+    builtins = planned.spec.builtin_tools if planned.spec else ()
+    prompts = [render(each, tools, builtins, reasoning_effort) for each in _batch(messages)]
     width, context = max(map(len, prompts)), model.config.max_position_embeddings
     if width >= context:
         raise SpecError(f"a prompt has {width} tokens, and the model's context is {context}")
     room = min(max_tokens or context, context - width)
-    spec = spec_with(room)
+    planned = planned.for_prompt(prompts[0], room)
     settings, changes = _settings(model.generation_config, generate_kwargs, sampling)
 
     processor = None
@@ -89,7 +97,7 @@ def chat(
         if measure and (settings.get("num_beams") or 1) > 1:
             raise SpecError("measure=True needs sampling or greedy decoding, not beam search")
         temperature = settings["temperature"] if settings["do_sample"] else 0
-        processor = HarmonyLogitsProcessor(spec, measure=measure, temperature=temperature)
+        processor = HarmonyLogitsProcessor(planned.spec, measure=measure, temperature=temperature)
         others = settings.get("logits_processor") or ()
         settings["logits_processor"] = LogitsProcessorList([*others, processor])
 
@@ -108,13 +116,15 @@ def chat(
         tokens = until_stop(tokens, settings["eos_token_id"])
         while tokens and tokens[-1] == _PADDING:  # A stopping criterion ended this row early.
             tokens.pop()
-        turn = parse(tokens, spec)
+        reader = TurnReader(planned, prompts[0])
+        reader.feed(tokens)
+        reader.finish(ended=False)
         if tokens and tokens[-1] in STOP_TOKENS:
-            reason = "tool_calls" if turn.tool_calls else "stop"
+            reason = "tool_calls" if reader.turn.tool_calls else "stop"
         else:
             reason = "length" if len(tokens) == room else "stop"
-        cut = guard and Budget(spec).cut_reasoning(tokens)
-        replies.append(Reply(turn, tokens, reason, changes, cut, effect))
+        cut = guard and reader.reasoning_was_cut()
+        replies.append(Reply(reader.turn, tokens, reason, changes, cut, effect))
     return replies
 
 

@@ -1,23 +1,22 @@
 """The vLLM plugin.
 
-    HTTP      endpoints -> exchange -> reading, parser     the flag, the parser and the report
-    front end front_end, stops                             checks a request, also offline
-    engine    backend                                      the mask
+    HTTP       chat, responses, completions -> endpoints -> exchange -> outputs, parser
+    front end  inputs, for what passes no endpoint of ours
+    engine     backend, grammar
 
-`plan` decides for all three, and `seams` ties them to vLLM.
+`patches` ties them to vLLM, `channels` to each other, and `compat` holds vLLM's own names.
 """
 
 import logging
 import os
 import sys
 from functools import cache
-from importlib import metadata
 
-from harmony_guard.engines.vllm.options import NAME, Mode, Options
+from harmony_guard.engines.vllm import compat
+from harmony_guard.serving import log
+from harmony_guard.serving.settings import NAME, GuardSettings, Mode
 
 __all__ = ["register"]
-
-TESTED_VERSION = "0.35"
 
 
 @cache
@@ -30,24 +29,27 @@ def register() -> None:
     Raises:
         RuntimeError: the guard was asked for and cannot work with this vLLM.
     """
+    log.logger = logging.getLogger(f"vllm.{NAME}")
     if os.environ.get("HARMONY_GUARD_BACKEND", "").lower() in ("off", "0", "false"):
         return
-    default_mode = Options.from_environment(Mode.OFF).mode
+    default_mode = GuardSettings.from_environment(Mode.OFF).mode
     try:
-        version = metadata.version("vllm")
-        if not version.startswith(TESTED_VERSION + "."):
-            raise RuntimeError(f"vLLM is at {version}")
-        from harmony_guard.engines.vllm import seams
+        compat.check("engine")
+        from harmony_guard.engines.vllm import patches
 
-        seams.attach()
+        patches.attach()
     except Exception as error:
-        problem = (
-            f"harmony-guard cannot attach to this vLLM: {error}. "
-            f"It needs an unmodified vLLM {TESTED_VERSION}.x"
-        )
+        problem = f"harmony-guard cannot attach: {error}. It is tested with vLLM {compat.TESTED}"
         if default_mode is not Mode.OFF or _named_on_command_line():
             raise RuntimeError(problem) from error
-        logging.getLogger(f"vllm.{NAME}").warning("%s. No request will be guarded.", problem)
+        log.logger.warning("%s. No request will be guarded.", problem)
+    else:
+        if compat.version() > compat.NEWEST:
+            log.logger.warning(
+                "harmony-guard is tested with vLLM %s, and this one is newer. It attaches "
+                "wherever its start-up checks pass.",
+                compat.TESTED,
+            )
 
 
 def _named_on_command_line() -> bool:

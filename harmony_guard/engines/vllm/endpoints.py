@@ -1,150 +1,181 @@
-"""The HTTP endpoints, in modes `guard` and `repair`.
+"""What the HTTP endpoints share.
 
-Each runs vLLM's own handler on a shallow copy of the serving object, which has our parser and
-an `Exchange` for its engine. In mode `off` the handler runs on the original, and nothing differs.
+In modes `guard` and `repair`, vLLM's own handler runs on a shallow copy of its serving object,
+which has our parser, and an `Exchange` for its engine. In mode `off` it runs on the original.
 """
 
 import asyncio
 import copy
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Any
+import json
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from contextlib import aclosing
+from typing import Any, TypeVar
 
-from vllm.entrypoints.serve.engine.protocol import ErrorResponse
-from vllm.exceptions import VLLMValidationError
-from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
-
-from harmony_guard.engines.vllm import metrics, replies, requests
-from harmony_guard.engines.vllm.exchange import Exchange
+from harmony_guard.decoding.bodies import validate
+from harmony_guard.engines.vllm.compat import api
+from harmony_guard.engines.vllm.compat.engine import (
+    SamplingParams,
+    VLLMClientError,
+    VLLMValidationError,
+)
+from harmony_guard.engines.vllm.exchange import Exchange, Outputs
 from harmony_guard.engines.vllm.host import Host
-from harmony_guard.engines.vllm.metrics import Outcome
-from harmony_guard.engines.vllm.options import Mode, Options, with_mode_flag
-from harmony_guard.engines.vllm.params import apply_sampling_policy
+from harmony_guard.engines.vllm.params import turn_request
 from harmony_guard.engines.vllm.parser import TolerantParser
-from harmony_guard.engines.vllm.plan import Plan, plan_for, spec_arguments
 from harmony_guard.protocol.errors import SpecError
-from harmony_guard.protocol.prompt import open_message
+from harmony_guard.protocol.vocabulary import Marker
+from harmony_guard.serving import metrics
+from harmony_guard.serving.metrics import TurnOutcome
+from harmony_guard.serving.plan import Plan, make_strict_where_possible, plan
+from harmony_guard.serving.settings import NAME, GuardSettings, Mode, with_mode_flag
 
-Handler = Callable[[Any, Any, Any], Awaitable[Any]]
-Endpoint = Callable[[Host, Options, Any, Any], Awaitable[Any]]
-"""Takes the serving object and the request. Returns the copy that is to serve it."""
-
-
-async def serve(
-    endpoint: Endpoint, handler: Handler, host: Host, serving: Any, request: Any, raw_request: Any
-) -> Any:
-    options, served = host.options, None
-    try:
-        with metrics.contained("request"):
-            request.vllm_xargs = with_mode_flag(request.vllm_xargs, request.model_extra or {})
-            options = host.options.for_request(request.vllm_xargs)
-            if options.mode is Mode.OFF:
-                metrics.REQUESTS.labels(Mode.OFF, Outcome.UNREAD).inc()
-            else:
-                served = await endpoint(host, options, serving, request)
-        reply = await handler(served or serving, request, raw_request)
-    except SpecError as error:
-        metrics.REQUESTS.labels(options.mode, Outcome.REJECTED).inc()
-        raise VLLMValidationError(f"harmony-guard: {error}") from None
-    if served is None or endpoint is responses or isinstance(reply, ErrorResponse):
-        return reply
-    report_on = replies.text_stream if isinstance(reply, AsyncGenerator) else replies.with_report
-    return report_on(reply, served.engine_client)
+_Serving = TypeVar("_Serving", bound=api.Serving)
+_WithMessages = TypeVar("_WithMessages", api.OpenAIServingChat, api.OpenAIServingResponses)
 
 
-async def chat(host: Host, options: Options, serving: Any, request: Any) -> Any:
-    """Also `/v1/messages`, which vLLM turns into a chat completion."""
-    if request.tool_choice is None and request.tools:
-        request.tool_choice = "auto"
-    served, _ = await _with_messages(
-        host, options, serving, request, requests.chat_arguments(request)
-    )
-    served.parser_cls, served.enable_auto_tools = TolerantParser, True
-    return served
+def handler(serve: Callable[..., Awaitable[api.Serving]]) -> Callable[..., Awaitable[Any]]:
+    """`serve` makes the copy that is to serve a request."""
+
+    async def handle(
+        stock: Callable[..., Any],
+        serving: api.Serving,
+        request: api.ApiRequest,
+        raw_request: object,
+    ) -> Any:
+        host: Host | None = getattr(serving.input_processor, NAME, None)
+        if host is None:
+            return await stock(serving, request, raw_request)
+        settings, served = host.settings, serving
+        try:
+            with metrics.contained("request", VLLMClientError):
+                request.vllm_xargs = with_mode_flag(request.vllm_xargs, request.model_extra or {})
+                settings = host.settings.for_request(request.vllm_xargs)
+                if settings.mode is Mode.OFF:
+                    metrics.REQUESTS.labels(Mode.OFF, TurnOutcome.UNREAD).inc()
+                else:
+                    served = await serve(host, settings, serving, request)
+            reply = await stock(served, request, raw_request)
+        except SpecError as error:
+            metrics.REQUESTS.labels(settings.mode, TurnOutcome.REJECTED).inc()
+            raise VLLMValidationError(f"harmony-guard: {error}") from None
+        exchange: object = served.engine_client
+        if not isinstance(exchange, Exchange) or isinstance(request, api.ResponsesRequest):
+            return reply
+        is_stream = isinstance(reply, AsyncGenerator)
+        return _text_stream(reply, exchange) if is_stream else with_report(reply, exchange)
+
+    return handle
 
 
-async def responses(host: Host, options: Options, serving: Any, request: Any) -> Any:
-    history = serving.msg_store.get(request.previous_response_id, ())
-    arguments = requests.responses_arguments(request, serving.tool_server, history)
-    served, exchange = await _with_messages(host, options, serving, request, arguments)
-    if arguments["builtin_tools"]:
-        exchange.next_spec = _plan(options, requests.after_a_call(arguments), request).spec
-    served.parser = TolerantParser
-
-    # A background response outlives its handler, so the reply is mended where it is made.
-    async def full_generator(*args: Any, **kwargs: Any) -> Any:
-        response = await serving.responses_full_generator(*args, **kwargs)
-        failed = isinstance(response, ErrorResponse)
-        return response if failed else replies.with_report(response, exchange)
-
-    def stream_generator(*args: Any, **kwargs: Any) -> Any:
-        events = type(served).responses_stream_generator(served, *args, **kwargs)
-        return replies.event_stream(events, exchange)
-
-    served.responses_full_generator = full_generator
-    served.responses_stream_generator = stream_generator
-    return served
+async def plan_request(
+    host: Host,
+    settings: GuardSettings,
+    serving: api.Serving,
+    request: api.ApiRequest,
+    max_tokens: int | None,
+    **more: Any,
+) -> Plan:
+    """Raises now what the engine would refuse, while a stream can still get a 400."""
+    more["sampling_defaults"] = serving.default_sampling_params
+    more["is_prefill"] = host.is_prefill(max_tokens, request.kv_transfer_params)
+    planned = plan(turn_request(settings, request, request.extract_structured_outputs(), **more))
+    if (spec := planned.guarded_spec) and spec.is_constrained:
+        await asyncio.to_thread(validate, spec)
+    elif spec:
+        validate(spec)
+    return planned
 
 
-async def completions(host: Host, options: Options, serving: Any, request: Any) -> Any:
-    """Only the rendered prompts show whether this is Harmony at all."""
-    served = copy.copy(serving)
-    _set_exchange(served, Exchange(serving.engine_client, host, Plan(options), raw=True))
-
-    async def render(request: Any) -> Any:
-        inputs = await serving.render_completion_request(request)
-        if isinstance(inputs, ErrorResponse):
-            return inputs
-        prompts = [engine_input.get("prompt_token_ids") or [] for engine_input in inputs]
-        if harmony := [prompt for prompt in prompts if open_message(prompt) is not None]:
-            plan = _plan(options, spec_arguments(request.vllm_xargs, harmony[0]), request)
-            await requests.check(plan)
-            _set_exchange(served, Exchange(serving.engine_client, host, plan, raw=True))
-            if len(harmony) == len(prompts):  # Or else `Exchange` applies it prompt by prompt.
-                _apply_sampling_policy(plan, served, request)
-        return inputs
-
-    served.render_completion_request = render
-    return served
-
-
-async def _with_messages(
-    host: Host, options: Options, serving: Any, request: Any, arguments: dict[str, Any]
-) -> tuple[Any, Exchange]:
+async def serve_messages(
+    host: Host,
+    settings: GuardSettings,
+    serving: _WithMessages,
+    request: api.ChatCompletionRequest | api.ResponsesRequest,
+    max_tokens: int | None,
+    arguments: Mapping[str, Any],
+    passes: Callable[[Plan], Iterator[Plan]],
+) -> tuple[_WithMessages, Exchange]:
+    """`passes` gives the plan of each generation, from that of the first."""
     unenforced: list[str] = []
-    plan = _plan(options, arguments, request)
-    masked = plan.options.mode is Mode.GUARD
-    if masked and TolerantParser.tool_strict_level is ToolStrictLevel.PARAMETER:
-        tools = arguments["tools"]
-        unenforced = await asyncio.to_thread(requests.make_strict_where_possible, tools)
-        plan = _plan(options, arguments, request)
-    await requests.check(plan)
+    all_strict = TolerantParser.tool_strict_level is api.ToolStrictLevel.PARAMETER
+    if all_strict and settings.mode is Mode.GUARD:
+        unenforced = await asyncio.to_thread(make_strict_where_possible, arguments["tools"])
+    first = await plan_request(host, settings, serving, request, max_tokens, arguments=arguments)
+    apply_sampling(first, request)
 
-    served, exchange = copy.copy(serving), Exchange(serving.engine_client, host, plan)
-    _set_exchange(served, exchange)
-    if masked or requests.is_whole_turn_tag(request.extract_structured_outputs()):
+    served = copy.copy(serving)
+    exchange = set_exchange(served, host, settings, passes(first), raw=False)
+    if first.guarded_spec:
+        exchange.report.add_unenforced(unenforced)
+    if first.guarded_spec or _has_whole_turn_tag(request):
         # Without a parser the renderer builds no structural tag of its own around the request's.
         served.online_renderer = copy.copy(serving.online_renderer)
         served.online_renderer.parser = None
-    exchange.report.add_unenforced(unenforced)
-    _apply_sampling_policy(plan, served, request)
     return served, exchange
 
 
-def _plan(options: Options, arguments: dict[str, Any], request: Any) -> Plan:
-    return plan_for(options, arguments, request, request.extract_structured_outputs())
+def apply_sampling(planned: Plan, request: api.ApiRequest) -> None:
+    """Before vLLM derives anything from these values, or echoes them."""
+    for name, change in planned.sampling.items():
+        setattr(request, name, change.now)
 
 
-def _set_exchange(served: Any, exchange: Exchange) -> None:
-    def beam_search(*, prompt: Any, params: Any, **kwargs: Any) -> Any:
-        unwatched = copy.copy(served)
-        unwatched.engine_client = exchange.engine
-        beams = type(served).beam_search(unwatched, prompt=prompt, params=params, **kwargs)
-        return exchange.read_beams(beams, prompt, params.beam_width)
+def set_exchange(
+    served: _Serving, host: Host, settings: GuardSettings, plans: Iterator[Plan], raw: bool
+) -> Exchange:
+    search = copy.copy(served).beam_search  # It makes its own requests, which we leave alone.
+    exchange = Exchange(served.engine_client, host, settings.mode, plans, raw)
 
-    served.engine_client, served.beam_search = exchange, beam_search
+    def beam_search(
+        *, prompt: api.EngineInput, params: api.BeamSearchParams, **rest: Any
+    ) -> Outputs:
+        watcher = exchange.watch(prompt, SamplingParams(n=params.beam_width))
+        return exchange.read(watcher, search(prompt=prompt, params=params, **rest))
+
+    vars(served).update(engine_client=exchange, beam_search=beam_search)
+    return exchange
 
 
-def _apply_sampling_policy(plan: Plan, served: Any, request: Any) -> None:
-    """Here None still means that the client left a value unset."""
-    changes = apply_sampling_policy(plan, request, served.default_sampling_params)
-    served.engine_client.report.add_sampling_changes(changes)
+def with_report(response: Any, exchange: Exchange) -> Any:
+    if not isinstance(response, api.ErrorResponse):
+        setattr(response, NAME, exchange.report.to_json())
+    return response
+
+
+def function_fields(tool: Any) -> dict[str, Any]:
+    return {"name": tool.name, "parameters": tool.parameters, "strict": tool.strict}
+
+
+def plain_choice(tool_choice: Any) -> Any:
+    return tool_choice if isinstance(tool_choice, str | None) else tool_choice.model_dump()
+
+
+async def _text_stream(
+    chunks: AsyncGenerator[str, None], exchange: Exchange
+) -> AsyncGenerator[str, None]:
+    """Server-sent events, with the report in the last that holds JSON."""
+    ending = []  # These come all at once, after the last token, so holding them delays nothing.
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            if exchange.finished:
+                ending.append(chunk)
+            else:
+                yield chunk
+    for index in reversed(range(len(ending))):
+        if (event := ending[index].rstrip()).endswith("}"):
+            ending[index] = f'{event[:-1]},"{NAME}":{json.dumps(exchange.report.to_json())}}}\n\n'
+            break
+    for chunk in ending:
+        yield chunk
+
+
+def _has_whole_turn_tag(request: api.ApiRequest) -> bool:
+    """Whether a client's tag writes its own headers. Stock vLLM would nest it in an answer."""
+    constraint = request.extract_structured_outputs()
+    if constraint is None or constraint.structural_tag is None:
+        return False
+    try:
+        tag = json.dumps(json.loads(constraint.structural_tag), separators=(",", ":"))
+    except (ValueError, RecursionError):
+        return False  # vLLM will say what is wrong with it.
+    return Marker.MESSAGE.text in tag or f'"token":{Marker.MESSAGE.value}' in tag

@@ -1,17 +1,28 @@
 """Whether this engine serves a Harmony model, and with what settings."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from vllm.config import VllmConfig
-
 from harmony_guard.decoding.guard import warm_up
-from harmony_guard.engines.vllm.options import NAME, Mode, Options
-from harmony_guard.protocol.vocabulary import find_mismatch
+from harmony_guard.engines.vllm.compat.engine import VllmConfig
+from harmony_guard.protocol.vocabulary import TOKENIZER_SIZE, find_mismatch
+from harmony_guard.serving import log
+from harmony_guard.serving.settings import NAME, GuardSettings, Mode
 
 
 class Host(NamedTuple):
-    options: Options
+    settings: GuardSettings
     max_model_len: int
+    is_kv_producer: bool = False
+
+    def room(self, prompt: Sequence[int], max_tokens: int | None) -> int:
+        left = max(1, self.max_model_len - len(prompt))
+        return min(max_tokens or left, left)
+
+    def is_prefill(self, max_tokens: int | None, transfer: object) -> bool:
+        """Whether a request is the first half of a disaggregated one."""
+        hands_over = isinstance(transfer, Mapping) and bool(transfer.get("do_remote_decode"))
+        return max_tokens == 1 and (hands_over or self.is_kv_producer)
 
 
 def inspect_host(config: VllmConfig, tokenizer: Any) -> Host | None:
@@ -21,13 +32,18 @@ def inspect_host(config: VllmConfig, tokenizer: Any) -> Host | None:
         RuntimeError: it cannot, and the operator asked for it.
     """
     is_backend = str(config.structured_outputs_config.backend) == NAME
-    options = Options.from_environment(Mode.GUARD if is_backend else Mode.OFF)
+    settings = GuardSettings.from_environment(Mode.GUARD if is_backend else Mode.OFF)
     problem = _problem(config, tokenizer)
     if problem is None:
-        if options.mode is Mode.GUARD:
+        if settings.mode is Mode.GUARD:
             warm_up()
-        return Host(options, config.model_config.max_model_len)
-    if options.mode is Mode.OFF:
+        log.logger.info("harmony-guard: in this process, the default mode is %s", settings.mode)
+        transfer = config.kv_transfer_config
+        is_producer = (
+            transfer is not None and transfer.is_kv_producer and not transfer.is_kv_consumer
+        )
+        return Host(settings, config.model_config.max_model_len, is_producer)
+    if settings.mode is Mode.OFF:
         return None
     raise RuntimeError(
         f"harmony-guard cannot guard {config.model_config.model}: {problem}. To serve it "
@@ -40,5 +56,7 @@ def _problem(config: VllmConfig, tokenizer: Any) -> str | None:
         return f"its model type is {model_type}, and only gpt_oss writes Harmony"
     if tokenizer is None:
         return "structured output does not work with --skip-tokenizer-init"
+    if (width := config.model_config.get_vocab_size()) < TOKENIZER_SIZE:
+        return f"it has {width} logits, and Harmony has {TOKENIZER_SIZE} tokens"
     mismatch = find_mismatch(lambda text: tokenizer.encode(text, add_special_tokens=False))
     return mismatch and f"its vocabulary is not Harmony's: {mismatch}"

@@ -6,30 +6,31 @@ takes that request's mask away, with a line in the log, and nothing else.
 
 import sys
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from vllm.config import VllmConfig
-from vllm.sampling_params import SamplingParams
-from vllm.v1.worker.gpu.sample.logits_processor import (
+
+from harmony_guard.constraints.limits import stop_clock
+from harmony_guard.decoding.follower import Follower
+from harmony_guard.decoding.guard import Guard, current_row, warm_up
+from harmony_guard.decoding.masker import masker_for
+from harmony_guard.engines.vllm import compat
+from harmony_guard.engines.vllm.channels import PROCESSOR, Ticket
+from harmony_guard.engines.vllm.compat.engine import SamplingParams, VllmConfig
+from harmony_guard.engines.vllm.compat.worker import (
     LogitsContext,
     LogitsProcessor,
     LogitsProcRequestState,
 )
-
-from harmony_guard.decoding.follower import Follower
-from harmony_guard.decoding.guard import Guard, current_row, warm_up
-from harmony_guard.decoding.masker import masker_for
-from harmony_guard.engines.vllm import log
-from harmony_guard.engines.vllm.options import PLANNED_KEY, Mode, Options
-from harmony_guard.engines.vllm.plan import make_plan
-from harmony_guard.engines.vllm.seams import is_guarded
+from harmony_guard.engines.vllm.host import Host
+from harmony_guard.engines.vllm.params import plan_params
+from harmony_guard.protocol import forms
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.rows import Bitmask
 from harmony_guard.protocol.spec import TurnSpec
-from harmony_guard.protocol.vocabulary import encode
+from harmony_guard.serving import log
+from harmony_guard.serving.settings import GuardSettings, Mode
 
 # A processor cannot hold a request back, so the whole batch waits while its schemas compile.
 _MAX_SCHEMAS = 32
@@ -57,8 +58,11 @@ class HarmonyLogitsProcessor(LogitsProcessor):
     def __init__(self, vllm_config: VllmConfig, req_states: LogitsProcRequestState) -> None:
         if (model_type := vllm_config.model_config.hf_config.model_type) != "gpt_oss":
             raise ValueError(f"harmony-guard is for gpt_oss models, and this is {model_type}")
-        self._options = Options.from_environment(Mode.GUARD)
-        self._max_model_len = vllm_config.model_config.max_model_len
+        compat.check("worker")
+        if vllm_config.parallel_config.tensor_parallel_size > 1:
+            stop_clock()  # Every rank samples for itself, and all must have the same mask.
+        settings = GuardSettings.from_environment(Mode.GUARD)
+        self._host = Host(settings, vllm_config.model_config.max_model_len)
         self._tokens_per_step = 1 + vllm_config.num_speculative_tokens
         self._states = req_states
         self._requests: dict[int, _Request] = {}
@@ -73,16 +77,17 @@ class HarmonyLogitsProcessor(LogitsProcessor):
     @classmethod
     def validate_params(cls, sampling_params: SamplingParams) -> None:
         """Runs in the API process, where a `SpecError` is a 400. The worker could only log it."""
-        if PLANNED_KEY in (sampling_params.extra_args or ()):
-            return  # The backend has checked it, and has no limit on schemas.
-        options = Options.from_environment(Mode.GUARD)
-        if _wants_mask(options, sampling_params):
-            _guard(options, sampling_params, encode("<|start|>assistant"), sys.maxsize)
+        host = Host(GuardSettings.from_environment(Mode.GUARD), sys.maxsize)
+        Ticket(host.settings.for_request(sampling_params.extra_args)).put_on(
+            sampling_params, PROCESSOR
+        )
+        if _wants_mask(host, sampling_params):
+            _guard(host, sampling_params, forms.to_tokens(forms.OPENING))
 
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:
         self._requests.pop(req_idx, None)
         try:
-            if not is_guarded(sampling_params) and _wants_mask(self._options, sampling_params):
+            if _wants_mask(self._host, sampling_params):
                 self._requests[req_idx] = _Request(sampling_params)
         except Exception as error:
             _log_failure(error)
@@ -148,9 +153,9 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         if request.follower is None:
             request.prompt_length = int(self._states.prompt_len.np[slot])
             prompt = tokens[: request.prompt_length]
-            if not (guard := _guard(self._options, request.params, prompt, self._max_model_len)):
+            if not (guard := _guard(self._host, request.params, prompt)):
                 return None
-            request.follower = Follower(guard, partial(_log_stand_down, "mask"))
+            request.follower = Follower(guard, _log_lost_mask)
         follower = request.follower
         unseen = length - request.prompt_length - follower.length
         if not 0 <= unseen <= len(tokens):
@@ -158,7 +163,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         for token in tokens[len(tokens) - unseen :]:
             follower.append(token)
         if follower.mask() is None:
-            follower.abandon("a forbidden token was sampled")
+            follower.abandon()
             return None
         return follower
 
@@ -173,8 +178,10 @@ def _masks_after(follower: Follower, drafts: list[int]) -> list[Bitmask | None]:
     return masks
 
 
-def _wants_mask(server: Options, params: SamplingParams) -> bool:
-    if server.for_request(params.extra_args).mode is not Mode.GUARD:
+def _wants_mask(host: Host, params: SamplingParams) -> bool:
+    own, backends = Ticket.of(params, PROCESSOR), Ticket.of(params)
+    settings = own.settings if own else host.settings.for_request(params.extra_args)
+    if settings.mode is not Mode.GUARD or (backends and backends.settings.mode is not Mode.OFF):
         return False
     if params.structured_outputs is not None:
         # vLLM has masked the logits for the client already, and two masks could leave no token.
@@ -182,16 +189,15 @@ def _wants_mask(server: Options, params: SamplingParams) -> bool:
     return params.structured_outputs is None
 
 
-def _guard(
-    server: Options, params: SamplingParams, prompt: list[int], max_model_len: int
-) -> Guard | None:
-    plan = make_plan(server, params, prompt, max_model_len)
-    if plan.stood_down:
+def _guard(host: Host, params: SamplingParams, prompt: list[int]) -> Guard | None:
+    plan = plan_params(host, params, prompt, ticket := Ticket.of(params, PROCESSOR))
+    # vLLM's profiling and warm-up passes have made-up prompts, and come through no front end.
+    if plan.stood_down and (ticket or plan.settings.mode is not Mode.OFF):
         _log_stand_down(plan.stood_down, plan.stood_down)
-    if plan.options.mode is not Mode.GUARD or plan.spec is None:
+    if (spec := plan.guarded_spec) is None:
         return None
-    _check_compile_cost(plan.spec)
-    return Guard(plan.spec, prompt=prompt)
+    _check_compile_cost(spec)
+    return Guard(spec, prompt=prompt)
 
 
 def _check_compile_cost(spec: TurnSpec) -> None:
@@ -207,6 +213,10 @@ def _check_compile_cost(spec: TurnSpec) -> None:
 
 def _log_stand_down(topic: str, reason: str) -> None:
     log.warn(f"processor {topic}", f"the logits processor stood down on a request: {reason}")
+
+
+def _log_lost_mask(reason: str, error: Exception | None) -> None:
+    _log_failure(error) if error else _log_stand_down("mask", reason)
 
 
 def _log_failure(error: Exception) -> None:

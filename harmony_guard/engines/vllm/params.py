@@ -1,44 +1,89 @@
-"""The `SamplingParams` that a plan runs with."""
+"""From vLLM's requests to a `TurnRequest`, and from a plan to the params that it runs with."""
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from vllm.sampling_params import SamplingParams
-
-from harmony_guard.decoding.sampling import RECOMMENDED, Change
-from harmony_guard.engines.vllm import log
-from harmony_guard.engines.vllm.options import PLANNED_KEY, SPEC_KEY, Mode
-from harmony_guard.engines.vllm.plan import Plan
+from harmony_guard.decoding.sampling import RECOMMENDED
+from harmony_guard.engines.vllm.channels import Ticket
+from harmony_guard.engines.vllm.compat.engine import SamplingParams, StructuredOutputsParams
+from harmony_guard.engines.vllm.host import Host
+from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.vocabulary import Marker
+from harmony_guard.serving import log
+from harmony_guard.serving.plan import Plan, TurnRequest, given_arguments, load_json, plan
+from harmony_guard.serving.settings import GuardSettings, Mode
+
+_CONFLICTS = ("use_beam_search", "ignore_eos", "allowed_token_ids")
 
 
-def planned(params: SamplingParams, plan: Plan) -> SamplingParams:
+def turn_request(
+    settings: GuardSettings, fields: object, constraint: StructuredOutputsParams | None, **more: Any
+) -> TurnRequest:
+    """`fields` is an API request or its `SamplingParams`, which name what they share alike."""
+    conflicts = [name.removeprefix("use_") for name in _CONFLICTS if getattr(fields, name, None)]
+    has_tag = constraint is not None and constraint.structural_tag is not None
+    return TurnRequest(
+        settings,
+        response_format=None if has_tag or constraint is None else _response_format(constraint),
+        thinking_budget=getattr(fields, "thinking_token_budget", None),
+        sampling={name: getattr(fields, name, None) for name in RECOMMENDED},
+        conflict="structural_tag" if has_tag else next(iter(conflicts), None),
+        bad_words=getattr(fields, "bad_words", None) or (),
+        **more,
+    )
+
+
+def plan_params(
+    host: Host, params: SamplingParams, prompt: Sequence[int] | None, ticket: Ticket | None
+) -> Plan:
+    """Plan a request that is ready to generate. Raises SpecError if it is at fault."""
+    settings = ticket.settings if ticket else host.settings.for_request(params.extra_args)
+    if settings.mode is Mode.OFF:
+        return Plan(settings)
+    prompt, extra = () if prompt is None else prompt, params.extra_args or {}
+    has_scores = params.num_logprobs is not None or params.prompt_logprobs is not None
+    request = turn_request(
+        settings,
+        params,
+        params.structured_outputs,
+        prompt=prompt,
+        arguments=json.loads(ticket.spec) if ticket and ticket.spec else given_arguments(extra),
+        wants_scores=params.max_tokens == 1 and has_scores,
+        is_prefill=host.is_prefill(params.max_tokens, extra.get("kv_transfer_params")),
+    )
+    return plan(request).for_prompt(prompt, host.room(prompt, params.max_tokens))
+
+
+def params_for(plan: Plan, params: SamplingParams, watcher: int | None = None) -> SamplingParams:
     """A copy, since callers reuse their params. Planning that copy again changes nothing."""
-    params = copy.copy(params)
-    params.extra_args = {**(params.extra_args or {}), PLANNED_KEY: 1}
-    if not params.ignore_eos:
+    params, spec = copy.copy(params), plan.guarded_spec
+    Ticket(plan.settings, watcher, json.dumps(spec.to_dict() if spec else {}).encode()).put_on(
+        params
+    )
+    if plan.settings.mode is not Mode.OFF and not params.ignore_eos:
         # A checkpoint's generation_config.json may lack them, and the model would then run on.
         wanted = [*(params.stop_token_ids or ()), Marker.CALL.value, Marker.RETURN.value]
         params.stop_token_ids = list(dict.fromkeys(wanted))
-    if plan.options.mode is Mode.GUARD and plan.spec:
+    if spec:
         # These two move into the spec, out of the sight of vLLM's own validation and sampler.
         params.structured_outputs = params.thinking_token_budget = None
-        params.extra_args[SPEC_KEY] = json.dumps(plan.spec.to_dict())
-    # Over HTTP this has been done and reported already. Elsewhere only the log can tell.
-    for name, change in apply_sampling_policy(plan, params).items():
-        log.warn(name, f"the sampling policy changed {name} from {change.was} to {change.now}")
+    elif plan.settings.mode is Mode.REPAIR and plan.stood_down:
+        log.warn(plan.stood_down, f"a request runs unmasked: {plan.stood_down}")
+    for name, change in plan.sampling.items():
+        setattr(params, name, change.now)
+        if watcher is None:  # There is no report to say it.
+            log.warn(name, f"the sampling policy changed {name} from {change.was} to {change.now}")
     return params
 
 
-def apply_sampling_policy(
-    plan: Plan, sampling: object, defaults: Mapping[str, float] | None = None
-) -> dict[str, Change]:
-    """Change a request, or its `SamplingParams`, in place, and say what has changed."""
-    if plan.options.mode is not Mode.GUARD:
-        return {}
-    requested = {name: getattr(sampling, name) for name in RECOMMENDED}
-    changes = plan.options.sampling.changes(requested, defaults)
-    for name, change in changes.items():
-        setattr(sampling, name, change.now)
-    return changes
+def _response_format(constraint: StructuredOutputsParams) -> Mapping[str, Any]:
+    if constraint.json is not None:
+        return {"type": "json_schema", "schema": load_json(constraint.json, "the JSON schema")}
+    if constraint.json_object:
+        return {"type": "json_object"}
+    for kind in ("regex", "choice", "grammar"):
+        if (source := getattr(constraint, kind)) is not None:
+            return {"type": kind, kind: source}
+    raise SpecError("structured_outputs.json_object must be true, or left out")

@@ -1,27 +1,30 @@
-"""The parser that vLLM calls: it puts a `Reading`'s events into vLLM's shapes."""
+"""The parser that vLLM calls: it puts a `TurnReader`'s events into vLLM's shapes."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import openai_harmony
-from vllm.entrypoints.generate.base.protocol import (
+
+from harmony_guard.engines.vllm.channels import ReadTokens
+from harmony_guard.engines.vllm.compat.api import (
+    ChatCompletionRequest,
+    ChunkResult,
     DeltaFunctionCall,
     DeltaMessage,
     DeltaToolCall,
     FunctionCall,
+    GptOssToolParser,
+    HarmonyParser,
+    ResponsesRequest,
+    Segment,
+    make_tool_call_id,
+    text_segment,
 )
-from vllm.parser.harmony import ChunkResult, HarmonyParser, Segment
-from vllm.renderers.chat_utils import make_tool_call_id
-from vllm.tool_parsers.gptoss_tool_parser import GptOssToolParser
-
-from harmony_guard.engines.vllm.reading import ReadTokens
 from harmony_guard.parsing.events import Closed, Delta, Event, Opened
 from harmony_guard.parsing.turn import Message, Part
 from harmony_guard.protocol.faults import Fault, FaultKind
-from harmony_guard.protocol.forms import FUNCTIONS, Channel
+from harmony_guard.protocol.forms import FUNCTION_PREFIX, Channel, write_type
 from harmony_guard.protocol.vocabulary import Marker
-
-_FUNCTION = FUNCTIONS + "."
 
 
 class TolerantParser(HarmonyParser):
@@ -50,7 +53,7 @@ class TolerantParser(HarmonyParser):
     def parse(
         self,
         model_output: str,
-        request: Any,
+        request: ChatCompletionRequest | ResponsesRequest,
         enable_auto_tools: bool = False,
         model_output_token_ids: Sequence[int] = (),
     ) -> tuple[str | None, str | None, list[FunctionCall] | None]:
@@ -67,7 +70,7 @@ class TolerantParser(HarmonyParser):
         self,
         delta_text: str,
         delta_token_ids: list[int],
-        request: Any,
+        request: ChatCompletionRequest | ResponsesRequest,
         prompt_token_ids: list[int] | None = None,
         *,
         finished: bool,
@@ -86,7 +89,7 @@ class TolerantParser(HarmonyParser):
             elif isinstance(event, Delta):
                 index = event.position - first if is_new_token and event.position >= first else None
                 _, channel, recipient, _ = self._open
-                segments.append(Segment(channel.value, recipient, event.text, None, index))
+                segments.append(text_segment(channel.value, recipient, event.text, index))
             elif isinstance(event, Fault):
                 self._bad_arguments |= event.kind is FaultKind.INVALID_ARGUMENTS
             elif isinstance(event, Closed):
@@ -144,7 +147,7 @@ class TolerantParser(HarmonyParser):
 
     def _open_call(self, recipient: str) -> DeltaToolCall:
         self._calls += 1
-        function = DeltaFunctionCall(name=recipient.removeprefix(_FUNCTION))
+        function = DeltaFunctionCall(name=recipient.removeprefix(FUNCTION_PREFIX))
         return DeltaToolCall(
             id=make_tool_call_id(), type="function", index=self._calls - 1, function=function
         )
@@ -164,8 +167,7 @@ class TolerantParser(HarmonyParser):
             # It goes into the next prompt of a tool loop, so it has the repaired header.
             completed.recipient = recipient
             if content_type := message.content_type:
-                lead = "" if content_type == "code" else Marker.CONSTRAIN.text
-                completed.content_type = lead + content_type
+                completed.content_type = write_type(content_type, Marker.CONSTRAIN.text)
         text = [Segment(channel, recipient, "".join(held))] if held else []
         return [*text, Segment(channel, recipient, "", completed)]
 
@@ -177,4 +179,4 @@ def _events(token_ids: Sequence[int]) -> list[Event]:
 
 
 def _is_builtin(recipient: str | None) -> bool:
-    return recipient is not None and not recipient.startswith(_FUNCTION)
+    return recipient is not None and not recipient.startswith(FUNCTION_PREFIX)

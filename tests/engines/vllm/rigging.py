@@ -1,19 +1,26 @@
-"""Loaded into a real server, as its worker and as a middleware. It adds two things.
+"""Loaded into a real server, as its worker and as a middleware.
 
-A `python` tool that echoes its code, so that the Responses tool loop runs. And faults: a request
-with `vllm_xargs.fail` set to a hook's name, or with a tool `fail_HOOK`, raises in that hook.
+It adds a `python` tool that echoes its code, so that the Responses tool loop runs. And faults: a
+request with `vllm_xargs.fail` set to a hook's name, or with a tool `fail_HOOK`, raises there.
 """
 
+import os
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 from openai_harmony import ToolNamespaceConfig
 from vllm.entrypoints.mcp.tool_server import ToolServer
 
-from harmony_guard.engines.vllm import backend, exchange, front_end, requests
-from tests.worker import ScriptedWorker as Worker
+from harmony_guard.decoding import follower
+from harmony_guard.engines.vllm import backend, chat, inputs, outputs
+from tests.worker import ScriptedWorker
 
-__all__ = ["Worker", "middleware"]
+
+class Worker(ScriptedWorker):
+    def init_device(self):
+        """Give the engine other settings than the front end's, as a Ray or headless node has."""
+        super().init_device()
+        os.environ.update(HARMONY_GUARD_MODE="off", HARMONY_GUARD_RESERVE="off")
 
 
 class EchoTools(ToolServer):
@@ -35,7 +42,13 @@ class EchoTools(ToolServer):
 
 async def middleware(request, call_next):
     request.app.state.openai_serving_responses.tool_server = EchoTools()
+    request.app.state.openai_serving_chat.has_kv_connector = True
+    request.app.state.engine_client.notify_kv_transfer_request_rejected = _release
     return await call_next(request)
+
+
+async def _release(request_id, kv_transfer_params, **_):
+    print("released", kv_transfer_params["remote_request_id"])
 
 
 def _fail_if(condition):
@@ -47,25 +60,24 @@ def _asks(xargs, hook):
     return (xargs or {}).get("fail") == hook
 
 
-def _rig_plan(module, hook, make_plan=backend.make_plan):
-    def rigged(options, params, *rest):
-        _fail_if(_asks(params.extra_args, hook))
-        return make_plan(options, params, *rest)
-
-    module.make_plan = rigged
+def _plan_params(host, params, *rest, stock=backend.plan_params):
+    _fail_if(_asks(params.extra_args, "admit"))
+    return stock(host, params, *rest)
 
 
-def _rig_reading(module, hook):
-    class Reading(module.Reading):
-        def __init__(self, spec, params, prompt):
-            super().__init__(spec, params, prompt)
-            self.fails = _asks(params.extra_args, hook)
+class _Ticket(inputs.Ticket):
+    @classmethod
+    def of(cls, params):
+        _fail_if(_asks(params.extra_args, "input"))
+        return super().of(params)
 
-        def feed(self, tokens):
-            _fail_if(self.fails)
-            return super().feed(tokens)
 
-    module.Reading = Reading
+def _reader(watcher, choice, stock=outputs.Watcher.reader):
+    reader = stock(watcher, choice)
+    for hook, method in (("stop", "peek"), ("parser", "feed")):
+        if _asks(watcher.params.extra_args, hook):
+            setattr(reader, method, lambda _: _fail_if(True))
+    return reader
 
 
 class _Guard(backend.Guard):
@@ -76,10 +88,6 @@ class _Guard(backend.Guard):
         super().__init__(spec, **kwargs)
         self.started = True
 
-    def fill_mask(self, row):
-        _fail_if("fail_mask" in self.tools)
-        super().fill_mask(row)
-
     def accept(self, token_id):
         _fail_if(self.started and "fail_accept" in self.tools)
         return super().accept(token_id)
@@ -89,14 +97,19 @@ class _Guard(backend.Guard):
         super().rollback(n)
 
 
-def _chat_arguments(request, stock=requests.chat_arguments):
+def _current_row(guard, stock=follower.current_row):
+    _fail_if("fail_mask" in guard.tools)
+    return stock(guard)
+
+
+def _serve_messages(host, settings, serving, request, *rest, stock=chat.serve_messages):
     _fail_if(_asks(request.vllm_xargs, "request"))
-    return stock(request)
+    return stock(host, settings, serving, request, *rest)
 
 
-requests.chat_arguments = _chat_arguments
+chat.serve_messages = _serve_messages
+inputs.Ticket = _Ticket
+outputs.Watcher.reader = _reader
 backend.Guard = _Guard
-_rig_plan(front_end, "input")
-_rig_plan(backend, "admit")
-_rig_reading(front_end, "stop")
-_rig_reading(exchange, "parser")
+follower.current_row = _current_row
+backend.plan_params = _plan_params

@@ -1,10 +1,12 @@
 """The budget, the sampling policy, and the settings that fight a mask, on a real server."""
 
+from collections import Counter
+
 import pytest
 
 from harmony_guard.standin.topics import TOOLS
 from tests import judge
-from tests.engines.vllm.turns import ANSWER, APIS, CALL, FUNCTIONS, QUESTION, THOUGHT, ask
+from tests.engines.vllm.turns import ANSWER, APIS, BROKEN, CALL, FUNCTIONS, QUESTION, THOUGHT, ask
 from tests.judge import plain
 from tests.servers import replay, script
 
@@ -134,3 +136,29 @@ def test_a_stop_string_ends_generation_and_spares_arguments(server):
         ask(server, "chat", stop="Think", vllm_xargs=replay(ANSWER, harmony_guard="off")).content
         == ""
     )
+
+
+def counts(server):
+    names = ("faults", "reasoning_cuts")
+    outcomes = ("clean", "repaired", "truncated", "unread")
+    return Counter(
+        {name: server.metric(f"harmony_guard_{name}_total") for name in names}
+        | {each: server.metric("harmony_guard_requests_total", outcome=each) for each in outcomes}
+    )
+
+
+def test_the_prefill_half_of_a_disaggregated_request_is_no_cut_turn(server):
+    before = counts(server)
+    reply = server.chat(max_tokens=1, kv_transfer_params={"do_remote_decode": True})
+    assert reply["harmony_guard"] == {"mode": "guard", "faults": []}
+    assert counts(server) - before == {"unread": 1}
+    assert server.chat(max_tokens=1)["harmony_guard"]["faults"] == ["truncated"]
+
+
+def test_output_that_ignore_eos_asked_for_is_not_counted_as_a_fault(server):
+    before = counts(server)
+    reply = ask(server, "chat", max_tokens=60, ignore_eos=True, vllm_xargs=replay(ANSWER))
+    assert (reply.content, reply.report["faults"]) == ("It is sunny. 🫙", ["trailing_output"])
+    assert counts(server) - before == {"clean": 1}
+    ask(server, "chat", max_tokens=60, ignore_eos=True, vllm_xargs=replay(BROKEN))
+    assert counts(server) - before == {"clean": 1, "repaired": 1, "faults": 1}

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from harmony_guard import SpecError
-from harmony_guard.engines.vllm.options import Mode, Options
+from harmony_guard.serving.settings import GuardSettings, Mode
 from tests import judge
 from tests.engines.vllm.turns import CALL, FUNCTIONS
 from tests.servers import script
@@ -43,23 +43,34 @@ register()
 def test_another_vllm_stops_only_a_server_that_asked_for_the_guard(arguments, env, stops):
     result = python(OTHER_VERSION, *arguments, **env)
     assert bool(result.returncode) == stops
-    assert "vLLM is at 0.32.0. It needs an unmodified vLLM 0.35.x" in result.stderr
+    assert "vLLM is at 0.32.0. It is tested with vLLM 0.33 to 0.35" in result.stderr
 
 
-def test_a_missing_seam_is_named_and_nothing_is_patched(monkeypatch):
-    from vllm.v1.engine.core import EngineCore
-    from vllm.v1.structured_output import StructuredOutputManager
+NEWER = """
+import sys
+from importlib import metadata
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.structured_output import StructuredOutputManager
+from harmony_guard.engines.vllm import compat, register
 
-    from harmony_guard.engines.vllm import seams
+compat.NEWEST, before = (0, 32), StructuredOutputManager.__init__
+admit = EngineCore.preprocess_add_request
+del EngineCore.preprocess_add_request
+try:
+    register()
+except RuntimeError as error:
+    print(error, StructuredOutputManager.__init__ is before)
+EngineCore.preprocess_add_request = admit
+register()
+print("attached", StructuredOutputManager.__init__ is not before)
+"""
 
-    before = StructuredOutputManager.__init__
-    monkeypatch.setattr(EngineCore, "preprocess_add_request", lambda self, requests: None)
-    with pytest.raises(RuntimeError, match="preprocess_add_request no longer takes"):
-        seams.attach()
-    monkeypatch.delattr(EngineCore, "preprocess_add_request")
-    with pytest.raises(RuntimeError, match="preprocess_add_request is missing"):
-        seams.attach()
-    assert StructuredOutputManager.__init__ is before
+
+def test_a_newer_vllm_is_refused_by_name_or_attached_to_with_a_warning():
+    output = python(NEWER, HARMONY_GUARD_MODE="guard").stdout
+    refusal, warning, attached = output.splitlines()[-3:]
+    assert "EngineCore.preprocess_add_request is missing" in refusal and refusal.endswith("True")
+    assert "this one is newer" in warning and attached == "attached True"
 
 
 @pytest.mark.parametrize(
@@ -78,7 +89,8 @@ def test_another_model_stops_only_a_server_that_asked_for_the_guard(model_type, 
     from harmony_guard.engines.vllm.host import inspect_host
 
     def config(backend):
-        model = SimpleNamespace(model="m", hf_config=SimpleNamespace(model_type=model_type))
+        hf_config = SimpleNamespace(model_type=model_type)
+        model = SimpleNamespace(model="m", hf_config=hf_config, get_vocab_size=lambda: 201088)
         return SimpleNamespace(
             model_config=model, structured_outputs_config=SimpleNamespace(backend=backend)
         )
@@ -92,7 +104,7 @@ def test_another_model_stops_only_a_server_that_asked_for_the_guard(model_type, 
 def test_a_bad_setting_is_named(monkeypatch, name):
     monkeypatch.setenv(f"HARMONY_GUARD_{name}", "sometimes")
     with pytest.raises(SpecError, match=f"HARMONY_GUARD_{name} is 'sometimes'; use"):
-        Options.from_environment(Mode.OFF)
+        GuardSettings.from_environment(Mode.OFF)
 
 
 OFFLINE = """
@@ -103,7 +115,7 @@ from vllm import LLM, SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 from harmony_guard.engines.vllm import register
 from harmony_guard.standin.topics import TOOLS
-from tests.engines.vllm.turns import CALL, QUESTION
+from tests.engines.vllm.turns import BROKEN, CALL, PROMPT, QUESTION
 from tests.servers import replay
 
 register()
@@ -116,6 +128,14 @@ def chat(params):
     (result,) = llm.chat(QUESTION, params, tools=TOOLS, use_tqdm=False)
     return [list(output.token_ids) for output in result.outputs]
 
+def run_to_end(prompt, params):
+    llm.llm_engine.add_request("text", prompt, params)
+    while llm.llm_engine.has_unfinished_requests():
+        results = llm.llm_engine.step()
+        if results and results[0].finished:
+            outputs = results[0].outputs
+    return outputs
+
 def sample(xargs=None, **settings):
     return chat(SamplingParams(n=30, seed=0, max_tokens=150, extra_args=xargs, **settings))
 
@@ -126,6 +146,10 @@ found = {
     "clamped": sample(temperature=1.6),
     "pinned": sample({"harmony_guard_sampling": "pin"}, temperature=0.5),
     "recommended": sample(),
+    "text": [
+        list(output.token_ids)
+        for output in run_to_end(PROMPT, SamplingParams(max_tokens=99, extra_args=replay(BROKEN)))
+    ],
     "call": chat(SamplingParams(max_tokens=99, extra_args=replay(CALL))),
     "reused": [llm.chat(QUESTION, wet, use_tqdm=False)[0].outputs[0].text for _ in range(2)],
     "refusals": [],
@@ -152,6 +176,7 @@ def test_an_offline_engine_in_this_process(standin_model, tmp_path):
 
     assert verdicts(found["guard"]) == {None} != verdicts(found["off"])
     assert found["clamped"] == found["pinned"] == found["recommended"] != found["guard"]
+    assert verdicts(found["text"]) == {None}
     assert found["call"] == [script(CALL)]
     assert all(text.endswith("wet") for text in found["reused"])
     assert len(found["refusals"]) == 2 and '"guard", "repair"' in found["refusals"][0]

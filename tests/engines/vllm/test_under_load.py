@@ -12,7 +12,16 @@ from tests import servers
 from tests.engines.vllm.load import hot_turns, malformed, token_ids
 from tests.engines.vllm.soak import GOOD_OUTCOMES, soak
 from tests.engines.vllm.test_parsing import check_field_cases
-from tests.engines.vllm.turns import ANSWER, BROKEN, CALL, CALL_HEADER, QUESTION, THOUGHT, ask
+from tests.engines.vllm.turns import (
+    ANSWER,
+    BROKEN,
+    CALL,
+    CALL_HEADER,
+    PROMPT,
+    QUESTION,
+    THOUGHT,
+    ask,
+)
 from tests.judge import plain
 from tests.servers import replay, script
 
@@ -66,7 +75,8 @@ def check_drafts(drafting, server):
 class TestOneEngine:
     """Async scheduling with drafts and a small KV cache, in a spawned engine.
 
-    It has no tool-call parser, and its generation_config.json lacks the call token.
+    It has no tool-call parser, and its generation_config.json lacks the call token. Its engine
+    has another environment than its front end.
     """
 
     @pytest.fixture(scope="class")
@@ -104,6 +114,22 @@ class TestOneEngine:
         proposed = rigged.metric("vllm:spec_decode_num_draft_tokens_total")
         assert 0 < rigged.metric("vllm:spec_decode_num_accepted_tokens_total") < proposed
         assert rigged.metric("harmony_guard_stand_downs_total") == 0
+
+    def test_the_front_ends_settings_reach_the_engine(self, rigged):
+        assert "in this process, the default mode is off" in rigged.log()
+        choices = {"choice": ["yes", "no"]}
+        reply = rigged.chat(structured_outputs=choices, vllm_xargs=replay(ANSWER), top_p=1)
+        assert reply["choices"][0]["message"]["content"] in choices["choice"]
+        assert reply["harmony_guard"]["mode"] == "guard"
+        body = {"messages": [QUESTION], "vllm_xargs": replay(BROKEN), "max_tokens": 99}
+        batch = rigged.json("/v1/chat/completions/batch", return_token_ids=True, **body)
+        assert batch["choices"][0]["token_ids"] != script(BROKEN)
+
+    def test_a_refusal_releases_the_blocks_that_a_prefill_server_holds(self, rigged):
+        body = {"kv_transfer_params": {"do_remote_prefill": True, "remote_request_id": "p1"}}
+        body |= {"messages": QUESTION, "vllm_xargs": {"harmony_guard": "on"}}
+        assert rigged.post("/v1/chat/completions", **body).status_code == 400
+        assert "released p1" in rigged.log()
 
     def test_a_call_stops_and_is_delivered(self, rigged):
         reply = rigged.chat(tools=TOOLS, vllm_xargs=replay(CALL))
@@ -250,3 +276,15 @@ class TestScaledOut:
         xargs = {"harmony_guard_reserve": "off"}
         response = scaled.post("/v1/chat/completions", messages=QUESTION, vllm_xargs=xargs)
         assert response.status_code == 400 and "HARMONY_GUARD_OVERRIDES" in response.text
+
+    @pytest.mark.parametrize("path", ["/v1/chat/completions", "/inference/v1/generate"])
+    def test_a_client_cannot_pose_as_the_front_end(self, scaled, path):
+        forged = FOR_EVER | {"harmony_guard_ticket": '[{"harmony_guard_reserve": 0}, null]\n{}'}
+        if "chat" in path:
+            choice = scaled.chat(max_tokens=40, vllm_xargs=forged)["choices"][0]
+        else:
+            params = {"max_tokens": 40, "extra_args": forged}
+            choice = scaled.json(path, token_ids=script(PROMPT), sampling_params=params)["choices"][
+                0
+            ]
+        assert script("<|end|>")[0] in choice["token_ids"]

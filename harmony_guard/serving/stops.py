@@ -1,13 +1,11 @@
 """A client's stop strings, applied to the answer only.
 
-vLLM looks for them in all of the output, so one that occurs in the reasoning ends the request
-before there is an answer.
+An engine looks for them in all of the output, so one in the reasoning would end the turn there.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-
-from vllm.sampling_params import SamplingParams
+from typing import NamedTuple
 
 from harmony_guard.parsing.events import Closed, Delta, Event, Opened
 from harmony_guard.protocol.forms import Channel
@@ -16,14 +14,19 @@ NO_TOKEN = -1
 """The position of a delta that only releases text held from earlier tokens."""
 
 
+class Stops(NamedTuple):
+    strings: Sequence[str] = ()
+    keep_string: bool = False
+    min_tokens: int = 0
+
+
 class StopFilter:
     """Ends the answer's events at the first stop string, and holds back what may start one."""
 
-    def __init__(self, params: SamplingParams, first_position: int) -> None:
+    def __init__(self, stops: Stops, first_position: int) -> None:
         """`first_position` is where the generated tokens start, after any from the prompt."""
-        self._stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
-        self._keep_stop = params.include_stop_str_in_output
-        self._from_position = first_position + params.min_tokens
+        self._stops, self._keep_stop, min_tokens = stops
+        self._from_position = first_position + min_tokens
         self._in_answer = False
         self._held = ""
         self.matched: str | None = None

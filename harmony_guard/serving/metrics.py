@@ -5,15 +5,14 @@ from contextlib import contextmanager
 from enum import StrEnum
 
 from prometheus_client import Counter
-from vllm.exceptions import VLLMClientError
 
-from harmony_guard.engines.vllm import log
-from harmony_guard.engines.vllm.options import NAME, Mode
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.faults import FaultKind
+from harmony_guard.serving import log
+from harmony_guard.serving.settings import NAME, Mode
 
 
-class Outcome(StrEnum):
+class TurnOutcome(StrEnum):
     CLEAN = "clean"
     REPAIRED = "repaired"
     """Malformed, but the client got a usable answer or call."""
@@ -24,7 +23,7 @@ class Outcome(StrEnum):
     UNFINISHED = "unfinished"
     """The client left, or the request failed."""
     UNREAD = "unread"
-    """Mode `off`."""
+    """Mode `off`, or a request that only computes a prompt."""
 
 
 def _counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -46,7 +45,7 @@ HOOKS = ("request", "input", "stop", "parser", "admit", "compile", "mask", "acce
 def start_at_zero() -> None:
     """`increase()` misses the first event of a series that did not exist before it."""
     for mode in (Mode.GUARD, Mode.REPAIR):
-        for outcome in set(Outcome) - {Outcome.UNREAD}:
+        for outcome in set(TurnOutcome) - {TurnOutcome.UNREAD}:
             REQUESTS.labels(mode, outcome)
         for kind in FaultKind:
             FAULTS.labels(mode, kind)
@@ -56,12 +55,12 @@ def start_at_zero() -> None:
 
 
 @contextmanager
-def contained(hook: str) -> Iterator[None]:
+def contained(hook: str, *client_errors: type[Exception]) -> Iterator[None]:
     """Count and swallow an error of ours, so that the caller can fall back."""
     try:
         yield
-    except (SpecError, VLLMClientError):
-        raise
     except Exception as error:
+        if isinstance(error, (SpecError, *client_errors)):
+            raise
         ERRORS.labels(hook).inc()
         log.warn_of_error(hook, error)

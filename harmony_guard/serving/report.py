@@ -1,13 +1,14 @@
 """The `harmony_guard` field of a response, and the counters that say the same."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from harmony_guard.decoding.sampling import Change
-from harmony_guard.engines.vllm import log, metrics
-from harmony_guard.engines.vllm.metrics import Outcome
-from harmony_guard.engines.vllm.options import Mode
-from harmony_guard.parsing.turn import Turn
-from harmony_guard.protocol.faults import FaultClass
+from harmony_guard.protocol.faults import FaultClass, FaultKind
+from harmony_guard.serving import log, metrics
+from harmony_guard.serving.metrics import TurnOutcome
+from harmony_guard.serving.reader import TurnReader
+from harmony_guard.serving.settings import Mode
 
 
 class Report:
@@ -23,7 +24,7 @@ class Report:
         self.faults: dict[int, list[str]] = {}
         """By the index of the choice."""
 
-    def add_sampling_changes(self, changes: dict[str, Change]) -> None:
+    def add_sampling_changes(self, changes: Mapping[str, Change]) -> None:
         for name in changes.keys() - self.sampling:
             metrics.SAMPLING_CHANGES.labels(name).inc()
         self.sampling |= changes
@@ -34,27 +35,39 @@ class Report:
 
     def add_unread_turn(self, reason: str | None) -> None:
         self.mode, self.stood_down = Mode.OFF, reason
-        metrics.REQUESTS.labels(Mode.OFF, Outcome.UNREAD).inc()
+        metrics.REQUESTS.labels(Mode.OFF, TurnOutcome.UNREAD).inc()
 
-    def add_turn(self, choice: int, turn: Turn, stood_down: str | None, cut: bool) -> None:
+    def add_turn(self, choice: int, reader: TurnReader, failure: str | None = None) -> None:
+        """`failure` is why the engine ran without the mask that the plan called for."""
+        if failure in metrics.HOOKS:
+            metrics.ERRORS.labels(failure).inc()
+            failure = "internal_error"
+        plan, turn, stood_down = reader.plan, reader.turn, reader.plan.stood_down or failure
+        if plan.is_prefill:
+            metrics.REQUESTS.labels(Mode.OFF, TurnOutcome.UNREAD).inc()
+            return
         mode = Mode.REPAIR if stood_down else self._asked
         if stood_down:
             self.mode, self.stood_down = mode, stood_down
             metrics.STAND_DOWNS.labels(stood_down).inc()
         kinds = [fault.kind for fault in turn.faults]
         self.faults.setdefault(choice, []).extend(kinds)
+        if reader.ran_past_stop_token:
+            kinds.remove(FaultKind.TRAILING_OUTPUT)  # The client asked for it, with `ignore_eos`.
         for kind in kinds:
             metrics.FAULTS.labels(mode, kind).inc()
-        if cut:
+        if not stood_down and reader.reasoning_was_cut():
             self.reasoning_cut = True
             metrics.REASONING_CUTS.inc()
 
         classes = {kind.fault_class for kind in kinds}
         if FaultClass.FORMAT in classes:
-            outcome = Outcome.REPAIRED if turn.usable else Outcome.UNUSABLE
+            outcome = TurnOutcome.REPAIRED if turn.usable else TurnOutcome.UNUSABLE
             log.warn(outcome, f"a malformed turn ({outcome}): {', '.join(dict.fromkeys(kinds))}")
         else:
-            outcome = Outcome.TRUNCATED if FaultClass.TRUNCATION in classes else Outcome.CLEAN
+            outcome = (
+                TurnOutcome.TRUNCATED if FaultClass.TRUNCATION in classes else TurnOutcome.CLEAN
+            )
         metrics.REQUESTS.labels(mode, outcome).inc()
 
     def to_json(self) -> dict[str, Any]:

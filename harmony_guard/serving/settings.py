@@ -1,4 +1,4 @@
-"""The server's settings, and what a request may change of them. Nothing here imports vLLM."""
+"""The server's settings, and what a request may change of them."""
 
 import os
 import reprlib
@@ -14,10 +14,6 @@ NAME = "harmony_guard"
 """The name of the backend, of the flag in `vllm_xargs` and of the report."""
 SPEC_KEY = "harmony_guard_spec"
 """In `vllm_xargs`: the arguments of a `TurnSpec`, as JSON text."""
-PLANNED_KEY = "harmony_guard_planned"
-"""Set by us: the request runs in mode `guard` or `repair`."""
-WATCHED_KEY = "harmony_guard_watched"
-"""Set by us: an `Exchange` reads the request's output, and will undo a `failure_note`."""
 
 _STOCK_BACKENDS = ("auto", "guidance", "lm-format-enforcer", "outlines", "xgrammar")
 
@@ -43,16 +39,16 @@ def _reserve(value: Any) -> int | None:
     return int(value)
 
 
-# option: (its key in `vllm_xargs`, its reader, the values that the reader takes)
-_OPTIONS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
+# setting: (its key in `vllm_xargs`, its reader, the values that the reader takes)
+_SETTINGS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
     "mode": (NAME, _mode, '"guard", "repair", "off", true or false'),
     "sampling": (f"{NAME}_sampling", SamplingPolicy, '"clamp", "pin" or "off"'),
     "reserve": (f"{NAME}_reserve", _reserve, '"auto", "off" or a number of tokens'),
 }
 
 
-def _read(option: str, value: Any, source: str) -> Any:
-    _, reader, good_values = _OPTIONS[option]
+def _read(setting: str, value: Any, source: str) -> Any:
+    _, reader, good_values = _SETTINGS[setting]
     try:
         return reader(value)
     except ValueError:
@@ -60,48 +56,49 @@ def _read(option: str, value: Any, source: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Options:
+class GuardSettings:
     mode: Mode = Mode.OFF
     sampling: SamplingPolicy = SamplingPolicy.CLAMP
     reserve: int | None = None
     """`TurnSpec`'s `answer_reserve`."""
-    overrides: frozenset[str] = frozenset(_OPTIONS)
+    overrides: frozenset[str] = frozenset(_SETTINGS)
     """Which of the above a request may change."""
 
     @classmethod
-    def from_environment(cls, default_mode: Mode) -> "Options":
+    def from_environment(cls, default_mode: Mode) -> "GuardSettings":
         """Raises SpecError for a bad value, which should stop the server."""
         values: dict[str, Any] = {"mode": default_mode}
-        for option in _OPTIONS:
-            variable = f"HARMONY_GUARD_{option.upper()}"
+        for setting in _SETTINGS:
+            variable = f"HARMONY_GUARD_{setting.upper()}"
             if value := os.environ.get(variable):
-                values[option] = _read(option, value, variable)
+                values[setting] = _read(setting, value, variable)
         if listed := os.environ.get("HARMONY_GUARD_OVERRIDES"):
             values["overrides"] = frozenset(map(str.strip, listed.split(","))) - {"none"}
-            if not values["overrides"] <= _OPTIONS.keys():
+            if not values["overrides"] <= _SETTINGS.keys():
                 raise SpecError(
                     f'HARMONY_GUARD_OVERRIDES is {listed!r}; use "none", or any of '
-                    f"{','.join(_OPTIONS)} with commas between them"
+                    f"{','.join(_SETTINGS)} with commas between them"
                 )
         return cls(**values)
 
-    def in_mode(self, mode: Mode) -> "Options":
-        return replace(self, mode=mode)
+    def to_dict(self) -> dict[str, Any]:
+        """As a request's `vllm_xargs` would give them."""
+        return {key: getattr(self, setting) for setting, (key, _, _) in _SETTINGS.items()}
 
-    def for_request(self, xargs: Mapping[str, Any] | None) -> "Options":
+    def for_request(self, xargs: Mapping[str, Any] | None) -> "GuardSettings":
         """Raises SpecError for a bad value, or for a change that the operator has forbidden."""
-        options = self
-        for option, (key, _, _) in _OPTIONS.items():
+        settings = self
+        for setting, (key, _, _) in _SETTINGS.items():
             if not xargs or xargs.get(key) is None:
                 continue
-            value = _read(option, xargs[key], f"vllm_xargs.{key}")
-            if value != getattr(self, option) and option not in self.overrides:
+            value = _read(setting, xargs[key], f"vllm_xargs.{key}")
+            if value != getattr(self, setting) and setting not in self.overrides:
                 raise SpecError(
-                    f"this server does not let a request change harmony-guard's {option}; "
+                    f"this server does not let a request change harmony-guard's {setting}; "
                     "see HARMONY_GUARD_OVERRIDES"
                 )
-            options = replace(options, **{option: value})
-        return options
+            settings = replace(settings, **{setting: value})
+        return settings
 
 
 def with_mode_flag(xargs: Mapping[str, Any] | None, fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,9 +6,10 @@ import time
 import traceback
 from collections import Counter
 
-from harmony_guard.engines.vllm.options import NAME
+from harmony_guard.serving.settings import NAME
 
-logger = logging.getLogger(f"vllm.{NAME}")  # A child of vLLM's logger, to share its handlers.
+logger = logging.getLogger(NAME)
+"""A host may replace it by one that has its own handlers."""
 
 _INTERVAL_SECONDS = 60
 _last_logged: dict[str, float] = {}
@@ -31,3 +32,10 @@ def warn_of_error(hook: str, error: Exception) -> None:
     """The error's own message is left out, since a grammar engine may quote the output in it."""
     frames = "".join(traceback.format_tb(error.__traceback__))
     warn(hook, f"{type(error).__name__} in the {hook} hook. Only one request is hit.\n{frames}")
+
+
+def warn_of_lost_mask(reason: str, error: Exception | None = None) -> None:
+    if error is None:
+        warn(reason, f"a request goes on without the mask: {reason}")
+    else:
+        warn_of_error("mask", error)

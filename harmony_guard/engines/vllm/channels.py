@@ -1,0 +1,64 @@
+"""How the guard's parts talk to each other through vLLM, which has no fields for it.
+
+front end -> engine   a `Ticket`, in the request's `extra_args`
+engine -> front end   a `Note`, in an output's `trace_headers`
+reader -> parser      events, on the list of token ids: `ReadTokens`
+"""
+
+import json
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from harmony_guard.engines.vllm.compat.engine import SamplingParams
+from harmony_guard.parsing.events import Event
+from harmony_guard.serving.settings import NAME, GuardSettings
+
+BACKEND, PROCESSOR = f"{NAME}_ticket", f"{NAME}_processor_ticket"
+
+
+class Ticket(NamedTuple):
+    """What the front end resolved. An engine on another node may not have its environment.
+
+    It travels as bytes. A client can write any JSON into `extra_args`, but never bytes.
+    """
+
+    settings: GuardSettings
+    watcher: int | None = None
+    """Set if the front end reads the output, and so wants notes."""
+    spec: bytes = b""
+    """`TurnSpec`'s arguments as JSON. Empty if the front end has not planned the request."""
+
+    def put_on(self, params: SamplingParams, key: str = BACKEND) -> None:
+        head = json.dumps([self.settings.to_dict(), self.watcher]).encode()
+        params.extra_args = {**(params.extra_args or {}), key: head + b"\n" + self.spec}
+
+    @classmethod
+    def of(cls, params: SamplingParams, key: str = BACKEND) -> "Ticket | None":
+        if not isinstance(data := (params.extra_args or {}).get(key), bytes):
+            return None
+        head, _, spec = data.partition(b"\n")
+        settings, watcher = json.loads(head)
+        return cls(GuardSettings().for_request(settings), watcher, spec)
+
+
+class Note(NamedTuple):
+    """What only the engine knows of a turn. It comes with the first token, and when it changes."""
+
+    failure: str | None = None
+    """Why the turn has lost its mask."""
+
+    @classmethod
+    def of(cls, headers: Mapping[str, str]) -> "Note | None":
+        return cls(*json.loads(headers[NAME])) if NAME in headers else None
+
+
+def with_note(headers: Mapping[str, str] | None, note: Note | None) -> Mapping[str, str] | None:
+    others = {key: value for key, value in (headers or {}).items() if key != NAME}
+    return others | {NAME: json.dumps(note)} if note else others or None
+
+
+class ReadTokens(list[int]):
+    """vLLM hands its parser only the ids: not which choice they belong to, nor why it ended."""
+
+    events: list[Event]
+    first_position: int

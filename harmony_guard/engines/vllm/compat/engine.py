@@ -1,0 +1,82 @@
+"""For every process that loads the plugin."""
+
+import typing
+from typing import Any
+
+import torch
+from pydantic.dataclasses import rebuild_dataclass
+from vllm.config import (
+    KVTransferConfig,
+    ModelConfig,
+    ParallelConfig,
+    SchedulerConfig,
+    StructuredOutputsConfig,
+    VllmConfig,
+    replace,
+)
+from vllm.exceptions import VLLMClientError, VLLMValidationError
+from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
+from vllm.v1.structured_output.request import StructuredOutputRequest
+
+from harmony_guard.engines.vllm.compat import version
+
+_SINCE_035 = version() >= (0, 35)
+
+USED = {
+    VllmConfig: "model_config parallel_config scheduler_config structured_outputs_config "
+    "kv_transfer_config num_speculative_tokens",
+    KVTransferConfig: "is_kv_producer is_kv_consumer",
+    ModelConfig: "model hf_config max_model_len get_vocab_size",
+    ParallelConfig: "tensor_parallel_size pipeline_parallel_size",
+    SchedulerConfig: "max_num_seqs",
+    StructuredOutputsConfig: "backend",
+    SamplingParams: "n max_tokens min_tokens stop stop_token_ids include_stop_str_in_output "
+    "skip_special_tokens ignore_eos allowed_token_ids bad_words num_logprobs prompt_logprobs "
+    "structured_outputs thinking_token_budget extra_args _all_stop_token_ids "
+    + ("_stop_token_ids_set" if _SINCE_035 else ""),
+    StructuredOutputsParams: "json json_object regex choice grammar structural_tag _backend",
+    InputProcessor: "__init__(vllm_config) process_inputs(request_id,prompt,params) vllm_config "
+    "tokenizer structured_outputs_config",
+    EngineCore: "preprocess_add_request(request) structured_output_manager",
+    EngineCoreRequest: "sampling_params prompt_token_ids resumable reasoning_ended",
+    EngineCoreOutput: "request_id trace_headers",
+    Request: "sampling_params structured_output_request trace_headers",
+    StructuredOutputRequest: "grammar",
+    StructuredOutputManager: "__init__(vllm_config) grammar_init(request) grammar_bitmask "
+    "accept_tokens(request,new_token_ids) tokenizer _grammar_bitmask "
+    "_use_async_grammar_compilation",
+    StructuredOutputGrammar: "fill_bitmask(bitmask,batch_index) accept_tokens(request_id,tokens) "
+    "validate_tokens(tokens) rollback(num_tokens) is_terminated reset",
+}
+
+
+def add_backend_name(name: str) -> None:
+    """The option's type is a Literal of vLLM's own backends."""
+    config: Any = StructuredOutputsConfig
+    field = config.__dataclass_fields__["backend"]
+    names = typing.Literal[(*typing.get_args(field.type), name)]  # type: ignore[valid-type]
+    field.type = config.__annotations__["backend"] = names
+    config.__pydantic_fields__["backend"].annotation = names
+    rebuild_dataclass(config, force=True)
+
+
+def allocate_bitmask(manager: StructuredOutputManager, config: VllmConfig) -> None:
+    """Before 0.35 the manager would ask a backend of its own for this, and die without one."""
+    if not _SINCE_035:
+        rows = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)
+        words = -(-config.model_config.get_vocab_size() // 32)
+        manager._grammar_bitmask = torch.full((rows, words), -1, dtype=torch.int32)
+
+
+def refresh_stop_tokens(params: SamplingParams) -> None:
+    """vLLM derives these sets once, and in a single process never again."""
+    stops = frozenset(params.stop_token_ids or ())
+    params._all_stop_token_ids = params._all_stop_token_ids | stops
+    if _SINCE_035:
+        params._stop_token_ids_set = stops

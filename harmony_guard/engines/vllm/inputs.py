@@ -1,0 +1,67 @@
+"""Planning for requests that pass no endpoint of ours: offline ones, and vLLM's other routes."""
+
+import asyncio
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from harmony_guard.decoding.bodies import validate
+from harmony_guard.engines.vllm.channels import Ticket
+from harmony_guard.engines.vllm.compat.engine import (
+    InputProcessor,
+    SamplingParams,
+    VLLMValidationError,
+)
+from harmony_guard.engines.vllm.host import Host
+from harmony_guard.engines.vllm.params import params_for, plan_params
+from harmony_guard.protocol.errors import SpecError
+from harmony_guard.serving.settings import NAME
+
+
+class _BadRequestError(VLLMValidationError, SpecError):
+    """vLLM answers any other error from a generation with an empty 500."""
+
+
+def process_inputs(
+    stock: Callable[..., Any],
+    processor: InputProcessor,
+    request_id: str,
+    prompt: object,
+    params: object,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """vLLM validates here, and would refuse schemas and thinking budgets that we can enforce."""
+    host: Host | None = getattr(processor, NAME, None)
+    if host and isinstance(params, SamplingParams) and not kwargs.get("resumable"):
+        tokens = prompt.get("prompt_token_ids") if isinstance(prompt, dict) else None
+        params = _planned(host, params, tokens)
+    return stock(processor, request_id, prompt, params, *args, **kwargs)
+
+
+def _planned(host: Host, params: SamplingParams, prompt: list[int] | None) -> SamplingParams:
+    from harmony_guard.serving.metrics import contained  # Only a front end keeps counters.
+
+    try:
+        with contained("input"):
+            if Ticket.of(params):
+                return params
+            if prompt is None:  # It is still text, so the engine will plan it, with our settings.
+                params = copy.copy(params)
+                Ticket(host.settings.for_request(params.extra_args)).put_on(params)
+                return params
+            plan = plan_params(host, params, prompt, None)
+            if plan.guarded_spec and not _on_event_loop():
+                validate(plan.guarded_spec)  # The engine's refusal would be just an empty output.
+            return params_for(plan, params)
+    except SpecError as error:
+        raise _BadRequestError(str(error)) from None
+    return params
+
+
+def _on_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

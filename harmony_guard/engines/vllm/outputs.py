@@ -1,0 +1,104 @@
+"""The front end's side of a generation: the readers of its turns, and the engine's notes."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+from harmony_guard.engines.vllm.channels import Note, Ticket
+from harmony_guard.engines.vllm.compat.api import (
+    BaseIncrementalDetokenizer,
+    OutputProcessor,
+    RequestState,
+)
+from harmony_guard.engines.vllm.compat.engine import (
+    EngineCoreOutput,
+    EngineCoreRequest,
+    SamplingParams,
+)
+from harmony_guard.protocol.vocabulary import Marker
+from harmony_guard.serving.metrics import contained
+from harmony_guard.serving.plan import Plan
+from harmony_guard.serving.reader import TurnReader
+from harmony_guard.serving.settings import NAME, Mode
+from harmony_guard.serving.stops import Stops
+
+_watchers: WeakValueDictionary[int, "Watcher"] = WeakValueDictionary()
+_numbers = itertools.count()
+
+
+class Watcher:
+    """Follows one generation, which has a turn for each choice."""
+
+    def __init__(self, plan: Plan, params: SamplingParams, prompt: Sequence[int]) -> None:
+        self.plan, self.params, self._prompt = plan, params, prompt
+        self._readers: dict[int, TurnReader] = {}
+        self.notes: dict[int, Note] = {}
+        self.number = next(_numbers)
+        _watchers[self.number] = self
+
+    def reader(self, choice: int) -> TurnReader:
+        if choice not in self._readers:
+            params = self.params
+            strings = [params.stop] if isinstance(params.stop, str) else params.stop or []
+            stops = Stops(strings, params.include_stop_str_in_output, params.min_tokens)
+            self._readers[choice] = TurnReader(self.plan, self._prompt, stops)
+        return self._readers[choice]
+
+
+def start_reading(
+    stock: Callable[..., RequestState], *, request: EngineCoreRequest, **kwargs: Any
+) -> RequestState:
+    """vLLM makes this state for each choice, with the detokenizer that finds stop strings."""
+    state, params = stock(request=request, **kwargs), request.sampling_params
+    with contained("stop"):
+        if not params or not (ticket := Ticket.of(params)) or ticket.settings.mode is Mode.OFF:
+            return state
+        watcher = None if ticket.watcher is None else _watchers.get(ticket.watcher)
+        prompt = () if request.prompt_token_ids is None else request.prompt_token_ids
+        watcher = watcher or Watcher(Plan(ticket.settings), params, prompt)
+        setattr(state, NAME, watcher.notes)
+        if params.stop and isinstance(state.detokenizer, BaseIncrementalDetokenizer):
+            _stop_in_answer_only(state.detokenizer, watcher.reader(state.request_index), params)
+    return state
+
+
+def collect_notes(
+    stock: Callable[..., Any],
+    processor: OutputProcessor,
+    outputs: list[EngineCoreOutput],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    for output in outputs:
+        if output.trace_headers and (note := Note.of(output.trace_headers)):
+            state = processor.request_states.get(output.request_id)
+            if state is not None and hasattr(state, NAME):
+                getattr(state, NAME)[state.request_index] = note
+    return stock(processor, outputs, *args, **kwargs)
+
+
+def _stop_in_answer_only(
+    detokenizer: BaseIncrementalDetokenizer, reader: TurnReader, params: SamplingParams
+) -> None:
+    # A client that reads raw Harmony may stop at a marker, and means the marker.
+    detokenizer.stop = [
+        stop
+        for stop in detokenizer.stop
+        if not params.skip_special_tokens and any(marker.text in stop for marker in Marker)
+    ]
+    stock, stops = detokenizer.update, reader.stops
+
+    def update(new_token_ids: list[int], stop_terminated: bool) -> str | None:
+        count = 0
+        with contained("stop"):  # An error here would end every request in the process.
+            while count < len(new_token_ids) and not stops.matched:
+                reader.peek(new_token_ids[count])
+                count += 1
+        if not stops.matched:
+            return stock(new_token_ids, stop_terminated)
+        stock(new_token_ids[:count], stop_terminated and count == len(new_token_ids))
+        detokenizer.output_text = detokenizer.output_text.removesuffix(stops.dropped)
+        return stops.matched
+
+    detokenizer.update = update  # type: ignore[method-assign]
