@@ -13,7 +13,7 @@ from harmony_guard.ab.plan import Trial
 from harmony_guard.ab.workload import Case
 from harmony_guard.parsing import Part, Turn, parse
 from harmony_guard.parsing.tokens import spell
-from harmony_guard.protocol.faults import Fault, FaultClass
+from harmony_guard.protocol.faults import MALFORMING, Fault, FaultClass
 from harmony_guard.protocol.forms import Kind
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, encoding
 
@@ -40,6 +40,7 @@ class Measure(StrEnum):
 
     RIGHT_TOOL = "right_tool"
     RIGHT_ARGUMENTS = "right_arguments"
+    PREVENTED = "prevented"
     REASONING_CUT = "reasoning_cut"
     TRANSPORT_FAILURE = "transport_failure"
 
@@ -77,6 +78,8 @@ def grade(trial: Trial, outcome: Outcome) -> Grade:
             damage |= _compare(turn, outcome)
     marks |= damage | {Measure.BROKEN: any(damage.values())}
     marks[Measure.REASONING_CUT] = bool((outcome.report or {}).get("reasoning_cut"))
+    if outcome.shows_interventions:
+        marks[Measure.PREVENTED] = any(kind in MALFORMING for kind, _ in outcome.interventions)
     return Grade(trial, outcome, marks | _judge_choice(trial.case.expect, outcome), faults)
 
 

@@ -33,6 +33,16 @@ class Outcome:
     removed_probability: float | None = None
 
     @property
+    def interventions(self) -> list[tuple[str, int]]:
+        """The kind and the position of each."""
+        return [(i["kind"], i["position"]) for i in (self.report or {}).get("interventions", ())]
+
+    @property
+    def shows_interventions(self) -> bool:
+        """Whether a server guarded the turn. A mask that is always on shows only the budget's."""
+        return (self.report or {}).get("mode") == "guard"
+
+    @property
     def undelivered(self) -> bool:
         """No reply came, so this says nothing about the model."""
         return self.error is not None and self.status is None

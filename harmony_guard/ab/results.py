@@ -12,6 +12,7 @@ from harmony_guard.ab.grading import Grade, Measure, grade
 from harmony_guard.ab.plan import Arm, Run, Trial
 from harmony_guard.ab.stats import Difference, Mean, Rate
 from harmony_guard.ab.store import FORMAT, Outcomes
+from harmony_guard.protocol.faults import BUDGET
 
 FACTORS: dict[str, Callable[[Trial], Any]] = {
     "temperature": lambda trial: trial.request.get("temperature"),
@@ -40,6 +41,8 @@ class Figures:
     against_baseline: dict[Measure, Difference]
     faults: dict[str, int]
     """Malformed turns by kind. A turn counts once for each kind that it has."""
+    interventions: dict[str, int]
+    """Guarded turns by the kinds of their interventions, counted in the same way."""
     malformed_by: dict[str, dict[str, Rate]]
     only_strict_parser_refused: int
     errors: dict[str, int]
@@ -119,20 +122,26 @@ class Results:
         outcomes = [g.outcome for g in grades]
         reports = [outcome.report or {} for outcome in outcomes]
         faults = Counter(kind for g in grades for kind in sorted({f.kind.value for f in g.faults}))
+        interventions = Counter(kind for o in outcomes for kind in dict(o.interventions))
         errors = Counter(
             o.error if o.undelivered else f"HTTP {o.status}: {o.error}"
             for o in outcomes
             if o.error is not None
         )
+        rates = {m: found for m in Measure if (found := _rate(grades, m))}
+        if not interventions.keys() - {BUDGET}:
+            # A mask that is always on, as in the first release, reports none however many it made.
+            rates.pop(Measure.PREVENTED, None)
         return Figures(
             requests=len(grades),
-            rates={m: found for m in Measure if (found := _rate(grades, m))},
+            rates=rates,
             against_baseline={
                 m: change
                 for m in Measure
                 if (change := stats.difference((a[m], b[m]) for a, b in pairs if m in a and m in b))
             },
             faults=dict(faults.most_common()),
+            interventions=dict(interventions.most_common()),
             malformed_by={name: _break_down(grades, level) for name, level in FACTORS.items()},
             only_strict_parser_refused=sum(
                 g.marks.get(Measure.STRICT_PARSER_REFUSED, False) and not g.faults for g in grades

@@ -21,9 +21,11 @@ _MAX_CHARACTERS = 240
 
 class Piece(NamedTuple):
     kind: str
-    """`text`, `marker` for special tokens, `gap` for what is left out, or `fault` for a label."""
+    """`text`, `marker` for special tokens, `gap` for what is left out, or a label: `fault`
+    or `intervention`."""
     text: str
     at_fault: bool = False
+    is_redrawn: bool = False
 
 
 class Shown(NamedTuple):
@@ -83,12 +85,14 @@ def _show(arm: Arm, graded: Grade) -> Shown:
     else:
         parts = [outcome.content, *(f"{c['name']}({c['arguments']})" for c in outcome.calls)]
     reply = _brief(" ".join(filter(None, parts)))
-    pieces = list(_pieces(outcome.token_ids or [], faults))
+    # A replay's tokens may not be those that the report speaks of.
+    redrawn = {} if outcome.replay == "different" else {at: k for k, at in outcome.interventions}
+    pieces = list(_pieces(outcome.token_ids or [], faults, redrawn))
     return Shown(arm, pieces, faults, reply, graded.marks[Measure.BROKEN])
 
 
-def _pieces(tokens: list[int], faults: list[Fault]) -> Iterator[Piece]:
-    starts = {fault.position for fault in faults}
+def _pieces(tokens: list[int], faults: list[Fault], redrawn: dict[int, str]) -> Iterator[Piece]:
+    starts = {fault.position for fault in faults} | redrawn.keys()
     marked = {index for fault in faults for index in _extent(tokens, fault)}
 
     def look(index: int) -> tuple[str, bool, int | None]:
@@ -99,13 +103,15 @@ def _pieces(tokens: list[int], faults: list[Fault]) -> Iterator[Piece]:
         return kind, index in marked, index if kind == "marker" or index in starts else None
 
     def labels(position: int | None) -> list[Piece]:
+        if position in redrawn:
+            return [Piece("intervention", f"guard: {redrawn[position]}")]
         return [Piece("fault", fault.kind) for fault in faults if fault.position == position]
 
     for (kind, at_fault, place), indices in groupby(range(len(tokens)), look):
         run = [tokens[index] for index in indices]
         yield from labels(place)
         text = f"[{len(run)} tokens]" if kind == "gap" else printable(spell(run))
-        yield Piece(kind, text, at_fault)
+        yield Piece(kind, text, at_fault, place in redrawn)
     yield from labels(len(tokens))
 
 

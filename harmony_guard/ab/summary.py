@@ -1,6 +1,7 @@
 """The figures in words: the table and the sentences that the terminal and the page both show."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from harmony_guard.ab import stats
@@ -95,6 +96,13 @@ def table(results: Results) -> dict[str, list[TableRow]]:
                 "Probability removed", lambda f: f.removed_probability, lambda m: percent(m.mean)
             ),
         ],
+        "Where the guard stepped in": [
+            rates("Malformed if left alone", Measure.PREVENTED),
+            *(
+                values(kind, partial(_interventions, kind), "{:,} turns".format)
+                for kind in dict.fromkeys(kind for f in arms for kind in f.interventions)
+            ),
+        ],
         "What the client got": [
             rates("Broken replies", Measure.BROKEN, is_key=True),
             rates("HTTP error", Measure.HTTP_ERROR),
@@ -120,8 +128,9 @@ def table(results: Results) -> dict[str, list[TableRow]]:
         ],
     }
     return {
-        title: [row for row in rows if any(cell.value != NOTHING for cell in row.cells)]
+        title: filled
         for title, rows in sections.items()
+        if (filled := [row for row in rows if any(cell.value != NOTHING for cell in row.cells)])
     }
 
 
@@ -146,6 +155,11 @@ def findings(results: Results) -> Iterator[str]:
         )
     elif arm is baseline:
         yield f"Malformed turns: {percent(rate.rate)} in {arm} (95% interval {interval(rate)})."
+    if saved := after.rates.get(Measure.PREVENTED):
+        yield (
+            f"By the guard's own reports, {saved.count:,} of {saved.total:,} turns in {arm} "
+            f"({percent(saved.rate)}) would have been malformed without it."
+        )
     needed = stats.requests_needed(_TYPICAL_RATE)
     if not before.count(Measure.MALFORMED) and before.graded < needed:
         yield (
@@ -200,6 +214,10 @@ def cautions(results: Results) -> Iterator[str]:
             for what, count in counts.items()
             if count
         )
+
+
+def _interventions(kind: str, figures: Figures) -> int | None:
+    return figures.interventions.get(kind)
 
 
 def _verdict(change: Difference) -> str:

@@ -12,7 +12,13 @@ from harmony_guard.ab.results import Results
 from harmony_guard.ab.samples import Sample, Shown
 from harmony_guard.files import printable
 
-_STYLES = {"text": "", "marker": "cyan", "gap": "dim", "fault": "bold white on red"}
+_STYLES = {
+    "text": "",
+    "marker": "cyan",
+    "gap": "dim",
+    "fault": "bold white on red",
+    "intervention": "bold white on green",
+}
 _MAX_ERRORS = 2
 
 
@@ -56,9 +62,10 @@ def print_results(console: Console, results: Results, page: Path) -> None:
 
 def _turn(turn: Shown) -> Text:
     text = Text()
-    for kind, piece, at_fault in turn.pieces:
-        shown = f"[{piece}]" if kind == "fault" else piece
-        text.append(_text(shown, "red underline" if at_fault else _STYLES[kind]))
+    for kind, piece, at_fault, is_redrawn in turn.pieces:
+        shown = f"[{piece}]" if kind in ("fault", "intervention") else piece
+        style = "red underline" if at_fault else "green underline" if is_redrawn else _STYLES[kind]
+        text.append(_text(shown, style))
     for fault in turn.faults:
         text.append(f"\n\n{fault.kind}: {fault.kind.problem}", "red")
     return text

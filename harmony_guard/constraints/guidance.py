@@ -34,8 +34,8 @@ _MASK_STEPS = 60
 """The fuel that a mask costs."""
 
 # Its counts miss the cost of an ambiguous grammar, which grows with the text. So a matcher also
-# has an allowance of CPU time: each mask adds a little to it, up to the full amount.
-_SECONDS_PER_MASK = 0.02
+# has an allowance of CPU time: each token adds a little to it, up to the full amount.
+_SECONDS_PER_TOKEN = 0.02
 _FULL_ALLOWANCE = 1.0
 
 _tokenizer_lock = threading.Lock()
@@ -126,24 +126,30 @@ class _Matcher:
             raise ValueError(f"a row must be {rows.WORDS} contiguous, writable words")
         started = cpu_seconds()
         self._engine.unsafe_compute_mask_ptr(row.ctypes.data, row.nbytes)
-        spent = cpu_seconds() - started
-        self._allowance = min(self._allowance + _SECONDS_PER_MASK, _FULL_ALLOWANCE) - spent
         self._stale_mask = False
-        if self._engine.is_error():
-            raise RuntimeError(_failure(self._engine))
-        if self._allowance < 0:
-            raise RuntimeError("it is too complex to match: each token takes too long")
+        self._charge(started)
         row &= _ORDINARY
 
     def accept(self, token: int) -> bool:
         if not 0 <= token < FIRST_SPECIAL:
             return False
+        started = cpu_seconds()
         # llguidance keeps its last mask through a rollback, and would serve it again at the
         # same depth of a different text. Computing one here replaces it.
         if self._stale_mask:
             self._engine.compute_bitmask()
             self._stale_mask = False
-        return self._engine.try_consume_tokens([token]) == 1
+        accepted = self._engine.try_consume_tokens([token]) == 1
+        self._allowance += _SECONDS_PER_TOKEN if accepted else 0
+        self._charge(started)
+        return accepted
+
+    def _charge(self, started: float) -> None:
+        self._allowance = min(self._allowance, _FULL_ALLOWANCE) - (cpu_seconds() - started)
+        if self._engine.is_error():
+            raise RuntimeError(_failure(self._engine))
+        if self._allowance < 0:
+            raise RuntimeError("it is too complex to match: each token takes too long")
 
     def would_take(self, text: bytes) -> bool:
         return self._engine.validate_tokens([_byte_tokens()[byte] for byte in text]) == len(text)

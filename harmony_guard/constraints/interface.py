@@ -16,7 +16,7 @@ class Matcher(Protocol):
         """
 
     def accept(self, token: int) -> bool:
-        """Advance by an ordinary token. False leaves the state as it was."""
+        """Advance by an ordinary token. False leaves the state as it was. Raises as `fill` does."""
 
     def rollback(self, count: int) -> None:
         """Undo the last `count` accepted tokens."""

@@ -50,13 +50,13 @@ class Budget:
         """Whether an aside can still open, if its `<|channel|>` stands at `start`."""
         return start + _ASIDE_HEADER <= self.aside_header_end(spent)
 
-    def cut_reasoning(self, tokens: Sequence[int], written: Sequence[int] = ()) -> bool:
-        """Whether the budget closed or skipped reasoning in a turn that the guard let through.
+    def first_cut(self, tokens: Sequence[int], written: Sequence[int] = ()) -> int | None:
+        """Where the budget closed or skipped reasoning, if it did, in a guarded turn.
 
         `written` is what the prompt held of the turn's first message.
         """
         if Marker.MESSAGE not in written and not self.fits_aside(0, 0):
-            return True
+            return 0
         start = spent = 0
         for position, token in enumerate([*written, *tokens], start=-len(written)):
             if token < FIRST_SPECIAL:
@@ -65,6 +65,6 @@ class Budget:
                 start = position + 1
             elif token == Marker.END:
                 if position >= self.aside_end(start, spent):
-                    return True
+                    return position
                 spent += position - start
-        return False
+        return None

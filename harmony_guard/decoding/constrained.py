@@ -1,36 +1,57 @@
 """The phase for a body that follows a schema, a regex, a choice or a grammar."""
 
+from array import array
+
 from harmony_guard.constraints import Compiled
 from harmony_guard.decoding import utf8
 from harmony_guard.protocol import rows
-from harmony_guard.protocol.vocabulary import Marker
+from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker
 
 
 class ConstrainedPhase:
     """What the constraint's matcher allows, as non-empty valid UTF-8, and then `closer`."""
 
     def __init__(self, constraint: Compiled, closer: Marker) -> None:
+        self.closer = closer
+        self.tokens = array("I")
         self._matcher = constraint.matcher()
-        self._closer = closer
         self._utf8 = utf8.tables()
         self._states = bytearray([utf8.BOUNDARY])
+        self._error: RuntimeError | None = None
+        """From a mask. It waits for the next token, since only `Guard.accept` may raise."""
+
+    @property
+    def is_whole(self) -> bool:
+        if self._error:
+            raise self._error
+        return self._states[-1] == utf8.BOUNDARY and bool(self.tokens) and self._matcher.complete
 
     def row(self) -> rows.Bitmask:
-        state, row = self._states[-1], rows.blank()
-        self._matcher.fill(row)
-        row &= self._utf8.valid[state]
-        if state == utf8.BOUNDARY and len(self._states) > 1 and self._matcher.complete:
-            row |= rows.only(self._closer)
-        elif not row.any():
-            raise RuntimeError("the constraint allows no next token")
+        valid, row = self._utf8.valid[self._states[-1]], rows.blank()
+        try:
+            self._matcher.fill(row)
+            row &= valid
+            if self.is_whole:
+                row |= rows.only(self.closer)
+            elif not row.any():
+                raise RuntimeError("the constraint allows no next token")
+        except RuntimeError as error:
+            self._error = error
+            return valid
         return row
 
-    def push(self, token: int) -> rows.Bitmask:
-        if not self._matcher.accept(token):
-            raise RuntimeError("the constraint refused a token that its mask allowed")
-        self._states.append(self._utf8.following[self._states[-1]][token])
-        return self.row()
+    def push(self, token: int) -> bool:
+        if self._error:
+            raise self._error
+        if token >= FIRST_SPECIAL:
+            return False
+        state = self._utf8.following[self._states[-1]][token]
+        if state == utf8.INVALID or not self._matcher.accept(token):
+            return False
+        self._states.append(state)
+        self.tokens.append(token)
+        return True
 
     def pop(self, count: int) -> None:
         self._matcher.rollback(count)
-        del self._states[-count:]
+        del self._states[-count:], self.tokens[-count:]

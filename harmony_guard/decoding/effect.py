@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 import torch
 
+from harmony_guard.decoding.closers import Move
+from harmony_guard.decoding.strays import ENDINGS
+
 
 class Effect(NamedTuple):
     """Of the mask on one turn. Probabilities are at the sampling temperature."""
@@ -17,7 +20,7 @@ class Effect(NamedTuple):
     removed: float
     """The probability that the mask removed, summed over the tokens."""
     kept: float
-    """The product of the probabilities that it kept."""
+    """The turn's probability without the guard, over its probability with it."""
 
 
 class Estimate(NamedTuple):
@@ -29,7 +32,7 @@ class Estimate(NamedTuple):
 def well_formed_alone(effects: Iterable[Effect]) -> Estimate:
     """How often the model would have stayed inside the mask with no guard.
 
-    The mask raises a turn's probability by the factor 1 / `kept`. So over guarded samples the
+    The guard raises a turn's probability by the factor 1 / `kept`. So over guarded samples the
     mean of `kept` is the unguarded probability of all the turns that the mask allows. This holds
     for plain sampling: no top-k, top-p or beams.
     """
@@ -56,22 +59,38 @@ class Meter:
             return torch.stack([top, top])
         return torch.stack([top, (logits.float() / self._temperature).logsumexp(dim=1)])
 
-    def record(self, position: int, before: torch.Tensor, after: torch.Tensor) -> None:
-        """Take the weights on either side of the mask. Drafts from `position` on are dropped."""
+    def record(
+        self, position: int, before: torch.Tensor, masked: torch.Tensor, move: Move | None
+    ) -> None:
+        """Take the weights before the mask, and the logits after it but before the move.
+
+        Drafts from `position` on are dropped.
+        """
+        after = self.weigh(masked)
         top_masked = after[0] < before[0]
+        gain, added = torch.zeros_like(after)
         if self._temperature == 0:
-            log_kept = torch.where(top_masked, -math.inf, 0.0)
+            log_legal = torch.where(top_masked, -math.inf, 0.0)
         else:
             # A row of NaNs was left as it was, so nothing was removed from it.
-            log_kept = (after[1] - before[1]).nan_to_num(0.0).clamp(max=0)
-        self._steps[position:] = [torch.stack([top_masked.float(), log_kept])]
+            log_legal = (after[1] - before[1]).nan_to_num(0.0).clamp(max=0)
+            if move:
+                was = masked[move.rows, move.closers].float() / self._temperature
+                now, total = move.values.float() / self._temperature, after[1, move.rows]
+                gain[move.rows] = (now - was).nan_to_num(0.0)
+                others = (-(was - total).exp()).log1p()
+                added[move.rows] = torch.logaddexp(others, now - total).nan_to_num(0.0)
+        self._steps[position:] = [torch.stack([top_masked.float(), log_legal, added, gain])]
 
-    def effects(self, lengths: Iterable[int]) -> list[Effect]:
+    def effects(self, turns: Iterable[list[int]]) -> list[Effect]:
         """The effect on each row, over as many steps as its turn has tokens."""
         by_row = torch.stack(self._steps).cpu().double().permute(2, 1, 0)
         effects = []
-        for steps, length in zip(by_row, lengths, strict=True):
-            top_masked, log_kept = steps[:, :length]
-            removed = abs(float(log_kept.expm1().sum()))
-            effects.append(Effect(length, int(top_masked.sum()), removed, math.exp(log_kept.sum())))
+        for steps, turn in zip(by_row, turns, strict=True):
+            top_masked, log_legal, added, gain = steps[:, : len(turn)]
+            removed = abs(float(log_legal.expm1().sum()))
+            # The move adds to a step's total weight, and all of that goes to the closer.
+            closed = [at for at, token in enumerate(turn[: len(gain)]) if token in ENDINGS]
+            kept = math.exp(log_legal.sum() + added.sum() - gain[closed].sum())
+            effects.append(Effect(len(turn), int(top_masked.sum()), removed, kept))
         return effects

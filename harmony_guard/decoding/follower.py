@@ -1,11 +1,15 @@
 """A guard that fails open, for hosts in which one turn's error must not end the others."""
 
+import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-from harmony_guard.decoding.guard import Guard, current_row
+from harmony_guard.decoding import strays
+from harmony_guard.decoding.guard import Guard, current_row, free_run, header_start, skip
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import Marker
 
+_T = TypeVar("_T")
 _STOP = rows.only(Marker.RETURN.value)
 
 
@@ -33,16 +37,29 @@ class Follower:
         return self._guard is None or self._guard.finished
 
     def mask(self) -> rows.Bitmask | None:
-        if self._guard is None:
-            return None
-        if self._guard.finished:
+        if self._guard is not None and self._guard.finished:
             # A host that goes on has missed <|call|> as a stop token. Every host knows this one.
             return _STOP
-        try:
-            return None if self._refused else current_row(self._guard)
-        except Exception as error:
-            self._fail("mask", error)
-            return None
+        return self._ask("mask", current_row)
+
+    def due_closer(self) -> int | None:
+        return self._ask("mask", strays.due_closer)
+
+    def diagnose(self, token: int) -> strays.Stray | None:
+        return self._ask("accept", lambda guard: strays.diagnose(guard, token))
+
+    def is_in_header_since(self, position: int) -> bool:
+        start = self._ask("accept", header_start)
+        return start is not None and start <= position
+
+    def free_run(self) -> float:
+        """How many tokens of whole characters may pass unseen, until `skip_to` counts them."""
+        return math.inf if self._guard is None else free_run(self._guard)
+
+    def skip_to(self, length: int) -> None:
+        if length > self.length:
+            self._ask("accept", lambda guard: skip(guard, length - self.length))
+            self.length = length
 
     def advance(self, tokens: Sequence[int]) -> int:
         """Take tokens up to the first that is illegal, and say how many that was."""
@@ -82,6 +99,13 @@ class Follower:
     def note_no_legal_token(self) -> None:
         if not self.is_over:
             self._say("every legal token already had a logit of -inf or NaN")
+
+    def _ask(self, step: str, question: Callable[[Guard], _T]) -> _T | None:
+        try:
+            return None if self._guard is None or self._refused else question(self._guard)
+        except Exception as error:
+            self._fail(step, error)
+            return None
 
     def _fail(self, step: str, error: Exception) -> None:
         self._guard, self.failure = None, step

@@ -3,9 +3,9 @@
     header --<|message|>--> body --<|end|>--> header ...
                                  --<|return|> or <|call|>--> finished
 
-A phase knows which tokens may come next, as a row, and can take tokens back. The guard judges
-every token by the current row alone, so `accept` and `fill_mask` cannot disagree. Near a
-deadline of the budget, it narrows that row first.
+A phase can check one token, list all that may come next as a row, and take tokens back. Checking
+builds no row, and tests hold the two equal. Near a deadline of the budget the guard narrows the
+row, and judges by that.
 """
 
 import math
@@ -26,27 +26,31 @@ from harmony_guard.protocol.errors import PromptError
 from harmony_guard.protocol.forms import MAX_ASIDES, Kind
 from harmony_guard.protocol.prompt import open_message
 from harmony_guard.protocol.spec import TurnSpec
-from harmony_guard.protocol.vocabulary import LOGITS_WIDTH, TOKENIZER_SIZE, Marker
+from harmony_guard.protocol.vocabulary import TOKENIZER_SIZE, Marker
 
-_PHASE_ENDS = frozenset(map(int, (Marker.MESSAGE, Marker.END, Marker.RETURN, Marker.CALL)))
 _SHAPE, _INT32 = (rows.WORDS,), np.dtype(np.int32)
 _NO_BUDGET = Budget(TurnSpec())
 
 
 class _Phase(Protocol):
+    @property
+    def closer(self) -> Marker: ...
+    @property
+    def is_whole(self) -> bool: ...
     def row(self) -> rows.Bitmask: ...
-    def push(self, token: int) -> rows.Bitmask: ...
+    def push(self, token: int) -> bool: ...
     def pop(self, count: int) -> None: ...
 
 
 class _Finished(NamedTuple):
-    stop_token: int
+    closer: Marker
+    is_whole: bool = False
 
     def row(self) -> rows.Bitmask:
-        return rows.only(self.stop_token)
+        return rows.only(self.closer)
 
-    def push(self, token: int) -> rows.Bitmask:
-        raise AssertionError("a finished turn takes no token")
+    def push(self, token: int) -> bool:
+        return False
 
     def pop(self, count: int) -> None:
         raise AssertionError("a finished turn holds no token of its own")
@@ -76,8 +80,7 @@ class Guard:
     """
 
     def __init__(self, spec: TurnSpec | None = None, *, prompt: Sequence[int] | None = None):
-        spec = spec or TurnSpec()
-        self._may_answer = spec.may_answer
+        spec = self._spec = spec or TurnSpec()
         self._bodies = Bodies(spec)
         self._headers = headers(spec.may_answer, spec.may_call)
         json_object.prepare()
@@ -87,7 +90,7 @@ class Guard:
             raise PromptError(
                 "the prompt does not end in an assistant's turn in the Harmony format"
             )
-        self._row: rows.Bitmask
+        self._row: rows.Bitmask | None
         self._position = -len(written)
         self._budget = _NO_BUDGET  # What is written already is not the budget's to refuse.
         self._stages = [_Stage(HeaderPhase(self._headers, prompt is None), self._position)]
@@ -107,25 +110,24 @@ class Guard:
 
         The mask is never empty. That of a finished turn holds its stop token, as padding.
         """
-        fill_row(row, self._row)
+        fill_row(row, current_row(self))
 
     def accept(self, token_id: int) -> bool:
         """Advance by one token. False if it is not allowed, and then nothing has changed."""
-        token = operator.index(token_id)
-        # `rows.allows`, written out: the call would be a tenth of the whole step.
-        if not (0 <= token < LOGITS_WIDTH and self._row.item(token >> 5) >> (token & 31) & 1):
+        token, phase = operator.index(token_id), self._phase
+        if self._position >= self._tight_from and not rows.allows(current_row(self), token):
             return False
-        if token not in _PHASE_ENDS:
-            self._row = self._phase.push(token)
+        if token != phase.closer:
+            if token < 0 or not phase.push(token):
+                return False
             self._position += 1
-            if self._position >= self._tight_from:
-                self._row = self._tight_row()
-        elif self.finished:
-            return False
-        else:
-            self._stages.append(self._stage_after(token))
+            self._row = None
+        elif phase.is_whole:
+            self._stages.append(self._stage_after(phase.closer))
             self._position += 1
             self._enter()
+        else:
+            return False
         return True
 
     def rollback(self, n: int) -> None:
@@ -140,7 +142,7 @@ class Guard:
         self._position = target
         self._enter()
 
-    def _stage_after(self, token: int) -> _Stage:
+    def _stage_after(self, token: Marker) -> _Stage:
         phase, start, asides, spent, _ = self._stages[-1]
         following = self._position + 1
         if isinstance(phase, HeaderPhase):
@@ -162,8 +164,7 @@ class Guard:
             self._tight_from = self._budget.aside_end(stage.start, stage.spent)
         else:
             self._tight_from = math.inf
-        tight = self._position >= self._tight_from
-        self._row = self._tight_row() if tight else stage.phase.row()
+        self._row = None
 
     def _header_ends(self) -> Lengths:
         stage = self._stages[-1]
@@ -178,7 +179,7 @@ class Guard:
         aside, last = self._header_ends()
         row = self._phase.row_within(Lengths(aside - self._position, last - self._position))
         reasoning_is_over = not self._budget.fits_aside(self._position - 1, self._stages[-1].spent)
-        if reasoning_is_over and self._may_answer:
+        if reasoning_is_over and self._spec.may_answer:
             # A model that writes `analysis` most likely means to reason on. Only a call could
             # follow it now, and the mask must not make one up.
             return self._phase.without_analysis(row)
@@ -187,12 +188,36 @@ class Guard:
 
 def warm_up() -> None:
     """Build the tables that all guards share, so that no request waits the seconds it takes."""
-    Guard(TurnSpec(response_format={"type": "choice", "choice": ["warm"]}, max_tokens=8))
+    current_row(
+        Guard(TurnSpec(response_format={"type": "choice", "choice": ["warm"]}, max_tokens=8))
+    )
 
 
 def current_row(guard: Guard) -> rows.Bitmask:
     """The guard's mask without a copy, for the package's own maskers. Do not write to it."""
+    if guard._row is None:
+        is_tight = guard._position >= guard._tight_from
+        guard._row = guard._tight_row() if is_tight else guard._phase.row()
     return guard._row
+
+
+def free_run(guard: Guard) -> float:
+    """How many more tokens are sure to be legal, provided that each is whole characters."""
+    is_free = isinstance(guard._phase, TextPhase) and guard._phase.is_at_boundary
+    return max(0, guard._tight_from - guard._position) if is_free else 0
+
+
+def skip(guard: Guard, count: int) -> None:
+    """Take tokens of such a run without seeing them."""
+    assert isinstance(guard._phase, TextPhase)
+    guard._phase.skip(count)
+    guard._position += count
+    guard._row = None
+
+
+def header_start(guard: Guard) -> int | None:
+    """Where the header in hand began. None in a body."""
+    return guard._stages[-1].start if isinstance(guard._phase, HeaderPhase) else None
 
 
 def fill_row(row: rows.Bitmask, mask: rows.Bitmask) -> None:

@@ -12,10 +12,12 @@ from harmony_guard.decoding.header_lengths import ANY_MEMBER, Lengths, header_le
 from harmony_guard.decoding.header_masks import SYMBOLS, HeaderMasks
 from harmony_guard.protocol import forms, rows
 from harmony_guard.protocol.spec import Recipients
-from harmony_guard.protocol.vocabulary import Marker, token_bytes
+from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker, token_bytes
 
 _MEMBER = to_bytes(forms.MEMBER_CHARACTERS + "+")
 _OPENING = to_bytes(forms.OPENING)
+_FIRST_SYMBOL = min(SYMBOLS.values())[0]
+_IN_HEADERS = (Marker.START, Marker.CHANNEL, Marker.CONSTRAIN, Marker.MESSAGE)
 _BEFORE_CHANNEL = _OPENING + SYMBOLS[Marker.CHANNEL]
 
 
@@ -38,19 +40,39 @@ class Headers:
 headers = lru_cache(maxsize=256)(Headers)
 
 
+def extend(written: bytes, token: int) -> bytes | None:
+    """None for a special token that no header holds, and for a byte that would pass for one."""
+    if token < FIRST_SPECIAL:
+        return written + token_bytes(token) if max(token_bytes(token)) < _FIRST_SYMBOL else None
+    return written + SYMBOLS[token] if token in _IN_HEADERS else None
+
+
 class HeaderPhase:
+    closer = Marker.MESSAGE
+
     def __init__(self, headers: Headers, opened: bool) -> None:
         """`opened` says that `<|start|>assistant` has been written already."""
         self._headers = headers
         self._states = [_OPENING if opened else b""]
 
+    @property
+    def written(self) -> bytes:
+        return self._states[-1]
+
+    @property
+    def is_whole(self) -> bool:
+        return self.after(self.closer) is not None
+
     def row(self) -> rows.Bitmask:
         return _row(self._headers, self._states[-1])
 
-    def push(self, token: int) -> rows.Bitmask:
-        state = self._headers.advance(self._states[-1], token)
-        self._states.append(state)
-        return _row(self._headers, state)
+    def after(self, token: int) -> bytes | None:
+        return _after(self._headers, self._states[-1], token)
+
+    def push(self, token: int) -> bool:
+        if (state := _after(self._headers, self._states[-1], token)) is not None:
+            self._states.append(state)
+        return state is not None
 
     def pop(self, count: int) -> None:
         del self._states[-count:]
@@ -78,6 +100,12 @@ def _read(state: bytes) -> forms.Header:
     header = forms.read_header(state.removeprefix(_OPENING).decode("utf-8", "surrogateescape"))
     assert header is not None, "the grammar and read_header come from the same forms"
     return header
+
+
+@lru_cache(maxsize=4096)
+def _after(headers: Headers, state: bytes, token: int) -> bytes | None:
+    written = extend(state, token)
+    return headers.advance(state, token) if written and headers.masks.admits(written) else None
 
 
 @lru_cache(maxsize=2048)  # 25 kB a row

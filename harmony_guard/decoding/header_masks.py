@@ -59,6 +59,16 @@ class HeaderMasks:
             row |= _ask(self._shape, before + SYMBOLS[_NAME])
         return rows.frozen(row)
 
+    def admits(self, written: bytes) -> bool:
+        """Whether some header starts so. This builds no mask."""
+        parts = _AROUND_NAME.fullmatch(written) if self._names else None
+        if parts is None:
+            return _admits(self._shape, written)
+        before, name, rest = parts.groups()
+        nearest = self._names[min(bisect_left(self._names, name), len(self._names) - 1)]
+        is_known = nearest == name if rest else nearest.startswith(name)
+        return is_known and _admits(self._shape, before + SYMBOLS[_NAME] + rest)
+
     def _spelling(self, start: bytes) -> rows.Bitmask:
         """The tokens that go on from `start` within some name."""
         later = self._names[bisect_left(self._names, start) :]
@@ -75,14 +85,23 @@ def _grammar(may_answer: bool, recipients: Recipients) -> xgr.CompiledGrammar:
     return compiler().compile_grammar(header_grammar(may_answer, recipients))
 
 
+def _match(shape: tuple[bool, Recipients], written: bytes) -> xgr.GrammarMatcher | None:
+    matcher = xgr.GrammarMatcher(_grammar(*shape))
+    fits = all(
+        matcher.accept_token(_MARKERS[piece]) if piece in _MARKERS else matcher.accept_string(piece)
+        for piece in _MARKER_OR_TEXT.findall(written)
+    )
+    return matcher if fits else None
+
+
+@lru_cache(maxsize=4096)
+def _admits(shape: tuple[bool, Recipients], written: bytes) -> bool:
+    return _match(shape, written) is not None
+
+
 @lru_cache(maxsize=1024)  # 25 kB a row
 def _ask(shape: tuple[bool, Recipients], written: bytes) -> rows.Bitmask:
-    matcher = xgr.GrammarMatcher(_grammar(*shape))
-    for piece in _MARKER_OR_TEXT.findall(written):
-        if piece in _MARKERS:
-            matcher.accept_token(_MARKERS[piece])
-        else:
-            matcher.accept_string(piece)
-    row = rows.blank()
+    matcher, row = _match(shape, written), rows.blank()
+    assert matcher is not None, "a mask is asked for only after what the grammar admits"
     matcher.fill_next_token_bitmask(row)
     return rows.frozen(row)

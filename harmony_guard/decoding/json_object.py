@@ -15,7 +15,7 @@ from harmony_guard.decoding import utf8
 from harmony_guard.decoding.compiler import compiler
 from harmony_guard.decoding.ebnf import JSON_RULES
 from harmony_guard.protocol import rows
-from harmony_guard.protocol.vocabulary import Marker, ordinary_tokens, token_bytes
+from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker, ordinary_tokens, token_bytes
 
 MAX_NESTING = 192
 """From this depth on, no token with a bracket is allowed. A skeleton costs its depth, and JSON
@@ -30,6 +30,8 @@ _LEXEME = re.compile(
        | .""",
     re.VERBOSE | re.DOTALL,
 )
+_NESTING = re.compile(rb"[{\[]")
+_NOT_PLAIN = re.compile(rb'["\\\x00-\x1f]')
 _DIGITS_AS_ONE = bytes.maketrans(b"23456789", b"11111111")
 _BEFORE_VALUE = {b"{": b'{"":', b"[": b"["}
 _AFTER_COMMA = {b"{": b'{"":0,', b"[": b"[0,"}
@@ -37,19 +39,26 @@ _AFTER_COMMA = {b"{": b'{"":0,', b"[": b"[0,"}
 
 class JsonObjectPhase:
     def __init__(self, closer: Marker) -> None:
-        self._closer = closer
+        self.closer = closer
         self._plain = _plain_tokens()
         self._skeletons = [b""]
 
-    def row(self) -> rows.Bitmask:
-        return _row(self._skeletons[-1], self._closer)
+    @property
+    def is_whole(self) -> bool:
+        return self._skeletons[-1].rstrip() == b"{}"
 
-    def push(self, token: int) -> rows.Bitmask:
-        skeleton = self._skeletons[-1]
-        if not (self._plain[token] and skeleton.endswith(_IN_STRING)):
-            skeleton = _advance(skeleton, _outline(token))
-        self._skeletons.append(skeleton)
-        return _row(skeleton, self._closer)
+    def row(self) -> rows.Bitmask:
+        return _row(self._skeletons[-1], self.closer)
+
+    def push(self, token: int) -> bool:
+        if token >= FIRST_SPECIAL:
+            return False
+        skeleton: bytes | None = self._skeletons[-1]
+        if not (self._plain[token] and self._skeletons[-1].endswith(_IN_STRING)):
+            skeleton = _advance(self._skeletons[-1], _outline(token))
+        if skeleton is not None:
+            self._skeletons.append(skeleton)
+        return skeleton is not None
 
     def pop(self, count: int) -> None:
         del self._skeletons[-count:]
@@ -68,10 +77,15 @@ def _outline(token: int) -> bytes:
 
 
 @lru_cache(maxsize=1 << 14)
-def _advance(skeleton: bytes, data: bytes) -> bytes:
-    """The skeleton after bytes that the grammar allows."""
+def _advance(skeleton: bytes, data: bytes) -> bytes | None:
+    """The skeleton after these bytes, or None if they cannot come next."""
+    written = skeleton + data
+    if utf8.advance(b"", written) is None or (_is_deepest(skeleton) and _NESTING.search(data)):
+        return None
+    if not xgr.GrammarMatcher(_grammar()).accept_string(written):
+        return None
     levels = [b""]  # What stands at the top level, then in each open object or array.
-    for lexeme in _LEXEME.finditer(skeleton + data):
+    for lexeme in _LEXEME.finditer(written):
         levels[-1] = levels[-1].rstrip()  # Whitespace counts only while its run is growing.
         text, bracket = lexeme[0], levels[-1][:1]
         if text in (b"{", b"["):
@@ -85,6 +99,10 @@ def _advance(skeleton: bytes, data: bytes) -> bytes:
         else:
             levels[-1] += _shorten(lexeme)
     return b"".join(levels)
+
+
+def _is_deepest(skeleton: bytes) -> bool:
+    return skeleton.count(b"{") + skeleton.count(b"[") >= MAX_NESTING
 
 
 def _shorten(lexeme: re.Match[bytes]) -> bytes:
@@ -110,7 +128,7 @@ def _row(skeleton: bytes, closer: Marker) -> rows.Bitmask:
     # xgrammar lets encoded surrogates into strings, and this also removes its stop tokens.
     pending = utf8.advance(b"", skeleton) or b""
     row &= utf8.tables().valid[utf8.STATES.index(pending)]
-    if skeleton.count(b"{") + skeleton.count(b"[") >= MAX_NESTING:
+    if _is_deepest(skeleton):
         row &= ~_nesting_tokens()
     if matcher.is_completed():
         row |= rows.only(closer)
@@ -127,11 +145,11 @@ def _plain_tokens() -> bytes:
     """For each token, whether it is whole characters that leave a string open."""
     following = utf8.tables().following[utf8.BOUNDARY]
     return bytes(
-        following[token] == utf8.BOUNDARY and b'"' not in data and b"\\" not in data
+        following[token] == utf8.BOUNDARY and not _NOT_PLAIN.search(data)
         for token, data in enumerate(ordinary_tokens())
     )
 
 
 @cache
 def _nesting_tokens() -> rows.Bitmask:
-    return rows.where(re.compile(rb"[{\[]").search)
+    return rows.where(_NESTING.search)

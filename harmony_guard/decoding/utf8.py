@@ -37,7 +37,7 @@ _TRANSITIONS = {
 }
 STATES = tuple(_TRANSITIONS)
 BOUNDARY = STATES.index(b"")
-_INVALID = 0xFF
+INVALID = 0xFF
 
 
 class Tables(NamedTuple):
@@ -65,7 +65,7 @@ def advance(state: bytes, data: bytes) -> bytes | None:
 
 @cache
 def tables() -> Tables:
-    following = np.full((len(STATES), FIRST_SPECIAL), _INVALID, np.uint8)
+    following = np.full((len(STATES), FIRST_SPECIAL), INVALID, np.uint8)
     following[BOUNDARY] = BOUNDARY
     only_continues = np.zeros(FIRST_SPECIAL, np.bool_)
     for token, data in enumerate(ordinary_tokens()):
@@ -75,10 +75,17 @@ def tables() -> Tables:
             only_continues[token] = all(0x80 <= byte <= 0xBF for byte in data)
             for index, state in enumerate(STATES):
                 after = advance(state, data)
-                following[index, token] = _INVALID if after is None else STATES.index(after)
-    valid = following != _INVALID
+                following[index, token] = INVALID if after is None else STATES.index(after)
+    valid = following != INVALID
     return Tables(
         following=tuple(table.tobytes() for table in following),
         valid=tuple(rows.frozen(rows.pack(flags)) for flags in valid),
         finishing=tuple(rows.frozen(rows.pack(flags & only_continues)) for flags in valid),
     )
+
+
+def fragments() -> list[int]:
+    """The ordinary tokens that are not whole characters."""
+    following = np.frombuffer(tables().following[BOUNDARY], np.uint8)
+    tokens: list[int] = np.flatnonzero(following != BOUNDARY).tolist()
+    return tokens

@@ -52,6 +52,10 @@ class FaultKind(StrEnum):
         return _EXPLANATIONS[self][1]
 
 
+BUDGET = "budget"
+"""An intervention's kind is this, or else that of the fault that it prevented."""
+
+
 @dataclass(frozen=True, slots=True)
 class Fault:
     """One departure from the format."""
@@ -85,6 +89,8 @@ _CLASSES = {
     FaultKind.TRUNCATED: FaultClass.TRUNCATION,
     FaultKind.SCHEMA_MISMATCH: FaultClass.SCHEMA,
 }
+
+MALFORMING = frozenset(FaultKind) - _CLASSES.keys()
 
 _EXPLANATIONS = {
     FaultKind.STRAY_TOKEN: (

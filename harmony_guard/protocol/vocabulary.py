@@ -72,7 +72,7 @@ def encode_text(text: str) -> list[int]:
 
 @cache
 def token_bytes(token: int) -> bytes:
-    """The bytes of an ordinary token, which may start or end inside a character."""
+    """The bytes of a token, which may start or end inside a character."""
     return encoding().decode([token], errors="surrogateescape").encode("utf-8", "surrogateescape")
 
 

@@ -16,7 +16,7 @@ _last_logged: dict[str, float] = {}
 _skipped: Counter[str] = Counter()
 
 
-def warn(topic: str, message: str) -> None:
+def warn(topic: str, message: str, request_id: str | None = None) -> None:
     """Log at most one warning a minute on each topic. Topics must come from a small set."""
     now = time.monotonic()
     if now - _last_logged.get(topic, -math.inf) < _INTERVAL_SECONDS:
@@ -25,17 +25,22 @@ def warn(topic: str, message: str) -> None:
     _last_logged[topic] = now
     skipped = _skipped.pop(topic, 0)
     more = f" ({skipped} more like it since the last warning)" if skipped else ""
-    logger.warning("harmony-guard: %s%s", message, more)
+    about = f"request {request_id[:200]!r}: " if request_id else ""  # A client can choose it.
+    logger.warning("harmony-guard: %s%s%s", about, message, more)
 
 
-def warn_of_error(hook: str, error: Exception) -> None:
+def warn_of_error(hook: str, error: Exception, request_id: str | None = None) -> None:
     """The error's own message is left out, since a grammar engine may quote the output in it."""
     frames = "".join(traceback.format_tb(error.__traceback__))
-    warn(hook, f"{type(error).__name__} in the {hook} hook. Only one request is hit.\n{frames}")
+    warn(
+        hook,
+        f"{type(error).__name__} in the {hook} hook. Only one request is hit.\n{frames}",
+        request_id,
+    )
 
 
-def warn_of_lost_mask(reason: str, error: Exception | None = None) -> None:
+def warn_of_lost_mask(request_id: str, reason: str, error: Exception | None = None) -> None:
     if error is None:
-        warn(reason, f"a request goes on without the mask: {reason}")
+        warn(reason, f"it goes on without the mask: {reason}", request_id)
     else:
-        warn_of_error("mask", error)
+        warn_of_error("mask", error, request_id)

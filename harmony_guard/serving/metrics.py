@@ -7,7 +7,7 @@ from enum import StrEnum
 from prometheus_client import Counter
 
 from harmony_guard.protocol.errors import SpecError
-from harmony_guard.protocol.faults import FaultKind
+from harmony_guard.protocol.faults import BUDGET, FaultKind
 from harmony_guard.serving import log
 from harmony_guard.serving.settings import NAME, Mode
 
@@ -33,6 +33,8 @@ def _counter(name: str, meaning: str, *labels: str) -> Counter:
 
 REQUESTS = _counter("requests", "Generated turns, and refused requests.", "mode", "outcome")
 FAULTS = _counter("faults", "Faults that the parser found.", "mode", "kind")
+INTERVENTIONS = _counter("interventions", "Tokens that the guard had drawn again.", "kind")
+PREVENTED = _counter("prevented", "Turns that would have been malformed without the guard.")
 REASONING_CUTS = _counter("reasoning_cuts", "Turns whose reasoning the budget closed or skipped.")
 SAMPLING_CHANGES = _counter("sampling_changes", "Values that the policy changed.", "parameter")
 STAND_DOWNS = _counter("stand_downs", "Turns that were to be masked, and were not.", "reason")
@@ -49,6 +51,8 @@ def start_at_zero() -> None:
             REQUESTS.labels(mode, outcome)
         for kind in FaultKind:
             FAULTS.labels(mode, kind)
+    for name in (*FaultKind, BUDGET):
+        INTERVENTIONS.labels(name)
     for hook in HOOKS:
         ERRORS.labels(hook)
     STAND_DOWNS.labels("refused_token")

@@ -53,9 +53,9 @@ class TurnReader:
         """`ended` says that the turn is whole, even if its stop token is missing."""
         return self.stops.apply(self._parser.finish("stop" if ended else None))
 
-    def reasoning_was_cut(self) -> bool:
+    def reasoning_cut_at(self) -> int | None:
         spec = self.plan.guarded_spec
-        return spec is not None and Budget(spec).cut_reasoning(self.tokens, self._written)
+        return Budget(spec).first_cut(self.tokens, self._written) if spec else None
 
     @property
     def ran_past_stop_token(self) -> bool:

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from harmony_guard.decoding.sampling import Change
-from harmony_guard.protocol.faults import FaultClass, FaultKind
+from harmony_guard.protocol.faults import BUDGET, MALFORMING, FaultClass, FaultKind
 from harmony_guard.serving import log, metrics
+from harmony_guard.serving.checker import Note
 from harmony_guard.serving.metrics import TurnOutcome
 from harmony_guard.serving.reader import TurnReader
-from harmony_guard.serving.settings import Mode
+from harmony_guard.serving.settings import MaskPolicy, Mode
 
 
 class Report:
@@ -21,6 +22,8 @@ class Report:
         self.sampling: dict[str, Change] = {}
         self.unenforced: list[str] = []
         self.reasoning_cut = False
+        self.mask_reason: str | None = None
+        self.interventions: dict[int, list[tuple[str, int]]] = {}
         self.faults: dict[int, list[str]] = {}
         """By the index of the choice."""
 
@@ -37,8 +40,8 @@ class Report:
         self.mode, self.stood_down = Mode.OFF, reason
         metrics.REQUESTS.labels(Mode.OFF, TurnOutcome.UNREAD).inc()
 
-    def add_turn(self, choice: int, reader: TurnReader, failure: str | None = None) -> None:
-        """`failure` is why the engine ran without the mask that the plan called for."""
+    def add_turn(self, choice: int, reader: TurnReader, note: Note, request_id: str) -> None:
+        failure = note.failure
         if failure in metrics.HOOKS:
             metrics.ERRORS.labels(failure).inc()
             failure = "internal_error"
@@ -56,19 +59,36 @@ class Report:
             kinds.remove(FaultKind.TRAILING_OUTPUT)  # The client asked for it, with `ignore_eos`.
         for kind in kinds:
             metrics.FAULTS.labels(mode, kind).inc()
-        if not stood_down and reader.reasoning_was_cut():
+        cut_at = None if stood_down else reader.reasoning_cut_at()
+        self._add_interventions(choice, reader, note, cut_at)
+        if cut_at is not None:
             self.reasoning_cut = True
             metrics.REASONING_CUTS.inc()
 
         classes = {kind.fault_class for kind in kinds}
         if FaultClass.FORMAT in classes:
             outcome = TurnOutcome.REPAIRED if turn.usable else TurnOutcome.UNUSABLE
-            log.warn(outcome, f"a malformed turn ({outcome}): {', '.join(dict.fromkeys(kinds))}")
+            found = ", ".join(dict.fromkeys(kinds))
+            log.warn(outcome, f"a malformed turn ({outcome}): {found}", request_id)
         else:
             outcome = (
                 TurnOutcome.TRUNCATED if FaultClass.TRUNCATION in classes else TurnOutcome.CLEAN
             )
         metrics.REQUESTS.labels(mode, outcome).inc()
+
+    def _add_interventions(
+        self, choice: int, reader: TurnReader, note: Note, cut_at: int | None
+    ) -> None:
+        found = list(note.interventions)
+        self.mask_reason = self.mask_reason or note.mask_reason
+        # A mask that stays on hides what it changes, but the budget's work shows in the tokens.
+        is_blind = note.mask_reason or reader.plan.settings.mask is MaskPolicy.ALWAYS
+        if is_blind and cut_at is not None and all(at < cut_at for _, at in found):
+            found.append((BUDGET, cut_at))
+        self.interventions.setdefault(choice, []).extend(found)
+        for kind, _ in found:
+            metrics.INTERVENTIONS.labels(kind).inc()
+        metrics.PREVENTED.inc(any(kind in MALFORMING for kind, _ in found))
 
     def to_json(self) -> dict[str, Any]:
         by_choice = [
@@ -77,6 +97,13 @@ class Report:
         ]
         optional = {
             "faults_by_choice": len(by_choice) > 1 and by_choice,
+            "interventions": [
+                {"kind": kind, "position": at, **({"choice": choice} if len(by_choice) > 1 else {})}
+                for choice, found in sorted(self.interventions.items())
+                for kind, at in found
+            ],
+            "mask": self.mask_reason and MaskPolicy.ALWAYS.value,
+            "mask_reason": self.mask_reason,
             "reasoning_cut": self.reasoning_cut,
             "sampling": {name: change._asdict() for name, change in self.sampling.items()},
             "stood_down": self.stood_down,

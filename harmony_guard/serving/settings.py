@@ -24,6 +24,11 @@ class Mode(StrEnum):
     OFF = "off"
 
 
+class MaskPolicy(StrEnum):
+    ON_DEMAND = "on-demand"
+    ALWAYS = "always"
+
+
 def _mode(value: Any) -> Mode:
     # vLLM turns true and false in `vllm_xargs` into 1 and 0.
     spelled = str(value).lower() if isinstance(value, str | int) else ""
@@ -44,6 +49,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
     "mode": (NAME, _mode, '"guard", "repair", "off", true or false'),
     "sampling": (f"{NAME}_sampling", SamplingPolicy, '"clamp", "pin" or "off"'),
     "reserve": (f"{NAME}_reserve", _reserve, '"auto", "off" or a number of tokens'),
+    "mask": (f"{NAME}_mask", MaskPolicy, '"on-demand" or "always"'),
 }
 
 
@@ -61,6 +67,7 @@ class GuardSettings:
     sampling: SamplingPolicy = SamplingPolicy.CLAMP
     reserve: int | None = None
     """`TurnSpec`'s `answer_reserve`."""
+    mask: MaskPolicy = MaskPolicy.ON_DEMAND
     overrides: frozenset[str] = frozenset(_SETTINGS)
     """Which of the above a request may change."""
 

@@ -40,7 +40,7 @@ def test_endless_reasoning_still_gives_answer_text(filler):
         assert turn.content.strip("\ufffd"), max_tokens
         assert "\ufffd" not in (turn.reasoning or "")
         assert [fault.kind for fault in turn.faults] == ["truncated"]
-        assert Budget(spec).cut_reasoning(tokens)
+        assert Budget(spec).first_cut(tokens) is not None
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_the_answer_gets_its_reserve(reserve, expected):
 def test_a_reserve_of_zero_turns_the_budget_off():
     spec = TurnSpec(max_tokens=20, answer_reserve=0)
     tokens = reason_for_ever(spec, plain("so"))
-    assert parse(tokens).reasoning == "so" * 17 and not Budget(spec).cut_reasoning(tokens)
+    assert parse(tokens).reasoning == "so" * 17 and Budget(spec).first_cut(tokens) is None
 
 
 @pytest.mark.parametrize("budget", [0, 1, 7])
@@ -111,7 +111,7 @@ def test_a_thinking_budget_bounds_the_reasoning(budget):
     tokens = reason_for_ever(spec, plain("so"), limit=40)
     turn = parse(tokens)
     assert (turn.reasoning or "") == "so" * budget and turn.content
-    assert Budget(spec).cut_reasoning(tokens)
+    assert Budget(spec).first_cut(tokens) is not None
 
 
 def test_a_thinking_budget_counts_all_asides_together():
@@ -127,7 +127,7 @@ def test_a_turn_that_fits_is_untouched_and_not_reported():
         "<|channel|>analysis<|message|>Ask the tool.<|end|><|start|>assistant<|channel|>commentary"
         ' to=functions.get_weather <|constrain|>json<|message|>{"city": "Oslo"}<|call|>'
     )
-    assert all(map(Guard(spec).accept, tokens)) and not Budget(spec).cut_reasoning(tokens)
+    assert all(map(Guard(spec).accept, tokens)) and Budget(spec).first_cut(tokens) is None
 
 
 @pytest.mark.parametrize("header", ["final", "commentary to=functions.get_weather"])

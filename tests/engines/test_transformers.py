@@ -202,6 +202,27 @@ class TestProcessor:
         assert len(caught) == 1
         assert turn[0] == ids("a")[0] and len(turn) == 3
 
+    @pytest.mark.parametrize("temperature", [0, 0.5, 1])
+    @pytest.mark.parametrize(
+        ("body", "closer", "strays"),
+        [
+            (FINAL + "Hi", "<|return|>", "<|end|><|endoftext|>"),
+            ("<|channel|>analysis<|message|>Hm", "<|end|>", "<|start|><|call|>"),
+        ],
+    )
+    def test_the_right_closer_gets_the_probability_of_the_wrong_ones(
+        self, body, closer, strays, temperature
+    ):
+        scores, [right], [word] = torch.full((2, WIDTH), -math.inf), ids(closer), plain(" so")
+        scores[:, [word, *ids(strays), Marker.MESSAGE]] = torch.tensor([2.0, 3.0, 1.0, 9.0])
+        scores[0, right] = 0  # In the other row the host has ruled it out.
+        processor = HarmonyLogitsProcessor(temperature=temperature)
+        moved, ruled_out = processor(torch.tensor([ids(PROMPT + body)] * 2), scores)
+        total = temperature and sum(math.exp(logit / temperature) for logit in (0, 3, 1))
+        expected = temperature * math.log(total) if temperature else 3
+        assert moved[[word, right]].tolist() == pytest.approx([2, expected])
+        assert (moved.isfinite().sum(), ruled_out.isfinite().sum()) == (2, 1)
+
     def test_it_warns_of_a_prompt_that_is_not_harmony(self):
         with pytest.warns(RuntimeWarning, match="not in the Harmony format"):
             assert legal(HarmonyLogitsProcessor(), "Hello") == [by_a_fresh_guard(PROMPT)]
@@ -236,6 +257,16 @@ class TestEffect:
         processor(torch.tensor([ids(PROMPT)]), scores)
         effects = processor.effects(torch.tensor([ids(PROMPT + "<|channel|>")]))
         assert effects == [pytest.approx(Effect(1, 1, 1 - kept, kept), abs=1e-6)]
+
+    @pytest.mark.parametrize(("last", "kept"), [("<|return|>", 1 / 4), (" so", 1)])
+    def test_a_moved_probability_is_not_taken_for_the_models_own(self, last, kept):
+        """A word, the closer and a wrong closer weigh 4, 1 and 3."""
+        processor, prompt = HarmonyLogitsProcessor(measure=True), PROMPT + FINAL + "Hi"
+        scores = torch.full((1, WIDTH), -math.inf)
+        scores[0, ids(" so<|return|><|end|>")] = torch.tensor([4.0, 1.0, 3.0]).log()
+        processor(torch.tensor([ids(prompt)]), scores)
+        effects = processor.effects(torch.tensor([ids(prompt + last)]))
+        assert effects == [pytest.approx(Effect(1, 0, 3 / 8, kept), abs=1e-6)]
 
     def test_the_estimate_matches_counted_unguarded_samples(self, model, tokenizer):
         def sample(count, **settings):

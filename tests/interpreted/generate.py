@@ -23,13 +23,15 @@ def main(job, result):
     )
     if job.get("profile"):
         llm.collective_rpc("profile")
-    turns = {}
+    turns, preemptions = {}, {}
     for name, requests in job["batches"].items():
         prompts = [{"prompt_token_ids": job["prompt"]}] * len(requests)
         outputs = llm.generate(prompts, [SamplingParams(**r) for r in requests], use_tqdm=False)
         turns[name] = [list(output.outputs[0].token_ids) for output in outputs]
-    counters = {m.name: m.value for m in llm.get_metrics() if hasattr(m, "value")}
-    result.write_text(json.dumps({"turns": turns, "counters": counters}))
+        counters = {m.name: m.value for m in llm.get_metrics() if hasattr(m, "value")}
+        preemptions[name] = counters["vllm:num_preemptions"] - sum(preemptions.values())
+    found = {"turns": turns, "preemptions": preemptions, "counters": counters}
+    result.write_text(json.dumps(found))
 
 
 if __name__ == "__main__":

@@ -67,19 +67,34 @@ def check(run, *guarded):
             assert raw(turn).rstrip().endswith(ending[-8:]) and ending[:-10] in raw(turn)
     assert all(ids("<|constrain|>")[0] in turn[3:] for turn in run.turns["off"])
     assert all(verdict([*turn, *ids("<|return|>")], ["get_weather"]) for turn in run.turns["off"])
-    assert "harmony-guard: a request" not in run.log and "stood down" not in run.log
+    assert "without the mask" not in run.log and "stood down" not in run.log
 
 
 def check_pressure(run):
-    for counter in ("num_preemptions", "spec_decode_num_accepted_tokens", "prefix_cache_hits"):
+    for counter in ("spec_decode_num_accepted_tokens", "prefix_cache_hits"):
         assert run.counters[f"vllm:{counter}"] > 0, counter
+    assert next(iter(run.preemptions.values())) > 0
 
 
 def test_the_backend_with_drafts_and_preemption(tmp_path):
-    batches = {"guard": batch(harmony_guard="guard"), "off": batch(16)}
+    always = batch(harmony_guard="guard", harmony_guard_mask="always")
+    batches = {"always": always, "on demand": batch(harmony_guard="guard"), "off": batch(16)}
     run = generate(tmp_path, PRESSED, batches)
-    check(run, "guard")
+    check(run, "always", "on demand")
     check_pressure(run)
+    assert "(stray_token)" in run.log
+
+
+def test_on_demand_a_seed_gives_the_masked_turn_out_of_a_cache_that_holds_no_stray(tmp_path):
+    """Blocks of four tokens fill often, so that each redraw resumes from cached output."""
+    scored = [batch(harmony_guard="guard")[1] | {"prompt_logprobs": 1}]
+    batches = {"on demand": batch(harmony_guard="guard")}
+    batches["always"] = batch(harmony_guard="guard", harmony_guard_mask="always")
+    run = generate(tmp_path, SMALL | {"block_size": 4}, batches | {"scored": scored})
+    assert run.turns["on demand"] == run.turns["always"]
+    assert run.turns["scored"] == [run.turns["always"][1]]
+    assert run.preemptions["on demand"] > 3
+    assert run.preemptions["always"] == run.preemptions["scored"] == 0
 
 
 def test_the_logits_processor_with_drafts_and_preemption(tmp_path):

@@ -8,6 +8,7 @@ token ids, so a wrong or stale block changes what it writes.
 import contextlib
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.v1.worker.gpu import buffer_utils, model_runner
 from vllm.v1.worker.gpu.block_table import BlockTables
+from vllm.v1.worker.gpu.sample import sampler
 
 from harmony_guard.protocol.vocabulary import Marker
 from harmony_guard.standin.network import PADDING, WINDOW, Network
@@ -107,7 +109,8 @@ class Worker(StandinWorker):
 
     def profile(self, *_):
         """The sampler's part of the pass in which a GPU worker measures its memory."""
-        with torch.inference_mode():
+        no_filter = patch.object(sampler, "apply_top_k_top_p", lambda logits, *_, **__: logits)
+        with torch.inference_mode(), no_filter:  # That kernel comes after the processors.
             self.runner._dummy_sampler_run(torch.ones(1, 1 + WINDOW, dtype=torch.long))
 
     def execute_model(self, step):

@@ -14,6 +14,7 @@ import numpy.typing as npt
 import torch
 from transformers import LogitsProcessor
 
+from harmony_guard.decoding.closers import plan_move
 from harmony_guard.decoding.effect import Effect, Meter
 from harmony_guard.decoding.follower import Follower
 from harmony_guard.decoding.guard import Guard
@@ -31,7 +32,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
     Args:
         spec: what the turns may do, or a list with one spec for each prompt.
         measure: record the mask's effect, for `effects`. It costs passes over the logits.
-        temperature: the one that `generate` samples at, or 0 for greedy. Only measuring uses it.
+        temperature: the one that `generate` samples at, or 0 for greedy.
         in_place: False masks a copy, which keeps the result of `output_logits=True` raw.
 
     Raises:
@@ -54,7 +55,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         for each in self._specs:
             Guard(each)  # Compile now, so that a bad spec fails before the model has run.
         self._meter = Meter(temperature) if measure else None
-        self._in_place = in_place
+        self._temperature, self._in_place = temperature, in_place
         self._masker: Masker | None = None
         self._followers: list[Follower] = []
         self._seen: _Tokens = np.empty((0, 0), np.int64)
@@ -75,11 +76,14 @@ class HarmonyLogitsProcessor(LogitsProcessor):
 
         followers = self._followers
         masks = [follower.mask() for follower in followers]
+        closers = [follower.due_closer() for follower in followers]
+        move = plan_move(scores, closers, [self._temperature] * len(closers))
         before = self._meter.weigh(scores) if self._meter else None
         masker.apply(scores, masks, lambda row: followers[row].note_no_legal_token())
         if self._meter and before is not None:
-            position = tokens.shape[1] - self._prompt_length
-            self._meter.record(position, before, self._meter.weigh(scores))
+            self._meter.record(tokens.shape[1] - self._prompt_length, before, scores, move)
+        if move:
+            move.write(scores)
         return scores
 
     def effects(self, sequences: torch.Tensor) -> list[Effect]:
@@ -89,7 +93,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         if self._reordered or len(sequences) != len(self._followers):
             raise ValueError("effects are for the rows of one generate call, with no beam search")
         turns = sequences[:, self._prompt_length :].tolist()
-        return self._meter.effects(len(until_stop(turn)) for turn in turns)
+        return self._meter.effects(map(until_stop, turns))
 
     def _follow(self, tokens: _Tokens) -> bool:
         """Bring the guards up to `tokens`, if each row is a token past something seen before."""

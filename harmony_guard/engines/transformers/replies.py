@@ -123,7 +123,7 @@ def chat(
             reason = "tool_calls" if reader.turn.tool_calls else "stop"
         else:
             reason = "length" if len(tokens) == room else "stop"
-        cut = guard and reader.reasoning_was_cut()
+        cut = guard and reader.reasoning_cut_at() is not None
         replies.append(Reply(reader.turn, tokens, reason, changes, cut, effect))
     return replies
 

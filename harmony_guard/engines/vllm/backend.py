@@ -7,36 +7,45 @@ wrong here, one request loses its mask and runs on.
 import copy
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import cast
 
 from harmony_guard.constraints.limits import stop_clock
+from harmony_guard.decoding.follower import Follower
 from harmony_guard.decoding.guard import Guard
 from harmony_guard.engines.vllm import compat
-from harmony_guard.engines.vllm.channels import Ticket, with_note
+from harmony_guard.engines.vllm.channels import Ticket
 from harmony_guard.engines.vllm.compat.engine import (
+    EngineCore,
     EngineCoreRequest,
     Request,
+    SamplingParams,
+    Scheduler,
     StructuredOutputGrammar,
     StructuredOutputManager,
     StructuredOutputsParams,
     VllmConfig,
     allocate_bitmask,
+    has_old_runner,
     refresh_stop_tokens,
 )
 from harmony_guard.engines.vllm.grammar import Grammar
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.params import params_for, plan_params
+from harmony_guard.engines.vllm.scheduler import SchedulerHooks
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.errors import PromptError, SpecError
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.serving import log
-from harmony_guard.serving.settings import NAME
+from harmony_guard.serving.checker import TurnChecker
+from harmony_guard.serving.settings import NAME, MaskPolicy
 
-_Admit = Callable[[EngineCoreRequest], tuple[Request, int]]
+_MAX_UNCACHED_PROMPT = 2048
 
 
 class Backend:
     def __init__(self, host: Host, manager: StructuredOutputManager, config: VllmConfig) -> None:
-        self._host = host
+        self._host, self._manager, self._config = host, manager, config
         self._in_lockstep = not manager._use_async_grammar_compilation
         """Each rank has a scheduler, and all must decide alike and in the same step."""
         if self._in_lockstep:
@@ -44,42 +53,52 @@ class Backend:
         # Two queues, so that a request with no schema never waits behind a thousand of them.
         self._header_queue = ThreadPoolExecutor(1, "harmony-guard-headers")
         self._schema_queue = ThreadPoolExecutor(4, "harmony-guard-schemas")
+        self._hooks: SchedulerHooks | None = None
         allocate_bitmask(manager, config)
         compat.wrap(manager, "grammar_init", _grammar_init)
-        compat.wrap(manager, "accept_tokens", _accept_tokens)
         if config.parallel_config.pipeline_parallel_size > 1:
             compat.wrap(manager, "grammar_bitmask", _copied)
 
-    def admit(self, stock: _Admit, request: EngineCoreRequest) -> tuple[Request, int]:
+    def admit(
+        self,
+        stock: Callable[..., tuple[Request, int]],
+        core: EngineCore,
+        request: EngineCoreRequest,
+    ) -> tuple[Request, int]:
         """Every front end's requests pass here, the Rust one's too, with their prompt."""
-        grammar = None if request.resumable else self._prepare(request)
+        grammar = None if request.resumable else self._prepare(core, request)
         if grammar is None or request.sampling_params is None:
-            return stock(request)
+            return stock(core, request)
         params = request.sampling_params = copy.copy(request.sampling_params)
         params.structured_outputs = StructuredOutputsParams(grammar=NAME)
         params.structured_outputs._backend = NAME
         request.reasoning_ended = True  # Mask from the first token.
         if self._in_lockstep:
             grammar.exception()
-        admitted, wave = stock(request)
+        admitted, wave = stock(core, request)
         assert admitted.structured_output_request is not None
         admitted.structured_output_request.grammar = grammar
         return admitted, wave
 
-    def _prepare(self, request: EngineCoreRequest) -> Future[StructuredOutputGrammar] | None:
+    def _prepare(
+        self, core: EngineCore, request: EngineCoreRequest
+    ) -> Future[StructuredOutputGrammar] | None:
         """Plan a request, and start to compile its grammar if it is to have one."""
         if (params := request.sampling_params) is None:
             return None
-        prompt, watched = request.prompt_token_ids, False
+        prompt = () if request.prompt_token_ids is None else request.prompt_token_ids
+        ticket, spec, always = None, None, False
         try:
             ticket = Ticket.of(params)
-            watched = ticket is not None and ticket.watcher is not None
             plan = plan_params(self._host, params, prompt, ticket)
             request.sampling_params = params if ticket and ticket.spec else params_for(plan, params)
             refresh_stop_tokens(request.sampling_params)
+            if (spec := plan.guarded_spec) is None:
+                return None
+            always = plan.settings.mask is MaskPolicy.ALWAYS
         except SpecError as error:
             # vLLM answers an error from here with a 500, and one from a grammar with a 400.
-            log.warn("refused", f"a request was refused: {error}")
+            log.warn("refused", f"refused: {error}", request.request_id)
             refused: Future[StructuredOutputGrammar] = Future()
             refused.set_exception(error)
             return refused
@@ -87,29 +106,59 @@ class Backend:
             log.warn_of_error("admit", error)
             if params.structured_outputs is not None:
                 return None  # vLLM can still enforce the client's own constraint.
-            return self._header_queue.submit(Grammar, None, watched, "admit")
-        if (spec := plan.guarded_spec) is None:
-            return None
-        queue = self._schema_queue if spec.is_constrained else self._header_queue
-        return queue.submit(_compile, spec, prompt, watched)
+
+        if self._hooks is None:  # An engine that guards nothing keeps its scheduler as it is.
+            self._hooks = SchedulerHooks(
+                cast(Scheduler, core.scheduler), self._manager, self._config
+            )
+        has_cache = self._config.cache_config.enable_prefix_caching
+        reads_cache = has_cache and not params.skip_reading_prefix_cache
+        is_dear = not reads_cache and len(prompt) > _MAX_UNCACHED_PROMPT
+        reason = None if always else self._why_no_redraws(core, params, is_dear)
+
+        def build() -> Grammar:
+            guard, failure = _compile(spec, prompt) if spec else (None, "admit")
+            follower = Follower(guard, partial(log.warn_of_lost_mask, request.request_id))
+            follower.failure = failure
+            checker = TurnChecker(follower, always, reason, params.min_tokens)
+            return Grammar(checker, ticket is not None and ticket.watcher is not None, reads_cache)
+
+        queue = self._schema_queue if spec and spec.is_constrained else self._header_queue
+        return queue.submit(build)
+
+    def _why_no_redraws(
+        self, core: EngineCore, params: SamplingParams, is_dear: bool
+    ) -> str | None:
+        """Why preempting this request would be costly, or is not known to be safe."""
+        scores_prompt = (params.prompt_logprobs, params.prompt_logprob_token_ids)
+        reasons = {
+            # The scheduler asserts that a step with such scores has a token.
+            "prompt_logprobs": any(each is not None for each in scores_prompt),
+            "kv_connector": self._config.kv_transfer_config is not None,
+            "pipeline_parallel": self._config.parallel_config.pipeline_parallel_size > 1,
+            "v1_model_runner": has_old_runner(self._config),
+            "custom_scheduler": not isinstance(core.scheduler, Scheduler),
+            "no_prefix_cache": is_dear,
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def _compile(spec: TurnSpec, prompt: Sequence[int] | None, watched: bool) -> Grammar:
+def _compile(spec: TurnSpec, prompt: Sequence[int]) -> tuple[Guard | None, str | None]:
+    """The guard, and why it does not cover the whole turn."""
     try:
-        return Grammar(Guard(spec, prompt=prompt), watched)
+        return Guard(spec, prompt=prompt), None
     except PromptError as error:
         log.warn("bad_prefill", f"a request runs unmasked: {error}")
     except SpecError:
         raise
     except Exception as error:
         log.warn_of_error("compile", error)
-        return Grammar(None, watched, "compile")
+        return None, "compile"
     if spec.answer_constraint is None:
-        return Grammar(None, watched, "bad_prefill")
+        return None, "bad_prefill"
     # The client's own constraint must still hold: on the new text, as in stock vLLM.
     answer = TurnSpec(response_format=spec.answer_constraint.to_response_format())
-    guard = Guard(answer, prompt=forms.write_header(forms.Channel.FINAL))
-    return Grammar(guard, watched, "bad_prefill")
+    return Guard(answer, prompt=forms.write_header(forms.Channel.FINAL)), "bad_prefill"
 
 
 def _grammar_init(stock: Callable[[Request], None], request: Request) -> None:
@@ -117,17 +166,6 @@ def _grammar_init(stock: Callable[[Request], None], request: Request) -> None:
     constraint = request.sampling_params and request.sampling_params.structured_outputs
     if not constraint or constraint._backend != NAME:
         stock(request)
-
-
-def _accept_tokens(stock: Callable[..., bool], request: Request, tokens: list[int]) -> bool:
-    """Only sampled tokens come through here, never drafts, just before their output is made."""
-    structured = request.structured_output_request
-    if structured is None or not isinstance(grammar := structured.grammar, Grammar):
-        return stock(request, tokens)
-    grammar.commit(tokens)
-    if (note := grammar.take_note()) or request.trace_headers:
-        request.trace_headers = with_note(request.trace_headers, note)
-    return True
 
 
 def _copied(stock: Callable[..., object], *args: object) -> object:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from harmony_guard.engines.vllm.compat.engine import SamplingParams
 from harmony_guard.parsing.events import Event
+from harmony_guard.serving.checker import Note
 from harmony_guard.serving.settings import NAME, GuardSettings
 
 BACKEND, PROCESSOR = f"{NAME}_ticket", f"{NAME}_processor_ticket"
@@ -41,20 +42,13 @@ class Ticket(NamedTuple):
         return cls(GuardSettings().for_request(settings), watcher, spec)
 
 
-class Note(NamedTuple):
-    """What only the engine knows of a turn. It comes with the first token, and when it changes."""
-
-    failure: str | None = None
-    """Why the turn has lost its mask."""
-
-    @classmethod
-    def of(cls, headers: Mapping[str, str]) -> "Note | None":
-        return cls(*json.loads(headers[NAME])) if NAME in headers else None
+def with_note(headers: Mapping[str, str] | None, note: Note) -> Mapping[str, str]:
+    """A note goes with a turn's first token, and again when it has changed."""
+    return {**(headers or {}), NAME: json.dumps(note)}
 
 
-def with_note(headers: Mapping[str, str] | None, note: Note | None) -> Mapping[str, str] | None:
-    others = {key: value for key, value in (headers or {}).items() if key != NAME}
-    return others | {NAME: json.dumps(note)} if note else others or None
+def note_in(headers: Mapping[str, str]) -> Note | None:
+    return Note(*json.loads(headers[NAME])) if NAME in headers else None
 
 
 class ReadTokens(list[int]):

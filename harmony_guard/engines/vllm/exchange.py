@@ -4,18 +4,20 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any
 
-from harmony_guard.engines.vllm.channels import Note, ReadTokens
+from harmony_guard.engines.vllm.channels import ReadTokens
 from harmony_guard.engines.vllm.compat.api import CompletionOutput, EngineClient, RequestOutput
 from harmony_guard.engines.vllm.compat.engine import SamplingParams
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.outputs import Watcher
 from harmony_guard.engines.vllm.params import params_for
 from harmony_guard.serving import metrics
+from harmony_guard.serving.checker import Note
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.report import Report
 from harmony_guard.serving.settings import Mode
 
 Outputs = AsyncGenerator[RequestOutput, None]
+_NOT_ENDED = (None, "abort", "error")
 _NO_NOTE = Note("engine_not_attached")
 
 
@@ -68,9 +70,9 @@ class Exchange:
             async with aclosing(outputs):
                 async for output in outputs:
                     for choice in output.outputs:
-                        ended = choice.finish_reason not in (None, "abort", "error")
+                        ended = choice.finish_reason not in _NOT_ENDED
                         if not (self._raw and mode is Mode.OFF):
-                            self._read_choice(watcher, choice, first_choice, ended)
+                            self._read_choice(watcher, choice, first_choice, output.request_id)
                         elif ended:
                             self.report.add_unread_turn(watcher.plan.stood_down)
                         self._running -= choice.finish_reason is not None
@@ -81,7 +83,7 @@ class Exchange:
                 metrics.REQUESTS.labels(mode, metrics.TurnOutcome.UNFINISHED).inc(unfinished)
 
     def _read_choice(
-        self, watcher: Watcher, choice: CompletionOutput, first: int, ended: bool
+        self, watcher: Watcher, choice: CompletionOutput, first: int, request_id: str
     ) -> None:
         """Attach the events to the output's ids, and mend its finish reason if a call was cut."""
         with metrics.contained("parser"):
@@ -98,11 +100,11 @@ class Exchange:
             )
             if stopped and not all(call.complete for call in reader.turn.tool_calls):
                 choice.finish_reason = "length"  # Or vLLM would turn it into "tool_calls".
-            if ended:
+            if choice.finish_reason not in _NOT_ENDED:
                 note = watcher.notes.get(
                     choice.index, _NO_NOTE if watcher.plan.guarded_spec else Note()
                 )
                 self.was_cut |= not all(message.complete for message in reader.turn.messages)
-                self.report.add_turn(first + choice.index, reader, note.failure)
+                self.report.add_turn(first + choice.index, reader, note, request_id)
             return
         raise RuntimeError("harmony-guard failed to read this output; the server's log says where")

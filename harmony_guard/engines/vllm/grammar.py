@@ -4,35 +4,43 @@ from functools import lru_cache
 
 import torch
 
-from harmony_guard.decoding.follower import Follower
-from harmony_guard.decoding.guard import Guard, fill_row
-from harmony_guard.engines.vllm.channels import Note
-from harmony_guard.engines.vllm.compat.engine import StructuredOutputGrammar
+from harmony_guard.decoding.guard import fill_row
+from harmony_guard.engines.vllm.compat.engine import (
+    StructuredOutputGrammar,
+    StructuredOutputRequest,
+)
 from harmony_guard.protocol.rows import Bitmask
-from harmony_guard.serving import log
+from harmony_guard.serving.checker import Note, TurnChecker
 
 
 class Grammar(StructuredOutputGrammar):
-    def __init__(self, guard: Guard | None, watched: bool, failure: str | None = None) -> None:
-        self._follower = Follower(guard, log.warn_of_lost_mask)
-        self._follower.failure = failure
+    """One request's state in the engine.
+
+    Args:
+        watched: the front end wants notes.
+        reads_cache: once preempted, the request can resume from the prefix cache.
+    """
+
+    def __init__(self, checker: TurnChecker, watched: bool, reads_cache: bool) -> None:
+        self.checker, self._follower = checker, checker.follower
+        self.reads_cache = reads_cache
+        self.structured: StructuredOutputRequest | None = None
+        """What makes the scheduler mask the request. It is kept here while the mask is off."""
+        self.unchecked: float = 0
+        """How many more tokens of plain text may pass unseen."""
         self._watched = watched
         self._noted: Note | None = None
 
-    def commit(self, tokens: list[int]) -> None:
-        """Past a sampled token that is illegal, the parser serves a client better than a 500."""
-        if self._follower.advance(tokens) < len(tokens):
-            self._follower.abandon()
+    @property
+    def has_news(self) -> bool:
+        return self._watched and self._noted != self.checker.note()
 
-    def take_note(self) -> Note | None:
-        """A note for the front end, unless it has had the same one."""
-        if not self._watched or (self._noted and self._noted.failure == self._follower.failure):
-            return None
-        self._noted = Note(self._follower.failure)
+    def take_note(self) -> Note:
+        self._noted = self.checker.note()
         return self._noted
 
     def fill_bitmask(self, bitmask: torch.Tensor, batch_index: int) -> None:
-        if (mask := self._follower.mask()) is None:
+        if (mask := self.checker.mask()) is None:
             bitmask[batch_index] = -1
         else:
             fill_row(_as_array(bitmask)[batch_index], mask)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from harmony_guard.constraints.limits import stop_clock
+from harmony_guard.decoding.closers import plan_move
 from harmony_guard.decoding.follower import Follower
 from harmony_guard.decoding.guard import Guard, current_row, warm_up
 from harmony_guard.decoding.masker import masker_for
@@ -134,18 +135,24 @@ class HarmonyLogitsProcessor(LogitsProcessor):
 
     def _mask(self, logits: torch.Tensor, step: _Step) -> None:
         masks: list[Bitmask | None] = [None] * len(logits)
+        closers: list[int | None] = [None] * len(logits)
+        temperatures = [1.0] * len(logits)
         owners: dict[int, Follower] = {}
         for slot, rows in step.rows.items():
             try:
                 if follower := self._catch_up(slot, *step.committed[slot]):
                     own = _masks_after(follower, [token for _, token in rows[1:]])
-                    for (row, _), mask in zip(rows, own, strict=True):
-                        masks[row], owners[row] = mask, follower
+                    for (row, _), (mask, closer) in zip(rows, own, strict=True):
+                        masks[row], closers[row], owners[row] = mask, closer, follower
+                        temperatures[row] = self._requests[slot].params.temperature
                     continue
             except Exception as error:
                 _log_failure(error)
             del self._requests[slot]
+        move = plan_move(logits, closers, temperatures)
         self._masker.apply(logits, masks, lambda row: owners[row].note_no_legal_token())
+        if move:
+            move.write(logits)
 
     def _catch_up(self, slot: int, length: int, tokens: list[int]) -> Follower | None:
         """The request's follower, past every committed token. None if it runs unguarded."""
@@ -168,12 +175,12 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         return follower
 
 
-def _masks_after(follower: Follower, drafts: list[int]) -> list[Bitmask | None]:
-    """The mask before any draft, and after each. The follower is left as it was."""
-    length, masks = follower.length, [follower.mask()]
+def _masks_after(follower: Follower, drafts: list[int]) -> list[tuple[Bitmask | None, int | None]]:
+    """The mask and the closer before any draft, and after each. The follower is left as it was."""
+    length, masks = follower.length, [(follower.mask(), follower.due_closer())]
     for token in drafts:
         follower.append(token)
-        masks.append(follower.mask())
+        masks.append((follower.mask(), follower.due_closer()))
     follower.truncate(length)
     return masks
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
-from harmony_guard.engines.vllm.channels import Note, Ticket
+from harmony_guard.engines.vllm.channels import Ticket, note_in
 from harmony_guard.engines.vllm.compat.api import (
     BaseIncrementalDetokenizer,
     OutputProcessor,
@@ -17,6 +17,7 @@ from harmony_guard.engines.vllm.compat.engine import (
     SamplingParams,
 )
 from harmony_guard.protocol.vocabulary import Marker
+from harmony_guard.serving.checker import Note
 from harmony_guard.serving.metrics import contained
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.reader import TurnReader
@@ -71,7 +72,7 @@ def collect_notes(
     **kwargs: Any,
 ) -> Any:
     for output in outputs:
-        if output.trace_headers and (note := Note.of(output.trace_headers)):
+        if output.trace_headers and (note := note_in(output.trace_headers)):
             state = processor.request_states.get(output.request_id)
             if state is not None and hasattr(state, NAME):
                 getattr(state, NAME)[state.request_index] = note

@@ -1,4 +1,4 @@
-"""Every method of vLLM that harmony-guard wraps.
+"""The classes of vLLM that harmony-guard patches. `backend` and `scheduler` wrap instances too.
 
 vLLM has no registry of structured-output backends, and no plugin can replace its Harmony
 parser. For a model that is not gpt-oss, every wrapper only passes its call on.
@@ -58,8 +58,7 @@ def _admit(
     stock: Callable[..., Any], core: vllm.EngineCore, request: vllm.EngineCoreRequest
 ) -> Any:
     backend: Backend | None = getattr(core.structured_output_manager, NAME, None)
-    admit = functools.partial(stock, core)
-    return backend.admit(admit, request) if backend else admit(request)
+    return backend.admit(stock, core, request) if backend else stock(core, request)
 
 
 def _start_front_end(

@@ -13,7 +13,7 @@ def hot_turns(server, count, n=1, workers=32, max_tokens=120, **xargs):
     """The choices of `count` seeded requests at a temperature that often breaks the format."""
 
     def send(index):
-        return server.chat(
+        reply = server.chat(
             _QUESTIONS[index % len(_QUESTIONS)].text,
             tools=TOOLS,
             n=n,
@@ -21,7 +21,8 @@ def hot_turns(server, count, n=1, workers=32, max_tokens=120, **xargs):
             temperature=1.6,
             max_tokens=max_tokens,
             vllm_xargs={"harmony_guard_sampling": "off", **xargs},
-        )["choices"]
+        )
+        return [choice | {"report": reply.get("harmony_guard")} for choice in reply["choices"]]
 
     with ThreadPoolExecutor(workers) as pool:
         return [choice for choices in pool.map(send, range(count)) for choice in choices]

@@ -71,6 +71,10 @@ class TestAlone:
         assert tokens[: len(ids(THOUGHT))] == ids(THOUGHT)
         assert verdict(tokens) is None
 
+    def test_a_model_that_prefers_the_wrong_closer_simply_stops(self, alone):
+        prompt, bias = PROMPT + "<|channel|>final<|message|>Hello", {Marker.END.value: 100}
+        assert alone.complete(prompt, logit_bias=bias)["token_ids"] == [Marker.RETURN]
+
     @pytest.mark.parametrize("mode", ["off", "repair", False])
     def test_a_request_can_opt_out(self, alone, mode):
         assert written(alone, MALFORMED, xargs={"harmony_guard": mode}) == ids(MALFORMED)

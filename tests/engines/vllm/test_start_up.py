@@ -67,10 +67,10 @@ print("attached", StructuredOutputManager.__init__ is not before)
 
 
 def test_a_newer_vllm_is_refused_by_name_or_attached_to_with_a_warning():
-    output = python(NEWER, HARMONY_GUARD_MODE="guard").stdout
-    refusal, warning, attached = output.splitlines()[-3:]
+    result = python(NEWER, HARMONY_GUARD_MODE="guard")
+    refusal, attached = result.stdout.splitlines()[-2:]
     assert "EngineCore.preprocess_add_request is missing" in refusal and refusal.endswith("True")
-    assert "this one is newer" in warning and attached == "attached True"
+    assert "this one is newer" in result.stderr and attached == "attached True"
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_another_model_stops_only_a_server_that_asked_for_the_guard(model_type, 
         inspect_host(config("harmony_guard"), tokenizer)
 
 
-@pytest.mark.parametrize("name", ["MODE", "SAMPLING", "RESERVE", "OVERRIDES"])
+@pytest.mark.parametrize("name", ["MODE", "SAMPLING", "RESERVE", "MASK", "OVERRIDES"])
 def test_a_bad_setting_is_named(monkeypatch, name):
     monkeypatch.setenv(f"HARMONY_GUARD_{name}", "sometimes")
     with pytest.raises(SpecError, match=f"HARMONY_GUARD_{name} is 'sometimes'; use"):

@@ -11,6 +11,7 @@ from harmony_guard.standin.topics import TOOLS, function_tool
 from tests import servers
 from tests.engines.vllm.load import hot_turns, malformed, token_ids
 from tests.engines.vllm.soak import GOOD_OUTCOMES, soak
+from tests.engines.vllm.test_on_demand import check_against_off_and_always
 from tests.engines.vllm.test_parsing import check_field_cases
 from tests.engines.vllm.turns import (
     ANSWER,
@@ -32,7 +33,7 @@ FOR_EVER = replay("<|channel|>analysis<|message|>", loop=plain(" so")[0])
 
 def test_more_than_128_requests_at_once(server):
     """Above 128, vLLM fills the masks on threads."""
-    assert not malformed(hot_turns(server, 2, n=128))
+    assert not malformed(hot_turns(server, 2, n=128, harmony_guard_mask="always"))
 
 
 def test_a_short_soak(server):
@@ -64,6 +65,7 @@ def check_drafts(drafting, server):
     drafted = hot_turns(drafting, 40)
     assert not malformed(drafted)
     assert token_ids(drafted) == token_ids(hot_turns(server, 40))
+    check_against_off_and_always(drafting, 16)
     proposed = drafting.metric("vllm:spec_decode_num_draft_tokens_total")
     assert 0 < drafting.metric("vllm:spec_decode_num_accepted_tokens_total") < proposed
     assert drafting.metric("harmony_guard_stand_downs_total", reason="refused_token") == 0
@@ -98,11 +100,12 @@ class TestOneEngine:
         ) as client:
             yield client
 
-    def test_drafts_and_preemption_change_no_token(self, rigged, server):
+    @pytest.mark.parametrize("mask", ["on-demand", "always"])
+    def test_drafts_and_preemption_change_no_token(self, rigged, server, mask):
         loose = [{"type": "function", "function": {"name": "get_weather"}}]
 
         def turn(chosen, seed):
-            xargs = {"harmony_guard_sampling": "off"}
+            xargs = {"harmony_guard_sampling": "off", "harmony_guard_mask": mask}
             body = {"tools": loose, "temperature": 1.6, "top_p": 1, "max_tokens": 150}
             return chosen.chat(messages=QUESTION, seed=seed, vllm_xargs=xargs, **body)["choices"][0]
 
@@ -224,7 +227,9 @@ class TestOneEngine:
         def send(hook):
             tools = [function_tool(f"fail_{hook}", "Fails.", "x")]
             body = {"messages": QUESTION, "tools": tools, "stop": "never", "max_tokens": 100}
-            return rigged.post("/v1/chat/completions", vllm_xargs=replay(ANSWER, fail=hook), **body)
+            mask = "always" if hook in ("mask", "rollback") else "on-demand"
+            xargs = replay(ANSWER, fail=hook, harmony_guard_mask=mask)
+            return rigged.post("/v1/chat/completions", vllm_xargs=xargs, **body)
 
         with ThreadPoolExecutor(3) as pool:
             before, hit, after = pool.map(send, ["nothing", hook, "nothing"])
@@ -247,8 +252,9 @@ class TestScaledOut:
         with servers.start(
             *servers.SPECULATE,
             *("--no-async-scheduling", "--distributed-executor-backend", "mp"),
+            "--enable-scale-out",
             *("--api-server-count", "2", "--data-parallel-size", "2"),
-            env={"HARMONY_GUARD_MODE": "guard", "HARMONY_GUARD_OVERRIDES": "mode,sampling"},
+            env={"HARMONY_GUARD_MODE": "guard", "HARMONY_GUARD_OVERRIDES": "mode,sampling,mask"},
             log=tmp_path_factory.mktemp("scaled") / "log",
         ) as client:
             yield client

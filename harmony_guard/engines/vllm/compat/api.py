@@ -66,7 +66,7 @@ USED = {
     ToolServer: "has_tool",
     EngineClient: "generate(prompt,sampling_params,request_id)",
     BeamSearchParams: "beam_width",
-    RequestOutput: "outputs",
+    RequestOutput: "request_id outputs",
     CompletionOutput: "index token_ids finish_reason stop_reason",
     OutputProcessor: "process_outputs(engine_core_outputs) request_states",
     RequestState: "from_new_request(tokenizer,request) request_index detokenizer",

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from pydantic.dataclasses import rebuild_dataclass
 from vllm.config import (
+    CacheConfig,
     KVTransferConfig,
     ModelConfig,
     ParallelConfig,
@@ -16,10 +17,13 @@ from vllm.config import (
 )
 from vllm.exceptions import VLLMClientError, VLLMValidationError
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
-from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.engine.input_processor import InputProcessor
-from vllm.v1.request import Request
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 from vllm.v1.structured_output.request import StructuredOutputRequest
@@ -27,10 +31,13 @@ from vllm.v1.structured_output.request import StructuredOutputRequest
 from harmony_guard.engines.vllm.compat import version
 
 _SINCE_035 = version() >= (0, 35)
+_HAS_TWO_RUNNERS = version() < (0, 34)
 
 USED = {
     VllmConfig: "model_config parallel_config scheduler_config structured_outputs_config "
-    "kv_transfer_config num_speculative_tokens",
+    "cache_config kv_transfer_config num_speculative_tokens "
+    + ("use_v2_model_runner" if _HAS_TWO_RUNNERS else ""),
+    CacheConfig: "enable_prefix_caching",
     KVTransferConfig: "is_kv_producer is_kv_consumer",
     ModelConfig: "model hf_config max_model_len get_vocab_size",
     ParallelConfig: "tensor_parallel_size pipeline_parallel_size",
@@ -39,14 +46,22 @@ USED = {
     SamplingParams: "n max_tokens min_tokens stop stop_token_ids include_stop_str_in_output "
     "skip_special_tokens ignore_eos allowed_token_ids bad_words num_logprobs prompt_logprobs "
     "structured_outputs thinking_token_budget extra_args _all_stop_token_ids "
+    "temperature prompt_logprob_token_ids skip_reading_prefix_cache "
     + ("_stop_token_ids_set" if _SINCE_035 else ""),
     StructuredOutputsParams: "json json_object regex choice grammar structural_tag _backend",
     InputProcessor: "__init__(vllm_config) process_inputs(request_id,prompt,params) vllm_config "
     "tokenizer structured_outputs_config",
-    EngineCore: "preprocess_add_request(request) structured_output_manager",
-    EngineCoreRequest: "sampling_params prompt_token_ids resumable reasoning_ended",
+    EngineCore: "preprocess_add_request(request) structured_output_manager scheduler",
+    EngineCoreRequest: "request_id sampling_params prompt_token_ids resumable reasoning_ended",
     EngineCoreOutput: "request_id trace_headers",
-    Request: "sampling_params structured_output_request trace_headers",
+    EngineCoreOutputs: "outputs",
+    Scheduler: "update_from_output(scheduler_output,model_runner_output) requests running "
+    "_handle_blocked_waiting_request(request) "
+    "_preempt_request(request,timestamp,drop_stale_output)",
+    ModelRunnerOutput: "req_ids sampled_token_ids",
+    Request: "request_id sampling_params structured_output_request status is_finished num_tokens "
+    "num_output_tokens num_stale_output_tokens drop_stale_output",
+    RequestStatus: "RUNNING",
     StructuredOutputRequest: "grammar",
     StructuredOutputManager: "__init__(vllm_config) grammar_init(request) grammar_bitmask "
     "accept_tokens(request,new_token_ids) tokenizer _grammar_bitmask "
@@ -72,6 +87,11 @@ def allocate_bitmask(manager: StructuredOutputManager, config: VllmConfig) -> No
         rows = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)
         words = -(-config.model_config.get_vocab_size() // 32)
         manager._grammar_bitmask = torch.full((rows, words), -1, dtype=torch.int32)
+
+
+def has_old_runner(config: VllmConfig) -> bool:
+    """0.33 falls back on its first model runner for some features."""
+    return _HAS_TWO_RUNNERS and not getattr(config, "use_v2_model_runner")  # noqa: B009
 
 
 def refresh_stop_tokens(params: SamplingParams) -> None:

@@ -1,0 +1,123 @@
+"""The guard in vLLM's scheduler: checking each sampled token, and drawing an illegal one again.
+
+A request is masked for as long as it has a `structured_output_request`. Without one it costs the
+workers nothing, and its tokens are checked here before the scheduler sees them. So an illegal
+token reaches no client, stop check or cached block. To draw again, the request is preempted:
+that discards the steps in flight, and it resumes from the prefix cache.
+"""
+
+import time
+from collections.abc import Callable
+
+from harmony_guard.decoding import utf8
+from harmony_guard.engines.vllm import compat
+from harmony_guard.engines.vllm.channels import with_note
+from harmony_guard.engines.vllm.compat.engine import (
+    EngineCoreOutputs,
+    ModelRunnerOutput,
+    Request,
+    RequestStatus,
+    Scheduler,
+    SchedulerOutput,
+    StructuredOutputManager,
+    VllmConfig,
+)
+from harmony_guard.engines.vllm.grammar import Grammar
+from harmony_guard.protocol.vocabulary import FIRST_SPECIAL
+from harmony_guard.serving import log
+from harmony_guard.serving.settings import NAME
+
+_Outputs = dict[int, EngineCoreOutputs]
+
+
+class SchedulerHooks:
+    def __init__(
+        self, scheduler: Scheduler, manager: StructuredOutputManager, config: VllmConfig
+    ) -> None:
+        self._scheduler = scheduler
+        special = range(FIRST_SPECIAL, config.model_config.get_vocab_size())
+        self._is_plain_text = frozenset([*utf8.fragments(), *special]).isdisjoint
+        self._touched: dict[str, tuple[Request, Grammar]] = {}
+        """The requests for which this step has brought more than plain text."""
+        self._stock_accept = manager.accept_tokens
+        vars(manager).update(accept_tokens=self._accept_tokens)
+        compat.wrap(scheduler, "update_from_output", self._update_from_output)
+        if isinstance(scheduler, Scheduler):
+            compat.wrap(scheduler, "_handle_blocked_waiting_request", self._unblock)
+
+    def _unblock(self, stock: Callable[[Request], bool], request: Request) -> bool:
+        """vLLM holds a request back until its grammar has compiled. Then the mask can come off."""
+        if ready := stock(request):
+            structured = request.structured_output_request
+            if structured is not None and isinstance(grammar := structured.grammar, Grammar):
+                grammar.structured = structured
+                _set_mask(request, grammar)
+        return ready
+
+    def _update_from_output(
+        self, stock: Callable[..., _Outputs], step: SchedulerOutput, output: ModelRunnerOutput
+    ) -> _Outputs:
+        find, is_plain_text = self._scheduler.requests.get, self._is_plain_text
+        for name, tokens in zip(output.req_ids, output.sampled_token_ids or (), strict=False):
+            # This loop is all that most tokens cost.
+            if (grammar := getattr(find(name), NAME, None)) is not None:
+                grammar.unchecked -= len(tokens)
+                if grammar.unchecked < 0 or not is_plain_text(tokens):
+                    self._check(self._scheduler.requests[name], grammar, tokens)
+        outputs = stock(step, output)
+        if self._touched:
+            self._settle(outputs)
+        return outputs
+
+    def _check(self, request: Request, grammar: Grammar, tokens: list[int]) -> None:
+        is_discarded = request.num_stale_output_tokens > 0 and request.drop_stale_output
+        if tokens and not is_discarded and not request.is_finished():
+            grammar.checker.follower.skip_to(request.num_output_tokens)
+            del tokens[grammar.checker.check(tokens) :]
+            self._touched[request.request_id] = request, grammar
+
+    def _accept_tokens(self, request: Request, tokens: list[int]) -> bool:
+        """Only sampled tokens come through here, never drafts. False would fail the request."""
+        if (structured := request.structured_output_request) is None:
+            return True
+        if not isinstance(grammar := structured.grammar, Grammar):
+            return self._stock_accept(request, tokens)
+        known = len(grammar.checker.interventions)
+        grammar.checker.commit(tokens)
+        for kind, position in grammar.checker.interventions[known:]:
+            log.warn(kind, f"stepped in at token {position} ({kind})", request.request_id)
+        if not grammar.checker.always or grammar.has_news:
+            self._touched[request.request_id] = request, grammar
+        return True
+
+    def _settle(self, outputs: _Outputs) -> None:
+        touched, self._touched = self._touched, {}
+        for request, grammar in touched.values():
+            if not request.is_finished():
+                if grammar.checker.has_strayed:
+                    self._redraw(request, grammar)
+                _set_mask(request, grammar)
+        if news := {name: grammar for name, (_, grammar) in touched.items() if grammar.has_news}:
+            for output in (each for client in outputs.values() for each in client.outputs):
+                if noted := news.get(output.request_id):
+                    output.trace_headers = with_note(output.trace_headers, noted.take_note())
+
+    def _redraw(self, request: Request, grammar: Grammar) -> None:
+        # Sliding-window layers may have kept nothing of the output, even with a prefix cache.
+        lost = request.num_output_tokens if grammar.reads_cache else request.num_tokens
+        grammar.checker.redraw(lost)
+        if request.status == RequestStatus.RUNNING:
+            self._scheduler.running.remove(request)
+            self._scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
+        else:  # It was preempted for memory while this step ran.
+            request.drop_stale_output = True
+
+
+def _set_mask(request: Request, grammar: Grammar) -> None:
+    """Put the mask on or take it off. Only a request without one carries its grammar for us."""
+    if grammar.structured is not None:
+        masked = grammar.checker.wants_mask
+        request.structured_output_request = grammar.structured if masked else None
+        setattr(request, NAME, None if masked else grammar)
+        # The first token is always seen, since a note must go with it.
+        grammar.unchecked = grammar.checker.follower.free_run() if request.num_output_tokens else 0

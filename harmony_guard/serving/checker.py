@@ -1,0 +1,102 @@
+"""The mask on demand, for any host that can drop a token and draw it again.
+
+    sample freely -> check -> legal: pass it on
+                           -> illegal: drop it, `redraw` under the mask, `commit`
+
+This is rejection sampling, so it draws from the same distribution as a mask on every step.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from harmony_guard.decoding.follower import Follower
+from harmony_guard.decoding.strays import Stray
+from harmony_guard.protocol import rows
+from harmony_guard.protocol.vocabulary import STOP_TOKENS
+
+MAX_REDRAWS = 8
+MAX_RECOMPUTED = 8192
+"""Tokens that the host may have had to compute again. Past either limit the mask stays on."""
+
+
+class Intervention(NamedTuple):
+    kind: str
+    position: int
+    """The index, among the generated tokens, of the one that was drawn under the mask."""
+
+
+class Note(NamedTuple):
+    """What only the sampling side knows of a turn."""
+
+    failure: str | None = None
+    """Why the turn has lost its mask."""
+    interventions: Sequence[tuple[str, int]] = ()
+    mask_reason: str | None = None
+    """Why the mask stays on, although it was to come on demand."""
+
+
+class TurnChecker:
+    """Decides when one turn needs its mask, and records each time that it did.
+
+    Args:
+        always: keep the mask on from the first token.
+        mask_reason: do so although the settings ask for it on demand, for this reason.
+        min_tokens: no stop token is forced before this many tokens.
+    """
+
+    def __init__(
+        self, follower: Follower, always: bool, mask_reason: str | None = None, min_tokens: int = 0
+    ) -> None:
+        self.follower = follower
+        self.always = self.wants_mask = always or mask_reason is not None
+        self._mask_reason = mask_reason
+        self.interventions: list[Intervention] = []
+        self._min_tokens = min_tokens
+        self._recomputed = 0
+        self._stray: Stray | None = None
+        self._position = -1
+        """That of the token that is being drawn again."""
+
+    def check(self, tokens: Sequence[int]) -> int:
+        """Take tokens that were sampled with no mask. Returns how many of them may stand."""
+        count = self.follower.advance(tokens)
+        if count < len(tokens) and not self.follower.is_over:
+            self._stray = self.follower.diagnose(tokens[count])
+            self._position = self.follower.length
+        return count if self._stray else len(tokens)
+
+    @property
+    def has_strayed(self) -> bool:
+        return self._stray is not None
+
+    def redraw(self, recomputed: int) -> None:
+        """The host will draw the dropped token again, at the cost of so many tokens."""
+        self._recomputed += recomputed
+        self.wants_mask = True
+        if len(self.interventions) + 1 >= MAX_REDRAWS or self._recomputed > MAX_RECOMPUTED:
+            self.always, self._mask_reason = True, "redraw_limit"
+
+    def note(self) -> Note:
+        return Note(self.follower.failure, tuple(self.interventions), self._mask_reason)
+
+    def mask(self) -> rows.Bitmask | None:
+        closer = self._stray and self.follower.length == self._position and self._stray.closer
+        if closer and not (closer in STOP_TOKENS and self._position < self._min_tokens):
+            return rows.only(closer)
+        return self.follower.mask()
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        """Take tokens that were sampled under the mask.
+
+        If one is illegal all the same, the parser serves a client better than an error would.
+        """
+        count = self.follower.advance(tokens)
+        if self._stray and count:
+            self.interventions.append(Intervention(self._stray.kind, self._position))
+        self._stray = None
+        if count < len(tokens):
+            self.follower.abandon()
+        if not self.always:
+            # One slip in a header tends to bring more, so the mask stays on to its end.
+            last = self.interventions[-1].position if self.interventions else -1
+            self.wants_mask = self.follower.is_in_header_since(last)
