@@ -3,11 +3,12 @@
 import argparse
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from harmony_guard.ab.errors import RunError
-from harmony_guard.ab.plan import Arm, Settings
+from harmony_guard.ab.plan import Arm, Run, Settings, one_pass
 from harmony_guard.cli.errors import CommandError
 from harmony_guard.files import printable
 from harmony_guard.standin import MODEL_NAME
@@ -91,7 +92,6 @@ def run(args: argparse.Namespace) -> int:
 def _compare(args: argparse.Namespace) -> "Results":
     from harmony_guard.ab import session
     from harmony_guard.ab.builtin import builtin_workload
-    from harmony_guard.ab.plan import Run, one_pass
     from harmony_guard.ab.runner import Player
     from harmony_guard.ab.server import RemoteModel, find_model
     from harmony_guard.ab.workload import read_workload
@@ -125,46 +125,33 @@ def _compare(args: argparse.Namespace) -> "Results":
     return session.compare(plan, player, args.out)
 
 
-def count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise _bad(text, "a whole number from 1 up")
-    return int(text)
+def _checked(
+    read: Callable[[str], _T], wanted: str, fits: Callable[[_T], bool] = lambda _: True
+) -> Callable[[str], _T]:
+    """An argument's type. Its error says what is `wanted`."""
+
+    def check(text: str) -> _T:
+        with suppress(ValueError):
+            if fits(value := read(text)):
+                return value
+        raise argparse.ArgumentTypeError(f"'{printable(text)}' is not {wanted}")
+
+    return check
 
 
-def _arm(text: str) -> Arm:
-    if text not in list(Arm):
-        raise _bad(text, f"one of {', '.join(Arm)}")
-    return Arm(text)
+def _whole(text: str) -> int:
+    return int(text) if text.strip().isdecimal() else 0
 
 
-def _temperature(text: str) -> float:
-    if not 0 <= _number(text) < math.inf:
-        raise _bad(text, "a temperature, from 0 up")
-    return float(text)
+def _share(text: str) -> float:
+    return float(text[:-1]) / 100 if text.endswith("%") else float(text)
 
 
-def _seconds(text: str) -> float:
-    if not 0 < _number(text) < math.inf:
-        raise _bad(text, "a number of seconds")
-    return float(text)
-
-
-def _rate(text: str) -> float:
-    rate = _number(text[:-1]) / 100 if text.endswith("%") else _number(text)
-    if not 0 <= rate <= 1:
-        raise _bad(text, "a rate such as 0.01 or 1%")
-    return rate
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
-
-
-def _bad(text: str, wanted: str) -> argparse.ArgumentTypeError:
-    return argparse.ArgumentTypeError(f"'{printable(text)}' is not {wanted}")
+count = _checked(_whole, "a whole number from 1 up", lambda number: number >= 1)
+_arm = _checked(Arm, f"one of {', '.join(Arm)}")
+_temperature = _checked(float, "a temperature, from 0 up", lambda value: 0 <= value < math.inf)
+_seconds = _checked(float, "a number of seconds", lambda value: 0 < value < math.inf)
+_rate = _checked(_share, "a rate such as 0.01 or 1%", lambda value: 0 <= value <= 1)
 
 
 def _list_of(read: Callable[[str], _T]) -> Callable[[str], list[_T]]:
