@@ -37,17 +37,7 @@ def json_values(text: str, line: int = 1, between: str = r"[\s,]*") -> Iterator[
         yield line, value
 
 
-class EventStream:
-    """Reads the JSON in the `data` fields of server-sent events, from text cut at any points."""
-
-    def __init__(self, line: int = 1) -> None:
-        self._line, self._pending = line, ""
-
-    def feed(self, text: str) -> Iterator[tuple[int, Any]]:
-        """What `json_values` gives for each line that `text` completes."""
-        # Not `splitlines`, which also splits at U+2028 and its kin, and a model may write those.
-        *lines, self._pending = (self._pending + text).split("\n")
-        for line in lines:
-            if line.startswith("data:") and line[5:].strip() != "[DONE]":
-                yield from json_values(line[5:], self._line)
-            self._line += 1
+def event_values(text: str, line: int = 1) -> Iterator[tuple[int, Any]]:
+    """What `json_values` gives for one line of server-sent events, if that is a `data` field."""
+    if text.startswith("data:") and text[5:].strip() != "[DONE]":
+        yield from json_values(text[5:], line)

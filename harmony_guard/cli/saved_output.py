@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from harmony_guard.files import read_lines
 from harmony_guard.parsing.tokens import tokenize
 from harmony_guard.protocol.vocabulary import LOGITS_WIDTH, STOP_TOKENS
-from harmony_guard.streams import EventStream, Unreadable, json_values
+from harmony_guard.streams import Unreadable, event_values, json_values
 
 _ID_FIELDS = ("token_ids", "output_token_ids", "completion_token_ids", "output_ids", "tokens")
 _TEXT_FIELDS = ("completion", "text", "generated_text", "output", "response")
@@ -44,7 +44,7 @@ def read_saved(path: str) -> Iterator[Saved | Unreadable]:
         return
     lines, head = chain([first], rest), first[1].strip()
     if head.startswith(("data:", "event:", ": ")):
-        yield from _read_events(lines, first[0])
+        yield from _read_events(lines)
     elif head.startswith(("{", "[", '"')) and not head.endswith("|>") and not _is_bare_ids(head):
         if not _is_one_record(head):
             lines = chain([(first[0], "".join(text for _, text in lines))])
@@ -116,12 +116,11 @@ def _read_ids(lines: _Lines) -> Iterator[Saved | Unreadable]:
         yield _from_ids(start, ids)
 
 
-def _read_events(lines: _Lines, start: int) -> Iterator[Saved | Unreadable]:
+def _read_events(lines: _Lines) -> Iterator[Saved | Unreadable]:
     """Put each choice of a streamed response together again."""
     choices: dict[str, dict[str, Any]] = {}
-    events = EventStream(start)
-    for _, text in chain(lines, [(0, "\n")]):  # The last line may have no end.
-        for line, chunk in events.feed(text):
+    for number, text in lines:
+        for line, chunk in event_values(text, number):
             match chunk:
                 case Unreadable():
                     yield chunk
