@@ -1,8 +1,6 @@
 """A comparison from start to end: check, send, grade, and write the results."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -26,7 +24,7 @@ def compare(run: Run, player: Player, folder: Path, samples: int = 0) -> Results
     Args:
         samples: how many malformed turns to print before the table.
     """
-    with _opened(folder) as store:
+    with Store(folder).locked() as store:
         store.check_resumable(run)
         notes = player.check(run.arms)
         run = replace(run, engine=player.engine(), date=date.today().isoformat(), notes=notes)
@@ -42,30 +40,18 @@ def rebuild(folder: Path) -> Results:
     """Grade and report a stored run again."""
     if not Store(folder).exists():
         raise RunError(f"{display_name(folder)} holds no stored run")
-    with _opened(folder) as store:
+    with Store(folder).locked() as store:
         return _publish(store.load_run(), store, samples=0)
 
 
 def discard(folder: Path, workload: str) -> None:
     """Make room for a fresh run. Only a run of the same workload is ever removed."""
-    with _opened(folder) as store:
+    with Store(folder).locked() as store:
         if not store.exists():
             return
         if store.load_run().workload != workload:
             raise RunError(f"{display_name(folder)} holds another run; choose another --out")
         store.clear()
-
-
-@contextmanager
-def _opened(folder: Path) -> Iterator[Store]:
-    store = Store(folder)
-    try:
-        with store.locked():
-            yield store
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise RunError(f"cannot use {display_name(folder)}: {error.strerror or error}") from None
 
 
 def _publish(run: Run, store: Store, samples: int) -> Results:

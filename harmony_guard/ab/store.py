@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
@@ -29,14 +29,19 @@ class Store:
         self._run, self._outcomes = folder / "run.json", folder / "outcomes.jsonl"
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> Iterator[Self]:
         """Make the folder, and keep other runs out of it."""
+        name = display_name(self.folder)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self.folder / ".lock", blocking=False):
-                yield
+                yield self
         except Timeout:
-            raise RunError(f"another run is writing to {display_name(self.folder)}") from None
+            raise RunError(f"another run is writing to {name}") from None
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise RunError(f"cannot use {name}: {error.strerror or error}") from None
 
     def exists(self) -> bool:
         return self._run.exists()
