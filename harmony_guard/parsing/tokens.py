@@ -5,14 +5,7 @@ import re
 from collections.abc import Iterable
 from functools import cache
 
-from harmony_guard.protocol.vocabulary import (
-    FIRST_SPECIAL,
-    LOGITS_WIDTH,
-    encode,
-    encode_text,
-    encoding,
-    token_bytes,
-)
+from harmony_guard.protocol.vocabulary import LOGITS_WIDTH, encode, encode_text, token_bytes
 
 _INVALID_BYTE = 187
 """The token of the byte 0xFF."""
@@ -44,11 +37,7 @@ def spell(tokens: Iterable[int]) -> str:
 
 
 def _spelling(token: int) -> bytes:
-    if 0 <= token < FIRST_SPECIAL:
-        return token_bytes(token)
-    if FIRST_SPECIAL <= token < LOGITS_WIDTH:
-        return encoding().decode([token]).encode()
-    return b"<|no such token|>"
+    return token_bytes(token) if 0 <= token < LOGITS_WIDTH else b"<|no such token|>"
 
 
 @cache
