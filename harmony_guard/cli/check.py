@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from collections.abc import Iterator
 
 from harmony_guard.cli.check_report import Checked, JsonReport, TextReport
 from harmony_guard.cli.errors import CommandError
@@ -13,7 +12,6 @@ from harmony_guard.parsing import parse
 from harmony_guard.protocol.forms import ROLE
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import Marker, encode_text
-from harmony_guard.streams import Unreadable
 
 HELP = "Find, explain and repair faults in saved output."
 
@@ -47,24 +45,19 @@ def run(args: argparse.Namespace) -> int:
     finish_reason = "stop" if args.stop_stripped else None
     report = JsonReport() if args.json else TextReport()
     for path in args.files or [STDIN]:
+        item = None
         try:
-            for item in _items(path):
+            for item in read_saved(path):
                 if isinstance(item, Saved):
                     report.add(_check(path, item, spec, finish_reason))
                 else:
                     report.add_error(f"{display_name(path)}, line {item.line}: {item.cause}")
+            if item is None:
+                report.add_error(f"{display_name(path)} holds no model output")
         except UnreadableFileError as error:
             report.add_error(str(error))
     report.close()
     return 2 if report.unreadable else 1 if report.faults else 0
-
-
-def _items(path: str) -> Iterator[Saved | Unreadable]:
-    item = None
-    for item in read_saved(path):
-        yield item
-    if item is None:
-        raise UnreadableFileError(f"{display_name(path)} holds no model output")
 
 
 def _check(path: str, saved: Saved, spec: TurnSpec | None, finish_reason: str | None) -> Checked:
