@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from harmony_guard.ab.errors import RunError
-from harmony_guard.files import UnreadableFileError, display_name, printable, read_text
+from harmony_guard.files import display_name, printable, read_text
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.streams import Unreadable, json_values
 
@@ -63,16 +63,13 @@ def read_workload(path: str) -> list[Case]:
     """Read JSON Lines, a JSON array, an OpenAI batch file, or one prompt a line.
 
     Raises:
-        RunError: the file is unreadable or empty, or has bad lines, which it names.
+        UnreadableFileError: the file cannot be read.
+        RunError: it is empty, or has bad lines, which it names.
     """
     name, suffix = display_name(path), Path(path).suffix.lower()
     if suffix in _TABLE_SUFFIXES:
         raise RunError(f"{name} is a table; save its prompts as a .txt file, one a line")
-    try:
-        text = read_text(path)
-    except UnreadableFileError as error:
-        raise RunError(str(error)) from None
-
+    text = read_text(path)
     is_json = suffix in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.search(text)
     cases, problems = [], []
     for line, value in _requests(text) if is_json else _prompts(text):

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 
 from harmony_guard.cli.errors import CommandError
+from harmony_guard.files import UnreadableFileError
 
 _COMMANDS = ("ab", "check", "demo", "doctor", "grammar", "standin")
 
@@ -27,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
         return int(args.run(args))
-    except CommandError as error:
+    except (CommandError, UnreadableFileError) as error:
         print(f"harmony-guard {args.command}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from harmony_guard.cli.errors import CommandError
-from harmony_guard.files import UnreadableFileError, display_name, printable, read_text
+from harmony_guard.files import display_name, printable, read_text
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.spec import TurnSpec
 
@@ -16,13 +16,12 @@ def read_spec(path: str) -> TurnSpec:
     """What the file offers the model. `-` is standard input.
 
     Raises:
-        CommandError: the file cannot be read, or it holds no valid tools or request.
+        UnreadableFileError: the file cannot be read.
+        CommandError: it holds no valid tools or request.
     """
-    name = display_name(path)
+    name, text = display_name(path), read_text(path)
     try:
-        return _spec(json.loads(read_text(path)))
-    except UnreadableFileError as error:
-        raise CommandError(str(error)) from None
+        return _spec(json.loads(text))
     except SpecError as error:
         raise CommandError(f"{name}: {printable(str(error))}") from None
     except (ValueError, RecursionError) as error:
