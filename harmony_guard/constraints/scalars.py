@@ -10,7 +10,7 @@ from harmony_guard.constraints.formats import FORMATS
 from harmony_guard.constraints.lark import Symbol
 from harmony_guard.constraints.numerals import exact
 from harmony_guard.constraints.refusal import Fuel
-from harmony_guard.constraints.shapes import Exclusion, Scalar, Shape
+from harmony_guard.constraints.shapes import Exclusion, Scalar, Shape, named_types
 from harmony_guard.constraints.terms import NOTHING, Term, concat, either, literal, regex
 
 _QUOTE = literal('"')
@@ -139,8 +139,7 @@ def _quoted(inside: Term) -> Term:
 
 def _only_integers(shape: Shape) -> bool:
     """Whether `1.0` would be the wrong way to write the value 1."""
-    named = ([names] if isinstance(names, str) else names for names in shape.each("type"))
-    return any("number" not in names for names in named)
+    return any("number" not in named_types(names) for names in shape.each("type"))
 
 
 def _divides(step: numerals.Number, value: numerals.Number) -> bool:

@@ -118,13 +118,8 @@ class _GrammarReader:
             case _Type.REGEX if not data[0]:
                 pattern = _text(data[1:])
                 grammar = xgr.Grammar.from_regex(pattern.removeprefix("(?i)"))
-                return _choice(
-                    [
-                        _GrammarReader(
-                            grammar, self._fuel, any_case=pattern.startswith("(?i)")
-                        ).root()
-                    ]
-                )
+                any_case = pattern.startswith("(?i)")
+                return _GrammarReader(grammar, self._fuel, any_case=any_case).root()
         raise Refusal(f"the rule `{rule}` names tokens or uses a macro; a body is plain text")
 
     def _character(self, ranges: characters.Ranges, *, negated: bool = False) -> Character:
