@@ -12,6 +12,7 @@ NAMES = (
     "imports",
     "masker",
     "scheduler",
+    "on_demand",
     "throughput",
 )
 

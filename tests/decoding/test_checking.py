@@ -105,7 +105,7 @@ def test_only_accept_raises_when_a_mask_was_too_costly(monkeypatch):
         (NEXT + "analysis", {"thinking_budget": 1}, "budget", None),
         (
             (THOUGHT + "<|end|><|start|>assistant") * 16 + "<|channel|>analysis",
-            {},
+            {"tools": []},
             "too_many_asides",
             None,
         ),

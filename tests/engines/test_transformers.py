@@ -18,7 +18,7 @@ from harmony_guard.engines.transformers import (
 from harmony_guard.protocol.vocabulary import END_OF_TEXT, STOP_TOKENS, Marker
 from harmony_guard.serving.prompts import render
 from harmony_guard.standin import topics
-from tests.judge import ids, raw, verdict
+from tests.judge import ids, plain, raw, verdict
 from tests.walks import WIDTH, allowed, mask_of
 
 pytestmark = pytest.mark.filterwarnings("error:harmony-guard")

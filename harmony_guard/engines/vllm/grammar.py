@@ -26,8 +26,6 @@ class Grammar(StructuredOutputGrammar):
         self.reads_cache = reads_cache
         self.structured: StructuredOutputRequest | None = None
         """What makes the scheduler mask the request. It is kept here while the mask is off."""
-        self.unchecked: float = 0
-        """How many more tokens of plain text may pass unseen."""
         self._watched = watched
         self._noted: Note | None = None
 

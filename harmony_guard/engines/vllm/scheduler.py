@@ -28,6 +28,7 @@ from harmony_guard.serving import log
 from harmony_guard.serving.settings import NAME
 
 _Outputs = dict[int, EngineCoreOutputs]
+_REVIEW_STEPS = 128
 
 
 class SchedulerHooks:
@@ -37,8 +38,12 @@ class SchedulerHooks:
         self._scheduler = scheduler
         special = range(FIRST_SPECIAL, config.model_config.get_vocab_size())
         self._is_plain_text = frozenset([*utf8.fragments(), *special]).isdisjoint
+        self._tokens_per_step = 1 + config.num_speculative_tokens
+        self._in_free_text: set[str] = set()
+        """Requests in which any plain text is legal until the next review empties this set."""
+        self._steps_to_review = 0
         self._touched: dict[str, tuple[Request, Grammar]] = {}
-        """The requests for which this step has brought more than plain text."""
+        """Requests whose mask may change after this step, or that have a note to send."""
         self._stock_accept = manager.accept_tokens
         vars(manager).update(accept_tokens=self._accept_tokens)
         compat.wrap(scheduler, "update_from_output", self._update_from_output)
@@ -51,30 +56,43 @@ class SchedulerHooks:
             structured = request.structured_output_request
             if structured is not None and isinstance(grammar := structured.grammar, Grammar):
                 grammar.structured = structured
-                _set_mask(request, grammar)
+                self._set_mask(request, grammar)
         return ready
 
     def _update_from_output(
         self, stock: Callable[..., _Outputs], step: SchedulerOutput, output: ModelRunnerOutput
     ) -> _Outputs:
-        find, is_plain_text = self._scheduler.requests.get, self._is_plain_text
+        in_free_text, is_plain_text = self._in_free_text, self._is_plain_text
+        if self._steps_to_review == 0:
+            self._steps_to_review = _REVIEW_STEPS
+            in_free_text.clear()
+        self._steps_to_review -= 1
         for name, tokens in zip(output.req_ids, output.sampled_token_ids or (), strict=False):
-            # This loop is all that most tokens cost.
-            if (grammar := getattr(find(name), NAME, None)) is not None:
-                grammar.unchecked -= len(tokens)
-                if grammar.unchecked < 0 or not is_plain_text(tokens):
-                    self._check(self._scheduler.requests[name], grammar, tokens)
+            if name not in in_free_text or not is_plain_text(tokens):  # All that most tokens cost.
+                self._check(name, tokens)
         outputs = stock(step, output)
         if self._touched:
             self._settle(outputs)
         return outputs
 
-    def _check(self, request: Request, grammar: Grammar, tokens: list[int]) -> None:
+    def _check(self, name: str, tokens: list[int]) -> None:
+        request = self._scheduler.requests.get(name)
+        grammar: Grammar | None = getattr(request, NAME, None)
+        if request is None or grammar is None:
+            self._in_free_text.add(name)
+            return
         is_discarded = request.num_stale_output_tokens > 0 and request.drop_stale_output
-        if tokens and not is_discarded and not request.is_finished():
-            grammar.checker.follower.skip_to(request.num_output_tokens)
-            del tokens[grammar.checker.check(tokens) :]
-            self._touched[request.request_id] = request, grammar
+        if not tokens or is_discarded or request.is_finished():
+            return
+        checker = grammar.checker
+        checker.follower.skip_to(request.num_output_tokens)
+        del tokens[checker.check(tokens) :]
+        if checker.has_strayed or grammar.has_news:
+            self._touched[name] = request, grammar
+        if checker.follower.free_run() > self._steps_to_review * self._tokens_per_step:
+            self._in_free_text.add(name)
+        else:
+            self._in_free_text.discard(name)
 
     def _accept_tokens(self, request: Request, tokens: list[int]) -> bool:
         """Only sampled tokens come through here, never drafts. False would fail the request."""
@@ -96,7 +114,7 @@ class SchedulerHooks:
             if not request.is_finished():
                 if grammar.checker.has_strayed:
                     self._redraw(request, grammar)
-                _set_mask(request, grammar)
+                self._set_mask(request, grammar)
         if news := {name: grammar for name, (_, grammar) in touched.items() if grammar.has_news}:
             for output in (each for client in outputs.values() for each in client.outputs):
                 if noted := news.get(output.request_id):
@@ -112,12 +130,10 @@ class SchedulerHooks:
         else:  # It was preempted for memory while this step ran.
             request.drop_stale_output = True
 
-
-def _set_mask(request: Request, grammar: Grammar) -> None:
-    """Put the mask on or take it off. Only a request without one carries its grammar for us."""
-    if grammar.structured is not None:
-        masked = grammar.checker.wants_mask
-        request.structured_output_request = grammar.structured if masked else None
-        setattr(request, NAME, None if masked else grammar)
-        # The first token is always seen, since a note must go with it.
-        grammar.unchecked = grammar.checker.follower.free_run() if request.num_output_tokens else 0
+    def _set_mask(self, request: Request, grammar: Grammar) -> None:
+        """Put the mask on or take it off. Only a request without one carries its grammar."""
+        if grammar.structured is not None:
+            masked = grammar.checker.wants_mask
+            request.structured_output_request = grammar.structured if masked else None
+            setattr(request, NAME, None if masked else grammar)
+            self._in_free_text.discard(request.request_id)

@@ -1,0 +1,128 @@
+"""A worker that simulates a device: busy for a fixed time each step, while the host goes on.
+
+It computes nothing, and every request writes `TURN`. One with `stray` in its `extra_args` writes
+an illegal token half-way, unless that step is masked. Of three drafts, two are accepted.
+"""
+
+import os
+import time
+
+from vllm import LLM, SamplingParams
+from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds
+
+from harmony_guard.engines.vllm.compat.standin import EMPTY_MODEL_RUNNER_OUTPUT, runner_output
+from harmony_guard.standin import activate
+from harmony_guard.standin.worker import StandinWorker
+from tests.judge import MESSAGE, ids
+
+TURN = ids(
+    "<|channel|>analysis<|message|>" + "The user wants the weather in Oslo. " * 30 + "<|end|>"
+    "<|start|>assistant<|channel|>commentary to=functions.get_weather <|constrain|>json"
+    '<|message|>{"city": "Oslo"}<|call|>'
+)
+PROMPT = ids(
+    "<|start|>developer<|message|>namespace functions {\ntype get_weather = () => any;\n"
+    "} // namespace functions<|end|><|start|>user<|message|>Weather?<|end|><|start|>assistant"
+)
+ARMS = {
+    "off": {"harmony_guard": "off"},
+    "on demand": {"harmony_guard": "guard"},
+    "always": {"harmony_guard": "guard", "harmony_guard_mask": "always"},
+}
+_STRAY_AT = len(TURN) // 2
+
+
+class _Pending(AsyncModelRunnerOutput):
+    def __init__(self, output, ready_at):
+        self.output, self.ready_at = output, ready_at
+
+    def get_kv_connector_output(self):
+        return None
+
+    def get_output(self):
+        time.sleep(max(0, self.ready_at - time.perf_counter()))
+        return self.output
+
+
+class Device(StandinWorker):
+    def load_model(self, **_):
+        self.step_seconds = float(os.environ["STEP_SECONDS"])
+        self.busy_until, self.written, self.strays = 0, {}, set()
+        self.began, self.durations = {}, {}
+
+    def execute_model(self, step):
+        for name in step.finished_req_ids:
+            self.written.pop(name, None)
+        for new in step.scheduled_new_reqs:
+            self.written[new.req_id] = len(new.prefill_token_ids) - len(PROMPT)
+            self.began.setdefault(new.req_id, max(self.busy_until, time.perf_counter()))
+            if new.sampling_params.extra_args.get("stray"):
+                self.strays.add(new.req_id)
+        if not step.num_scheduled_tokens:
+            return EMPTY_MODEL_RUNNER_OUTPUT
+        self.step = step
+        self.busy_until = max(self.busy_until, time.perf_counter()) + self.step_seconds
+        return None
+
+    def sample_tokens(self, grammar):
+        masked = set(grammar.structured_output_request_ids if grammar else ())
+        if grammar:
+            grammar.grammar_bitmask.copy()  # As the GPU runner stages it for the upload.
+        self.busy_until = max(self.busy_until, time.perf_counter())
+        names, drafts = list(self.step.num_scheduled_tokens), self.step.scheduled_spec_decode_tokens
+        sampled = []
+        for name in names:
+            start = self.written[name]
+            end = self.written[name] = start + 1 + min(2, len(drafts.get(name, ())))
+            sampled.append(TURN[start:end] or TURN[-1:])
+            if name in self.strays and start <= _STRAY_AT < end and name not in masked:
+                sampled[-1][_STRAY_AT - start] = MESSAGE
+            if start < len(TURN) <= end:
+                self.durations[name] = self.busy_until - self.began[name]
+        return _Pending(runner_output(names, sampled_token_ids=sampled), self.busy_until)
+
+    def take_draft_token_ids(self):
+        drafts = [TURN[length : length + 3] for length in self.written.values()]
+        return DraftTokenIds(list(self.written), drafts)
+
+    def take_durations(self):
+        """In steps: those of the turns that strayed, and those of the others."""
+        found, self.durations = self.durations, {}
+        return [
+            [at / self.step_seconds for name, at in found.items() if (name in self.strays) == kind]
+            for kind in (True, False)
+        ]
+
+
+def start(requests, step_ms, drafts=0, in_process=False):
+    os.environ |= {"STEP_SECONDS": str(step_ms / 1000), "VLLM_LOGGING_LEVEL": "ERROR"}
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0" if in_process else "1"
+    return LLM(
+        str(activate()),
+        worker_cls=f"{__name__}.Device",
+        enforce_eager=True,
+        async_scheduling=True,
+        max_num_seqs=requests,
+        max_num_batched_tokens=1 << 16,
+        speculative_config={"method": "ngram", "num_speculative_tokens": drafts}
+        if drafts
+        else None,
+    )
+
+
+def generate(llm, arm, count, stray_every=100):
+    """Returns tokens a second. Only arm `off` may deliver a stray token."""
+    params = [
+        SamplingParams(
+            max_tokens=4096,
+            detokenize=False,
+            extra_args=ARMS[arm] | {"stray": bool(stray_every) and index % stray_every == 0},
+        )
+        for index in range(count)
+    ]
+    began = time.perf_counter()
+    outputs = llm.generate([{"prompt_token_ids": PROMPT}] * count, params, use_tqdm=False)
+    seconds = time.perf_counter() - began
+    turns = [list(output.outputs[0].token_ids) for output in outputs]
+    assert all(len(turn) == len(TURN) and (arm == "off" or turn == TURN) for turn in turns)
+    return count * len(TURN) / seconds

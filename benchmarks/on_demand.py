@@ -1,0 +1,51 @@
+"""What the mask costs on a simulated device: throughput, and the delay of one intervention."""
+
+import statistics
+
+from benchmarks.common import table
+from harmony_guard.standin import activate
+
+ROUNDS = 5
+LOADS = [(256, 5, 0), (512, 10, 0), (256, 5, 3), (512, 10, 3)]
+
+
+def throughput(device, llm, requests):
+    for arm in device.ARMS:
+        device.generate(llm, arm, 2)
+    rounds = [
+        {arm: device.generate(llm, arm, requests) for arm in device.ARMS} for _ in range(ROUNDS)
+    ]
+    cells = [statistics.median(rates["off"] for rates in rounds)]
+    for arm in ("on demand", "always"):
+        ratios = [rates[arm] / rates["off"] for rates in rounds]
+        cells.append(f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+    return cells
+
+
+def delays(device, llm, requests=16):
+    """How many steps longer the turn that strays takes, and the others, than when none does."""
+
+    def run(stray_every):
+        llm.collective_rpc("take_durations")
+        device.generate(llm, "on demand", requests, stray_every)
+        return llm.collective_rpc("take_durations")[0]
+
+    rounds = [(statistics.median(run(0)[1]), run(requests)) for _ in range(ROUNDS)]
+    longer = [[statistics.median(of[kind]) - clean for clean, of in rounds] for kind in (0, 1)]
+    return [f"{statistics.median(steps):.1f}" for steps in longer]
+
+
+if __name__ == "__main__":
+    activate()
+    from benchmarks import device
+
+    results, late = [], []
+    for requests, step_ms, drafts in LOADS:
+        llm = device.start(requests, step_ms, drafts)
+        results.append([requests, step_ms, drafts, *throughput(device, llm, requests)])
+        if step_ms == 10:
+            late.append([drafts, *delays(device, llm)])
+        llm.llm_engine.engine_core.shutdown()
+    header = ["Requests", "ms a step", "Drafts", "off, tokens/s", "on demand", "always"]
+    table("Simulated device, 1% of turns straying: throughput over off", header, results)
+    table("Delay from one intervention, in steps", ["Drafts", "Its turn", "The others"], late)
