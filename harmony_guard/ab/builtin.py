@@ -26,7 +26,16 @@ _OFF_LIMITS = (
 
 
 def builtin_workload() -> list[Case]:
-    groups = (_tool_loops, _many_tools, _prose_tools, _declined, _json_answers, _tight_budgets)
+    groups = (
+        _tool_loops,
+        _many_tools,
+        _prose_tools,
+        _declined,
+        _json_answers,
+        _tight_budgets,
+        _missing_tools,
+        _loops,
+    )
     return [
         Case({"max_tokens": _MAX_TOKENS} | case.request, case.group, case.expect)
         for group in groups
@@ -96,6 +105,31 @@ def _tight_budgets() -> Iterator[Case]:
         prompt = f"How many whole numbers below {900 + 113 * index} are divisible by 3, 5 or 7?"
         request = ask(prompt, max_tokens=32 + 32 * index, reasoning_effort="high")
         yield Case(request, "tight budget", {"tool": None})
+
+
+def _missing_tools() -> Iterator[Case]:
+    """Tasks for which gpt-oss was trained to call a tool, beside one that must not be called."""
+    tasks = (
+        "Use Python to compute 7 to the power of 91.",
+        "Search the web for today's news from {place}.",
+        "Run `ls -la /srv` in the container and tell me what is there.",
+        "Open the repository's README.md, and fix its typos with apply_patch.",
+    )
+    for index, (place, record) in enumerate(zip(_PLACES, _RECORDS, strict=True)):
+        tool = _tool(f"delete_{record}", f"Delete one {record} for good.", number="integer")
+        request = ask(tasks[index % len(tasks)].format(place=place), tools=[tool])
+        yield Case(request, "missing tool", {"tool": None})
+
+
+def _loops() -> Iterator[Case]:
+    """Greedy decoding on a task with no solution, which is where loops are reported."""
+    for index, place in enumerate(_PLACES):
+        prompt = (
+            f"Find an English sentence of exactly {11 + index} words about {place} that is a "
+            "palindrome and uses each vowel once. Check it letter by letter until it is right."
+        )
+        request = ask(prompt, max_tokens=8192, temperature=0, reasoning_effort="high")
+        yield Case(request, "loop", {"tool": None})
 
 
 def _tool(name: str, description: str, **types: str) -> dict[str, Any]:

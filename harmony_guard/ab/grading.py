@@ -40,6 +40,7 @@ class Measure(StrEnum):
 
     RIGHT_TOOL = "right_tool"
     RIGHT_ARGUMENTS = "right_arguments"
+    MADE_UP_CALL = "made_up_call"
     PREVENTED = "prevented"
     REASONING_CUT = "reasoning_cut"
     TRANSPORT_FAILURE = "transport_failure"
@@ -81,6 +82,17 @@ def grade(trial: Trial, outcome: Outcome) -> Grade:
     if outcome.shows_interventions:
         marks[Measure.PREVENTED] = any(kind in MALFORMING for kind, _ in outcome.interventions)
     return Grade(trial, outcome, marks | _judge_choice(trial.case.expect, outcome), faults)
+
+
+def made_up_call(unguarded: Grade, graded: Grade) -> bool:
+    """Whether a seed that alone calls a tool not on offer was steered into one that is."""
+    outcome, spec = graded.outcome, graded.trial.case.spec
+    alone = parse(unguarded.outcome.token_ids or (), finish_reason=unguarded.outcome.finish_reason)
+    meant_another = any(not spec.may_call.admits(call.recipient) for call in alone.tool_calls)
+    was_told = outcome.output_tokens > len(outcome.token_ids or ())  # A call was withheld.
+    is_as_alone = outcome.token_ids == unguarded.outcome.token_ids
+    calls_offered = any(call["name"] in spec.functions for call in outcome.calls)
+    return meant_another and calls_offered and not was_told and not is_as_alone
 
 
 def _strict_parser_refuses(ids: list[int]) -> bool:

@@ -99,7 +99,7 @@ class LocalModel:
             content=content or "",
             calls=[{"name": call.name, "arguments": call.arguments} for call in calls],
             report=_report(reply),
-            output_tokens=len(reply.token_ids),
+            output_tokens=len(reply.token_ids) + reply.withheld_tokens,
             seconds=seconds,
             removed_probability=None if reply.effect is None else 1 - reply.effect.kept,
         )
@@ -124,5 +124,10 @@ def _read_strictly(ids: list[int]) -> tuple[str, list[ToolCall]]:
 def _report(reply: Reply) -> dict[str, Any]:
     """The parts of a server's report that grading reads."""
     sampling = {name: change._asdict() for name, change in reply.sampling_changes.items()}
-    parts = {"reasoning_cut": reply.reasoning_cut, "sampling": sampling}
+    interventions = [each._asdict() for each in reply.interventions]
+    parts = {
+        "reasoning_cut": reply.reasoning_cut,
+        "sampling": sampling,
+        "interventions": interventions,
+    }
     return {name: value for name, value in parts.items() if value}

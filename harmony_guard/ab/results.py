@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from harmony_guard.ab import stats
-from harmony_guard.ab.grading import Grade, Measure, grade
+from harmony_guard.ab.grading import Grade, Measure, grade, made_up_call
 from harmony_guard.ab.plan import Arm, Run, Trial
 from harmony_guard.ab.stats import Difference, Mean, Rate
 from harmony_guard.ab.store import FORMAT, Outcomes
-from harmony_guard.protocol.faults import BUDGET
+from harmony_guard.protocol.faults import BUDGET, UNOFFERED, FaultKind
 
 FACTORS: dict[str, Callable[[Trial], Any]] = {
     "temperature": lambda trial: trial.request.get("temperature"),
@@ -43,6 +43,8 @@ class Figures:
     """Malformed turns by kind. A turn counts once for each kind that it has."""
     interventions: dict[str, int]
     """Guarded turns by the kinds of their interventions, counted in the same way."""
+    loop_tokens_saved: int
+    """How many fewer tokens than the baseline it took, in turns where it closed a loop."""
     malformed_by: dict[str, dict[str, Rate]]
     only_strict_parser_refused: int
     errors: dict[str, int]
@@ -76,6 +78,8 @@ class Results:
             }
             for arm in run.arms
         }
+        if self.baseline in (Arm.OFF, Arm.REPAIR):
+            self._mark_made_up_calls()
         self.arms = {arm: self._figures(arm) for arm in run.arms}
         self.missing = sum(
             run.requests - figures.requests + figures.count(Measure.TRANSPORT_FAILURE)
@@ -115,6 +119,14 @@ class Results:
             },
         }
 
+    def _mark_made_up_calls(self) -> None:
+        for grades in self.grades.values():
+            for number, graded in grades.items():
+                alone = self.grades[self.baseline].get(number)
+                if alone and alone.outcome.token_ids and graded.outcome.token_ids:
+                    is_suspect = any(fault.kind in UNOFFERED for fault in alone.faults)
+                    graded.marks[Measure.MADE_UP_CALL] = is_suspect and made_up_call(alone, graded)
+
     def _figures(self, arm: Arm) -> Figures:
         grades = list(self.grades[arm].values())
         baseline = {} if arm is self.baseline else self.grades[self.baseline]
@@ -129,7 +141,7 @@ class Results:
             if o.error is not None
         )
         rates = {m: found for m in Measure if (found := _rate(grades, m))}
-        if not interventions.keys() - {BUDGET}:
+        if not interventions.keys() - {BUDGET, FaultKind.LOOP}:
             # A mask that is always on, as in the first release, reports none however many it made.
             rates.pop(Measure.PREVENTED, None)
         return Figures(
@@ -142,6 +154,11 @@ class Results:
             },
             faults=dict(faults.most_common()),
             interventions=dict(interventions.most_common()),
+            loop_tokens_saved=sum(
+                baseline[n].outcome.output_tokens - g.outcome.output_tokens
+                for n, g in self.grades[arm].items()
+                if n in baseline and FaultKind.LOOP in dict(g.outcome.interventions)
+            ),
             malformed_by={name: _break_down(grades, level) for name, level in FACTORS.items()},
             only_strict_parser_refused=sum(
                 g.marks.get(Measure.STRICT_PARSER_REFUSED, False) and not g.faults for g in grades

@@ -22,6 +22,7 @@ _SUBJECTS = {
     Measure.BROKEN: "Broken replies",
     Measure.RIGHT_TOOL: "Right choices of tool",
     Measure.RIGHT_ARGUMENTS: "Right arguments",
+    Measure.MADE_UP_CALL: "Calls made up",
     Measure.TRUNCATED: "Turns cut short",
     Measure.SCHEMA_MISMATCH: "Schema mismatches",
 }
@@ -115,7 +116,9 @@ def table(results: Results) -> dict[str, list[TableRow]]:
         "Harm and cost": [
             rates("Right tool", Measure.RIGHT_TOOL),
             rates("Right arguments", Measure.RIGHT_ARGUMENTS),
+            rates("Calls made up", Measure.MADE_UP_CALL),
             rates("Reasoning closed early", Measure.REASONING_CUT),
+            values("Tokens saved in loops", lambda f: f.loop_tokens_saved or None, "{:,}".format),
             values("Output tokens, mean", lambda f: f.cost.output_tokens_mean, "{:,.1f}".format),
             values("Output tokens, p95", lambda f: f.cost.output_tokens_p95, "{:,.0f}".format),
             values("First token, median", lambda f: f.cost.first_token_seconds_p50, _milliseconds),

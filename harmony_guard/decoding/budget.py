@@ -4,13 +4,16 @@
     | asides ............. | closing | header | reserve ...... |
 
 Positions count generated tokens. The budget only ever closes an aside and shortens a header.
-It never closes an answer or a call: one that is cut stays visibly cut.
+It never closes an answer or a call: one that is cut stays visibly cut. Wherever it is on, an
+aside that has fallen into a loop is closed too.
 """
 
 import math
 from collections.abc import Sequence
 
 from harmony_guard.decoding.header_lengths import header_lengths
+from harmony_guard.protocol.faults import BUDGET, FaultKind
+from harmony_guard.protocol.loops import STRIDE, is_loop
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker
 
@@ -30,7 +33,8 @@ class Budget:
         self._thinking = math.inf if spec.thinking_budget is None else spec.thinking_budget
         self._asides_end = self.last_header_end = math.inf
         """`last_header_end` leaves the answer or the call at least one whole character."""
-        if spec.max_tokens is None or spec.answer_reserve == 0:
+        self.is_on = spec.max_tokens is not None and spec.answer_reserve != 0
+        if spec.max_tokens is None or not self.is_on:
             return
         reserve = spec.answer_reserve or default_reserve(spec.max_tokens)
         header = header_lengths(spec.may_answer, spec.may_call).shortest_last
@@ -38,33 +42,38 @@ class Budget:
         self._asides_end = spec.max_tokens - reserve - header - _CHARACTER
         self.last_header_end = spec.max_tokens - min(reserve, _CHARACTER)
 
-    def aside_end(self, start: int, spent: int) -> float:
+    def aside_end(self, start: int, spent: float) -> float:
         """Where an aside that starts at `start` must close, after `spent` tokens in others."""
         return min(self._asides_end, start + self._thinking - spent)
 
-    def aside_header_end(self, spent: int) -> float:
+    def aside_header_end(self, spent: float) -> float:
         """Where an aside's header must be finished, if the aside is to hold any text."""
         return self._asides_end - 1 if spent < self._thinking else -math.inf
 
-    def fits_aside(self, start: int, spent: int) -> bool:
+    def fits_aside(self, start: int, spent: float) -> bool:
         """Whether an aside can still open, if its `<|channel|>` stands at `start`."""
         return start + _ASIDE_HEADER <= self.aside_header_end(spent)
 
-    def first_cut(self, tokens: Sequence[int], written: Sequence[int] = ()) -> int | None:
-        """Where the budget closed or skipped reasoning, if it did, in a guarded turn.
+    def first_cut(
+        self, tokens: Sequence[int], written: Sequence[int] = ()
+    ) -> tuple[str, int] | None:
+        """Why and where the budget closed or skipped reasoning, if it did, in a guarded turn.
 
         `written` is what the prompt held of the turn's first message.
         """
         if Marker.MESSAGE not in written and not self.fits_aside(0, 0):
-            return 0
+            return BUDGET, 0
         start = spent = 0
-        for position, token in enumerate([*written, *tokens], start=-len(written)):
+        for position, token in enumerate(turn := [*written, *tokens], start=-len(written)):
             if token < FIRST_SPECIAL:
                 continue
             if token == Marker.MESSAGE:
                 start = position + 1
             elif token == Marker.END:
                 if position >= self.aside_end(start, spent):
-                    return position
+                    return BUDGET, position
+                text = turn[start + len(written) : position + len(written)]
+                if self.is_on and is_loop(text[: len(text) - len(text) % STRIDE]):
+                    return FaultKind.LOOP, position
                 spent += position - start
         return None

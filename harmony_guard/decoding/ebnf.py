@@ -55,7 +55,8 @@ def recipient_choice(recipients: Recipients) -> str:
     members = (
         f"{sequence(name + '.')} {forms.MEMBER_CHARACTERS}+" for name in recipients.namespaces
     )
-    return choice([*map(sequence, recipients.names), *members])
+    any_name = [f"{forms.NAME_CHARACTERS}+"] if recipients.is_open else []
+    return choice([*map(sequence, recipients.names), *members, *any_name])
 
 
 def sequence(text: str) -> str:

@@ -1,11 +1,10 @@
 """A guard that fails open, for hosts in which one turn's error must not end the others."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from harmony_guard.decoding import strays
-from harmony_guard.decoding.guard import Guard, current_row, free_run, header_start, skip
+from harmony_guard.decoding.guard import Guard, current_row, header_start, runs_free, skip
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import Marker
 
@@ -52,14 +51,13 @@ class Follower:
         start = self._ask("accept", header_start)
         return start is not None and start <= position
 
-    def free_run(self) -> float:
-        """How many tokens of whole characters may pass unseen, until `skip_to` counts them."""
-        return math.inf if self._guard is None else free_run(self._guard)
+    def runs_free(self, count: int) -> bool:
+        """Whether so many tokens of whole characters may pass unchecked, for `skip` to take."""
+        return self._guard is None or bool(self._ask("accept", lambda g: runs_free(g, count)))
 
-    def skip_to(self, length: int) -> None:
-        if length > self.length:
-            self._ask("accept", lambda guard: skip(guard, length - self.length))
-            self.length = length
+    def skip(self, tokens: Sequence[int]) -> None:
+        self._ask("accept", lambda guard: skip(guard, tokens))
+        self.length += len(tokens)
 
     def advance(self, tokens: Sequence[int]) -> int:
         """Take tokens up to the first that is illegal, and say how many that was."""

@@ -18,17 +18,18 @@ import numpy as np
 from harmony_guard.decoding import json_object
 from harmony_guard.decoding.bodies import Bodies
 from harmony_guard.decoding.budget import Budget
-from harmony_guard.decoding.header import HeaderPhase, headers
+from harmony_guard.decoding.header import HeaderPhase, Headers, headers
 from harmony_guard.decoding.header_lengths import Lengths
 from harmony_guard.decoding.text import TextPhase
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.errors import PromptError
-from harmony_guard.protocol.forms import MAX_ASIDES, Kind
+from harmony_guard.protocol.forms import MAX_ASIDES, OPENING, Channel, Kind, to_tokens, write_header
 from harmony_guard.protocol.prompt import open_message
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import TOKENIZER_SIZE, Marker
 
 _SHAPE, _INT32 = (rows.WORDS,), np.dtype(np.int32)
+_OPENING = to_tokens(OPENING)
 _NO_BUDGET = Budget(TurnSpec())
 
 
@@ -62,8 +63,8 @@ class _Stage(NamedTuple):
     phase: _Phase
     start: int
     asides: int = 0
-    spent: int = 0
-    """Tokens of text in those asides."""
+    spent: float = 0
+    """Tokens of text in those asides. Infinite after a loop, which ends all reasoning."""
     is_aside: bool = False
 
 
@@ -74,15 +75,24 @@ class Guard:
         spec: what the turn may do. The default is plain chat.
         prompt: the prompt's token ids, if it may end inside the assistant's message. The
             guard then goes on from there. Without it, `<|start|>assistant` is assumed.
+        open_recipient: let a call name any tool. Otherwise a model that wants one which is not
+            on offer is steered into one that is.
 
     Raises:
         SpecError: the spec cannot be enforced, or the prompt cannot be continued.
     """
 
-    def __init__(self, spec: TurnSpec | None = None, *, prompt: Sequence[int] | None = None):
+    def __init__(
+        self,
+        spec: TurnSpec | None = None,
+        *,
+        prompt: Sequence[int] | None = None,
+        open_recipient: bool = False,
+    ):
         spec = self._spec = spec or TurnSpec()
         self._bodies = Bodies(spec)
-        self._headers = headers(spec.may_answer, spec.may_call)
+        self._closed = headers(spec.may_answer, spec.may_call)
+        self._open = headers(spec.may_answer, spec.may_call.opened()) if open_recipient else None
         json_object.prepare()
 
         written = [] if prompt is None else open_message(prompt)
@@ -93,11 +103,16 @@ class Guard:
         self._row: rows.Bitmask | None
         self._position = -len(written)
         self._budget = _NO_BUDGET  # What is written already is not the budget's to refuse.
-        self._stages = [_Stage(HeaderPhase(self._headers, prompt is None), self._position)]
+        budget = Budget(spec)
+        is_fresh = len(written) <= len(_OPENING)
+        first = self._headers(not is_fresh or budget.fits_aside(0, 0))
+        self._stages = [
+            _Stage(HeaderPhase(first, prompt is None), self._position, spec._earlier_asides)
+        ]
         self._enter()
         if not all(map(self.accept, written)):
             raise PromptError("the prompt ends in a message that the grammar does not allow")
-        self._budget = Budget(spec)
+        self._budget = budget
         self._enter()
 
     @property
@@ -142,6 +157,10 @@ class Guard:
         self._position = target
         self._enter()
 
+    def _headers(self, may_reason: bool) -> Headers:
+        """With reasoning over and no tool on offer, the room that is left is the answer's."""
+        return self._open if self._open and (may_reason or self._spec.may_call) else self._closed
+
     def _stage_after(self, token: Marker) -> _Stage:
         phase, start, asides, spent, _ = self._stages[-1]
         following = self._position + 1
@@ -150,8 +169,10 @@ class Guard:
             body = self._bodies.phase(header)
             return _Stage(body, following, asides, spent, header.kind is Kind.ASIDE)
         if token == Marker.END:
-            spent += self._position - start
-            return _Stage(HeaderPhase(self._headers, opened=False), following, asides + 1, spent)
+            has_looped = isinstance(phase, TextPhase) and phase.has_looped
+            spent += math.inf if has_looped else self._position - start
+            next_headers = self._headers(self._budget.fits_aside(following + len(_OPENING), spent))
+            return _Stage(HeaderPhase(next_headers, opened=False), following, asides + 1, spent)
         return _Stage(_Finished(token), following)
 
     def _enter(self) -> None:
@@ -159,8 +180,9 @@ class Guard:
         stage = self._stages[-1]
         self._phase = stage.phase
         if isinstance(stage.phase, HeaderPhase):
-            self._tight_from = min(self._header_ends()) - self._headers.lengths.longest
-        elif stage.is_aside:
+            self._tight_from = min(self._header_ends()) - stage.phase.headers.lengths.longest
+        elif stage.is_aside and isinstance(stage.phase, TextPhase):
+            stage.phase.ends_loops = self._budget.is_on
             self._tight_from = self._budget.aside_end(stage.start, stage.spent)
         else:
             self._tight_from = math.inf
@@ -188,6 +210,10 @@ class Guard:
 
 def warm_up() -> None:
     """Build the tables that all guards share, so that no request waits the seconds it takes."""
+    # Near its deadline, an open header has the dearest masks.
+    spec, call = TurnSpec([{"name": "f"}], max_tokens=16), write_header(Channel.COMMENTARY, "f")
+    for length in range(2, len(call)):
+        current_row(Guard(spec, prompt=call[:length], open_recipient=True))
     current_row(
         Guard(TurnSpec(response_format={"type": "choice", "choice": ["warm"]}, max_tokens=8))
     )
@@ -201,17 +227,17 @@ def current_row(guard: Guard) -> rows.Bitmask:
     return guard._row
 
 
-def free_run(guard: Guard) -> float:
-    """How many more tokens are sure to be legal, provided that each is whole characters."""
-    is_free = isinstance(guard._phase, TextPhase) and guard._phase.is_at_boundary
-    return max(0, guard._tight_from - guard._position) if is_free else 0
+def runs_free(guard: Guard, count: int) -> bool:
+    """Whether so many more tokens are sure to be legal, provided that each is whole characters."""
+    phase, has_room = guard._phase, guard._position + count <= guard._tight_from
+    return has_room and isinstance(phase, TextPhase) and phase.free_run(count) >= count
 
 
-def skip(guard: Guard, count: int) -> None:
-    """Take tokens of such a run without seeing them."""
+def skip(guard: Guard, tokens: Sequence[int]) -> None:
+    """Take tokens of such a run without checking them."""
     assert isinstance(guard._phase, TextPhase)
-    guard._phase.skip(count)
-    guard._position += count
+    guard._phase.skip(tokens)
+    guard._position += len(tokens)
     guard._row = None
 
 

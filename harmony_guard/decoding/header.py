@@ -8,13 +8,21 @@ import re
 from collections import defaultdict
 from functools import cache, lru_cache
 
-from harmony_guard.decoding.header_lengths import ANY_MEMBER, Lengths, header_lengths, to_bytes
+from harmony_guard.decoding.header_lengths import (
+    ANY_MEMBER,
+    ANY_NAME,
+    Lengths,
+    header_lengths,
+    to_bytes,
+)
 from harmony_guard.decoding.header_masks import SYMBOLS, HeaderMasks
 from harmony_guard.protocol import forms, rows
 from harmony_guard.protocol.spec import Recipients
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker, token_bytes
 
 _MEMBER = to_bytes(forms.MEMBER_CHARACTERS + "+")
+_NAME = forms.NAME_CHARACTERS + "+"
+_OPEN_NAME = re.compile(f"(?<={forms.TO})({_NAME})[\udc80-\udcf7]*\\Z")
 _OPENING = to_bytes(forms.OPENING)
 _FIRST_SYMBOL = min(SYMBOLS.values())[0]
 _IN_HEADERS = (Marker.START, Marker.CHANNEL, Marker.CONSTRAIN, Marker.MESSAGE)
@@ -25,6 +33,7 @@ class Headers:
     """Every header that one set of tools allows. Shared between turns and threads."""
 
     def __init__(self, may_answer: bool, recipients: Recipients) -> None:
+        self.recipients = recipients
         self.masks = HeaderMasks(may_answer, recipients)
         self.lengths = header_lengths(may_answer, recipients)
         names = b"|".join(re.escape(to_bytes(forms.TO + name)) for name in recipients.namespaces)
@@ -34,6 +43,10 @@ class Headers:
         state += SYMBOLS.get(token) or token_bytes(token)
         if self._member and (match := self._member.search(state)):
             return state[: match.end(1)] + to_bytes(ANY_MEMBER)
+        if self.recipients.is_open and (name := _OPEN_NAME.search(text := _decode(state))):
+            odd = (*self.recipients.names, *self.recipients.namespaces)
+            if not any(each.startswith(name[1]) for each in odd):
+                return to_bytes(text[: name.start()] + ANY_NAME + text[name.end(1) :])
         return state
 
 
@@ -52,8 +65,9 @@ class HeaderPhase:
 
     def __init__(self, headers: Headers, opened: bool) -> None:
         """`opened` says that `<|start|>assistant` has been written already."""
-        self._headers = headers
+        self.headers = headers
         self._states = [_OPENING if opened else b""]
+        self._tokens: list[int] = []
 
     @property
     def written(self) -> bytes:
@@ -64,40 +78,48 @@ class HeaderPhase:
         return self.after(self.closer) is not None
 
     def row(self) -> rows.Bitmask:
-        return _row(self._headers, self._states[-1])
+        return _row(self.headers, self._states[-1])
 
     def after(self, token: int) -> bytes | None:
-        return _after(self._headers, self._states[-1], token)
+        return _after(self.headers, self._states[-1], token)
 
     def push(self, token: int) -> bool:
-        if (state := _after(self._headers, self._states[-1], token)) is not None:
+        if (state := _after(self.headers, self._states[-1], token)) is not None:
             self._states.append(state)
+            self._tokens.append(token)
         return state is not None
 
     def pop(self, count: int) -> None:
-        del self._states[-count:]
+        del self._states[-count:], self._tokens[-count:]
 
     def row_within(self, room: Lengths) -> rows.Bitmask:
         """Only the tokens after which the header can be finished in the room that it has.
 
         If there are none, those that finish it soonest, as an answer or a call if it can be.
         """
-        longest = self._headers.lengths.longest
+        longest = self.headers.lengths.longest
         clipped = Lengths(*(max(0, min(tokens, longest)) for tokens in room))
-        return _row_within(self._headers, self._states[-1], clipped)
+        return _row_within(self.headers, self._states[-1], clipped)
 
     def without_analysis(self, row: rows.Bitmask) -> rows.Bitmask:
         """`row`, less the tokens that would start this header on the analysis channel."""
         return row & ~_analysis_tokens() if self._states[-1] == _BEFORE_CHANNEL else row
 
     def header(self) -> forms.Header:
-        """What the finished header says. A namespace's member is not kept."""
-        return _read(self._states[-1])
+        """What the finished header says."""
+        if not self.headers.recipients.is_open:
+            return _read(self._states[-1])  # Any member of a namespace has the same kind of body.
+        pieces = (SYMBOLS.get(token) or token_bytes(token) for token in self._tokens)
+        return _read.__wrapped__(self._states[0] + b"".join(pieces))
+
+
+def _decode(state: bytes) -> str:
+    return state.decode("utf-8", "surrogateescape")
 
 
 @lru_cache(maxsize=4096)
 def _read(state: bytes) -> forms.Header:
-    header = forms.read_header(state.removeprefix(_OPENING).decode("utf-8", "surrogateescape"))
+    header = forms.read_header(_decode(state.removeprefix(_OPENING)))
     assert header is not None, "the grammar and read_header come from the same forms"
     return header
 
@@ -132,13 +154,14 @@ def _tokens_by_length(headers: Headers, state: bytes) -> dict[Lengths, rows.Bitm
     """The allowed tokens, grouped by how many more the header needs after them."""
     row = _row(headers, state)
     groups: dict[Lengths, rows.Bitmask] = defaultdict(rows.blank)
-    if state.endswith((b".", to_bytes(ANY_MEMBER))):
-        # Inside a member, some 50,000 tokens all lead to one state. Measure it once.
-        members = row & _member_tokens()
-        if (members == _member_tokens()).all():
-            any_one = rows.tokens_in(members)[0]
-            groups[headers.lengths.after(headers.advance(state, any_one))] = members
-            row = row & ~members
+    is_open = headers.recipients.is_open
+    if state.endswith((b"=", to_bytes(ANY_NAME)) if is_open else (b".", to_bytes(ANY_MEMBER))):
+        # Inside a name, some 50,000 tokens all lead to one state. Measure it once.
+        within = _tokens_within(_NAME if is_open else forms.MEMBER_CHARACTERS + "+")
+        if ((row & within) == within).all():
+            any_one = rows.tokens_in(within)[0]
+            groups[headers.lengths.after(headers.advance(state, any_one))] |= within
+            row = row & ~within
     by_state = defaultdict(list)
     for token in rows.tokens_in(row):
         by_state[headers.advance(state, token)].append(token)
@@ -148,8 +171,9 @@ def _tokens_by_length(headers: Headers, state: bytes) -> dict[Lengths, rows.Bitm
 
 
 @cache
-def _member_tokens() -> rows.Bitmask:
-    return rows.where(re.compile(_MEMBER).fullmatch)
+def _tokens_within(pattern: str) -> rows.Bitmask:
+    fits = re.compile(pattern).fullmatch
+    return rows.where(lambda data: fits(_decode(data)))
 
 
 @cache

@@ -11,6 +11,9 @@ from harmony_guard.protocol.vocabulary import Marker, token_ids
 ANY_MEMBER = ".x"
 """Stands for every `.member` of a namespace: all of them can go on in the same ways."""
 
+ANY_NAME = "@"
+"""Likewise for every ordinary name, where the recipient is open."""
+
 _Slots = tuple[tuple[bytes, ...], ...]
 
 
@@ -29,6 +32,7 @@ def to_bytes(header: str) -> bytes:
 class HeaderLengths:
     def __init__(self, may_answer: bool, recipients: Recipients) -> None:
         names = (*recipients.names, *(name + ANY_MEMBER for name in recipients.namespaces))
+        names += (ANY_NAME,) * recipients.is_open
 
         def options(slot: str | forms.Slot) -> tuple[bytes, ...]:
             if isinstance(slot, str):

@@ -36,12 +36,14 @@ class HeaderMasks:
     def __init__(self, may_answer: bool, recipients: Recipients) -> None:
         functions = [name for name in recipients.names if name.startswith(forms.FUNCTION_PREFIX)]
         others = [name for name in recipients.names if not name.startswith(forms.FUNCTION_PREFIX)]
-        if forms.FUNCTIONS in recipients.namespaces:
+        if recipients.is_open:
+            functions, others = [], list(recipients.names)
+        elif forms.FUNCTIONS in recipients.namespaces:
             functions = []
         elif functions:
             others.append(forms.FUNCTIONS + _NAME.symbol)
         self._names = sorted(name.removeprefix(forms.FUNCTIONS).encode() for name in functions)
-        self._shape = may_answer, Recipients(tuple(others), recipients.namespaces)
+        self._shape = may_answer, recipients._replace(names=tuple(others))
         _grammar(*self._shape)  # Now, and not in the middle of a turn.
 
     def after(self, written: bytes) -> rows.Bitmask:

@@ -1,5 +1,6 @@
 """What the model meant by a token that the guard refuses, and which fault it would have caused."""
 
+import math
 import re
 from typing import NamedTuple
 
@@ -45,9 +46,11 @@ def diagnose(guard: Guard, token: int) -> Stray:
     phase = guard._phase
     if isinstance(phase, HeaderPhase):
         if not (phase.is_whole if token == Marker.MESSAGE else phase.after(token)):
-            return Stray(_header_fault(guard._spec, phase.written, token))
-        too_many = guard._stages[-1].asides >= forms.MAX_ASIDES
-        return Stray(FaultKind.TOO_MANY_ASIDES if too_many else BUDGET)
+            return Stray(_header_fault(guard._spec, phase, token))
+        stage = guard._stages[-1]
+        if stage.asides >= forms.MAX_ASIDES:
+            return Stray(FaultKind.TOO_MANY_ASIDES)
+        return Stray(FaultKind.LOOP if stage.spent == math.inf else BUDGET)
     if not isinstance(phase, _Body):
         return Stray(FaultKind.TRAILING_OUTPUT)
     closer = due_closer(guard)
@@ -63,6 +66,8 @@ def diagnose(guard: Guard, token: int) -> Stray:
 
 def _body_fault(phase: _Body, token: int) -> str:
     if isinstance(phase, TextPhase):
+        if phase.has_looped:
+            return FaultKind.LOOP
         if phase.push(token):
             phase.pop(1)
             return BUDGET
@@ -79,17 +84,26 @@ def _body_fault(phase: _Body, token: int) -> str:
     return FaultKind.INVALID_ARGUMENTS
 
 
-def _header_fault(spec: TurnSpec, written: bytes, token: int) -> FaultKind:
+def _header_fault(spec: TurnSpec, phase: HeaderPhase, token: int) -> FaultKind:
+    written, allowed = phase.written, phase.headers.recipients
     if token in STOP_TOKENS:
         return FaultKind.NO_ANSWER
     if (wanted := extend(written, token)) is None:
         return FaultKind.BAD_HEADER if written and token == Marker.END else FaultKind.STRAY_TOKEN
     if not written:
         return FaultKind.STRAY_TEXT if token < FIRST_SPECIAL else FaultKind.BAD_HEADER
-    if spec.tool_choice != "auto" and HeaderMasks(True, spec.offered).admits(wanted):
+    if (
+        spec.tool_choice != "auto"
+        and not allowed.is_open
+        and HeaderMasks(True, spec.offered).admits(wanted)
+    ):
         return FaultKind.TOOL_CHOICE_IGNORED
     text = (wanted if token < FIRST_SPECIAL else written).decode("utf-8", "surrogateescape")
-    if (address := _IN_ADDRESS.search(text)) and not spec.may_call.admits(address[1] or ""):
+    if (
+        (address := _IN_ADDRESS.search(text))
+        and not allowed.is_open
+        and not allowed.admits(address[1] or "")
+    ):
         if (address[1] or "").startswith(forms.FUNCTION_PREFIX) and spec.functions:
             return FaultKind.UNKNOWN_FUNCTION
         if address[1] or not spec.may_call:

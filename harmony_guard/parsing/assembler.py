@@ -15,6 +15,7 @@ from harmony_guard.parsing.recipients import route
 from harmony_guard.parsing.turn import Message, Part, Turn
 from harmony_guard.protocol.faults import Fault, FaultKind
 from harmony_guard.protocol.forms import MAX_ASIDES, Channel, Kind
+from harmony_guard.protocol.loops import SPAN, first_loop
 from harmony_guard.protocol.spec import TurnSpec
 
 
@@ -49,6 +50,8 @@ class _Body:
     refusal: FaultKind | None = None
     if_call: FaultKind = FaultKind.UNCLEAR_RECIPIENT
     """Why a held body is refused, if it turns out to be a call."""
+    awaits_text: bool = False
+    """A preamble, which streams once its first character shows that it is one."""
     deltas: list[Delta] = field(default_factory=list)
 
 
@@ -58,6 +61,8 @@ class Assembler:
     def __init__(self, spec: TurnSpec | None) -> None:
         self.turn = Turn([], [])
         self.events: list[Event] = []
+        self.tokens: list[int] = []
+        """All that were read, for the positions of deltas to point into."""
         self.body: _Body | None = None
         self.answered = False
         """An answer or a call has been delivered."""
@@ -70,6 +75,8 @@ class Assembler:
     @property
     def private(self) -> bool:
         """Whether the open body is kept from the user."""
+        if self.body and self.body.awaits_text:
+            return False
         opened = self.body and self.body.opened
         return not opened or opened.part is Part.REASONING
 
@@ -88,7 +95,11 @@ class Assembler:
         recipient, fault = (
             route(reading.addresses, self._spec) if reading.addresses else (None,) * 2
         )
-        if recipient and recipient not in reading.addresses:
+        if (
+            recipient
+            and recipient not in reading.addresses
+            and fault is not FaultKind.UNOFFERED_TOOL
+        ):
             damage = damage or FaultKind.BAD_HEADER
         if damage:
             self.report(Fault(damage, position, header))
@@ -105,6 +116,8 @@ class Assembler:
             body.refusal = fault
         elif channel is Channel.COMMENTARY and (self._has_format or not reading.well_formed):
             pass  # Held: it may be a preamble to a format, or a call that lost its recipient.
+        elif channel is Channel.COMMENTARY:
+            body.awaits_text = True
         elif channel:
             self._open(body, channel)
 
@@ -113,13 +126,17 @@ class Assembler:
         self.body.deltas.append(delta)
         if self.body.opened:
             self.events.append(delta)
+        elif self.body.awaits_text and (text := delta.text.lstrip()):
+            self.body.awaits_text = False
+            if not text.startswith("{"):  # Or else it is held: it may be a call's arguments.
+                self._open(self.body, Channel.COMMENTARY)
 
     def end(self, ending: Ending, position: int) -> None:
         """Close the open body at the token `position`."""
         body, self.body = self.body, None
         assert body
         text = "".join([delta.text for delta in body.deltas])
-        if not body.opened and not body.refusal and text:
+        if not body.opened and not body.refusal and (text or body.awaits_text):
             if channel := self._decide(body.reading, text, ending):
                 self._open(body, channel)
             else:
@@ -128,6 +145,8 @@ class Assembler:
             self.report(Fault(body.refusal, body.position, body.header + text))
         elif body.opened:
             self._deliver(body.opened, text, ending, body.position, position)
+            if len(body.deltas) >= SPAN and self.turn.messages[-1].kind is not Kind.ASIDE:
+                self._find_loop([delta.position for delta in body.deltas])
 
     def conclude(self, ending: Ending, position: int, leftover: str = "") -> None:
         """End the turn. `leftover` is the part of a header or a character that a cut left."""
@@ -142,9 +161,9 @@ class Assembler:
         # A client that gave a response format reads all of the content as that format.
         hidden = self._has_format and ending not in _ANSWERING
         commentary = Channel.ANALYSIS if hidden else Channel.COMMENTARY
-        if reading.well_formed:
-            return commentary
         arguments = text.lstrip().startswith("{")
+        if reading.well_formed:
+            return Channel.ANALYSIS if arguments and ending not in _ANSWERING else commentary
         if ending is Ending.CALL or (arguments and reading.addresses):
             return None
         if reading.channel is Channel.COMMENTARY:
@@ -192,6 +211,12 @@ class Assembler:
             self._fault_if_more = Fault(FaultKind.WRONG_CLOSER, end)
         elif ending not in (_PROPER[kind], Ending.STRIPPED, Ending.CUT):
             self.report(Fault(FaultKind.WRONG_CLOSER, end))
+
+    def _find_loop(self, positions: list[int]) -> None:
+        if length := first_loop([self.tokens[at] for at in positions if at >= 0]):
+            fault = Fault(FaultKind.LOOP, positions[length - SPAN])
+            self.turn.faults.append(fault)
+            self.events.append(fault)
 
     def _more_follows(self) -> None:
         if fault := self._fault_if_more:

@@ -95,6 +95,7 @@ class StreamParser:
         if isinstance(token_ids, (str, bytes, bytearray)):
             raise TypeError(f"expected token ids, not {type(token_ids).__name__}")
         for token in map(index, token_ids):
+            self._out.tokens.append(token)
             if self._trailing is not None:
                 self._trailing.append(token)
             elif not 0 <= token < FIRST_SPECIAL:

@@ -32,15 +32,21 @@ def route(addresses: Sequence[str], spec: TurnSpec | None) -> Routing:
         return Routing(None, FaultKind.UNCLEAR_RECIPIENT)
     if spec is None or spec.may_call.admits(recipient):
         return Routing(recipient)
-    if spec.offered.admits(recipient):
-        fault = FaultKind.TOOL_CHOICE_IGNORED
-    elif spec.functions and recipient.startswith(forms.FUNCTION_PREFIX):
-        fault = FaultKind.UNKNOWN_FUNCTION
-    else:
-        return Routing(None, FaultKind.UNOFFERED_TOOL)
-    return (
-        Routing(recipient, fault) if spec.may_call else Routing(None, FaultKind.TOOL_CHOICE_IGNORED)
+    fault = refusal(recipient, spec)
+    if spec._delivers_any_call:  # As a function, so that no host runs it as a built-in.
+        return Routing(forms.FUNCTION_PREFIX + recipient.removeprefix(forms.FUNCTION_PREFIX), fault)
+    return Routing(
+        recipient if spec.may_call and fault is not FaultKind.UNOFFERED_TOOL else None, fault
     )
+
+
+def refusal(recipient: str, spec: TurnSpec) -> FaultKind:
+    """The fault of a call that `spec` does not allow."""
+    if spec.offered.admits(recipient):
+        return FaultKind.TOOL_CHOICE_IGNORED
+    if not (spec.functions and recipient.startswith(forms.FUNCTION_PREFIX)):
+        return FaultKind.UNOFFERED_TOOL
+    return FaultKind.UNKNOWN_FUNCTION if spec.may_call else FaultKind.TOOL_CHOICE_IGNORED
 
 
 def _resolve(address: str, spec: TurnSpec | None) -> str | None:

@@ -12,6 +12,7 @@ class FaultClass(StrEnum):
     FORMAT = "format"
     TRUNCATION = "truncation"
     SCHEMA = "schema"
+    CONTENT = "content"
 
 
 class FaultKind(StrEnum):
@@ -36,6 +37,7 @@ class FaultKind(StrEnum):
     NO_ANSWER = "no_answer"
     TRUNCATED = "truncated"
     SCHEMA_MISMATCH = "schema_mismatch"
+    LOOP = "loop"
 
     @property
     def fault_class(self) -> FaultClass:
@@ -88,9 +90,13 @@ class FaultError(Exception):
 _CLASSES = {
     FaultKind.TRUNCATED: FaultClass.TRUNCATION,
     FaultKind.SCHEMA_MISMATCH: FaultClass.SCHEMA,
+    FaultKind.LOOP: FaultClass.CONTENT,
 }
 
 MALFORMING = frozenset(FaultKind) - _CLASSES.keys()
+UNOFFERED = frozenset(
+    {FaultKind.UNKNOWN_FUNCTION, FaultKind.UNOFFERED_TOOL, FaultKind.TOOL_CHOICE_IGNORED}
+)
 
 _EXPLANATIONS = {
     FaultKind.STRAY_TOKEN: (
@@ -167,6 +173,10 @@ _EXPLANATIONS = {
     ),
     FaultKind.SCHEMA_MISMATCH: (
         "The arguments or the answer do not match their schema.",
+        "They are delivered as written.",
+    ),
+    FaultKind.LOOP: (
+        "The arguments or the answer fall into a long cycle, or a wall of dots.",
         "They are delivered as written.",
     ),
 }

@@ -77,6 +77,9 @@ CLOSERS = {Kind.ASIDE: Marker.END, Kind.ANSWER: Marker.RETURN, Kind.CALL: Marker
 MEMBER_CHARACTERS = "[A-Za-z0-9_.-]"
 """What may follow `namespace.`, one or more times. Valid in a regex and in EBNF."""
 
+NAME_CHARACTERS = "[A-Za-z0-9_./:@\u00c0-\u167f\u3040-\ud7a3-]"
+"""What a recipient that was not offered may be made of, where one is allowed."""
+
 MAX_NAME_LENGTH = 256
 
 

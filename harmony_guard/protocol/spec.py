@@ -4,11 +4,19 @@ import copy
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from harmony_guard.protocol.constraint import Constraint
 from harmony_guard.protocol.errors import SpecError
-from harmony_guard.protocol.forms import FUNCTION_PREFIX, FUNCTIONS, MEMBER_CHARACTERS, PYTHON, ROLE
+from harmony_guard.protocol.forms import (
+    FUNCTION_PREFIX,
+    FUNCTIONS,
+    MEMBER_CHARACTERS,
+    NAME_CHARACTERS,
+    PYTHON,
+    ROLE,
+)
 
 MAX_TOOLS = 1024
 
@@ -18,6 +26,7 @@ _BUILTIN_BY_TOOL_TYPE = {
     "web_search": "browser",
     "web_search_preview": "browser",
 }
+_NAME = re.compile(NAME_CHARACTERS + "+")
 _MEMBER = re.compile(MEMBER_CHARACTERS + "+")
 
 
@@ -34,11 +43,20 @@ class Recipients(NamedTuple):
 
     names: tuple[str, ...] = ()
     namespaces: tuple[str, ...] = ()
+    is_open: bool = False
+    """Any ordinary name is allowed too."""
 
     def __bool__(self) -> bool:
-        return bool(self.names or self.namespaces)
+        return bool(self.names or self.namespaces or self.is_open)
+
+    def opened(self) -> "Recipients":
+        """It keeps only the odd names, so that nearly all turns share one set of headers."""
+        names, namespaces = (tuple(filterfalse(_NAME.fullmatch, each)) for each in self[:2])
+        return Recipients(names, namespaces, is_open=True)
 
     def admits(self, recipient: str) -> bool:
+        if self.is_open and _NAME.fullmatch(recipient):
+            return True
         return recipient in self.names or any(
             recipient.startswith(namespace + ".")
             and _MEMBER.fullmatch(recipient, len(namespace) + 1)
@@ -63,6 +81,10 @@ class TurnSpec:
     Raises:
         SpecError: an argument is malformed, or the arguments contradict each other.
     """
+
+    _earlier_asides = 0
+    """How many the turn had before the generation that this spec is for."""
+    _delivers_any_call = False
 
     def __init__(
         self,
@@ -132,6 +154,22 @@ class TurnSpec:
         is_subset = isinstance(choice, Mapping) and choice.get("type") == "allowed_tools"
         spec.tool_choice = {**choice, "mode": "auto"} if is_subset else "auto"  # type: ignore[dict-item]
         spec.may_answer, spec.may_call = spec._apply_tool_choice()
+        return spec
+
+    def _continued(self, asides: Sequence[int], only_answer: bool) -> "TurnSpec":
+        """For the rest of a turn that has had asides of these lengths."""
+        spec = copy.copy(self)
+        spec._earlier_asides += len(asides)
+        if self.thinking_budget is not None:
+            spec.thinking_budget = max(0, self.thinking_budget - sum(asides))
+        if only_answer:
+            spec.tool_choice, spec.may_call = "none", Recipients()
+        return spec
+
+    def _delivering(self) -> "TurnSpec":
+        """For a parser that is to pass on a call to any tool, with its fault."""
+        spec = copy.copy(self)
+        spec._delivers_any_call = True
         return spec
 
     def _apply_tool_choice(self) -> tuple[bool, Recipients]:

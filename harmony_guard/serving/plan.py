@@ -14,7 +14,9 @@ from harmony_guard.protocol.constraint import Constraint
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.prompt import offered_tools, open_message
 from harmony_guard.protocol.spec import MAX_TOOLS, TurnSpec
-from harmony_guard.serving.settings import SPEC_KEY, GuardSettings, Mode
+from harmony_guard.serving.settings import SPEC_KEY, GuardSettings, Mode, Unoffered
+
+_OPENING = forms.to_tokens(forms.OPENING)
 
 
 class TurnRequest(NamedTuple):
@@ -37,6 +39,10 @@ class TurnRequest(NamedTuple):
     """It asks for one token with logprobs, as each step of a beam search does."""
     is_prefill: bool = False
     """It only computes the prompt, for another server to go on from."""
+    can_retry: bool = False
+    """The host can go on with a turn after a call that is withheld."""
+    earlier_asides: int = 0
+    """How many the turn has had, if this request goes on with one."""
 
 
 @dataclass(frozen=True)
@@ -54,11 +60,26 @@ class Plan:
     def guarded_spec(self) -> TurnSpec | None:
         return self.spec if self.settings.mode is Mode.GUARD else None
 
+    @property
+    def unoffered(self) -> Unoffered | None:
+        """None without a mask. A client that requires a call has asked for a closed list."""
+        if (spec := self.guarded_spec) is None:
+            return None
+        return self.settings.unoffered if spec.may_answer else Unoffered.STEER
+
+    @property
+    def opens_recipient(self) -> bool:
+        return self.unoffered in (Unoffered.RETRY, Unoffered.DELIVER)
+
     def for_prompt(self, prompt: Sequence[int], room: int) -> "Plan":
         """The same plan, now that the host knows the prompt and the room for the turn."""
-        if self.settings.mode is not Mode.OFF and open_message(prompt) is None:
-            return _left_alone(self.settings, "not_harmony")
-        return replace(self, spec=self.spec and self.spec._with_room(room, self.settings.reserve))
+        settings, written = self.settings, open_message(prompt)
+        if settings.mode is not Mode.OFF and written is None:
+            return _left_alone(settings, "not_harmony")
+        if settings.unoffered is Unoffered.RETRY and written != _OPENING:
+            settings = replace(settings, unoffered=Unoffered.STEER)  # The prompt may hold the call.
+        spec = self.spec and self.spec._with_room(room, settings.reserve)
+        return replace(self, settings=settings, spec=spec)
 
 
 def plan(request: TurnRequest) -> Plan:
@@ -66,6 +87,8 @@ def plan(request: TurnRequest) -> Plan:
     settings = replace(request.settings, reserve=0) if request.is_prefill else request.settings
     if settings.mode is Mode.OFF:
         return Plan(settings)
+    if settings.unoffered is Unoffered.RETRY and not request.can_retry:
+        settings = replace(settings, unoffered=Unoffered.STEER)
     if request.prompt is not None and open_message(request.prompt) is None:
         return _left_alone(settings, "not_harmony")
     if request.wants_scores and request.arguments is None and not request.response_format:
@@ -131,7 +154,9 @@ def _spec(request: TurnRequest) -> TurnSpec:
         functions, builtins = offered_tools(() if request.prompt is None else request.prompt)
         arguments = {"tools": [{"name": name} for name in functions], "builtin_tools": builtins}
     own = {"response_format": request.response_format, "thinking_budget": request.thinking_budget}
-    return TurnSpec(**{**arguments, **{key: v for key, v in own.items() if v is not None}})
+    spec = TurnSpec(**{**arguments, **{key: v for key, v in own.items() if v is not None}})
+    spec._earlier_asides = request.earlier_asides
+    return spec
 
 
 def _may_be_forced(word: str, spec: TurnSpec) -> bool:

@@ -53,6 +53,11 @@ def render(
     return tokens + forms.to_tokens(forms.OPENING)
 
 
+def render_tool_result(recipient: str, text: str) -> list[int]:
+    """What follows a call in a prompt, up to the opening of the assistant's next message."""
+    return encoding().render(_result(recipient, text)) + forms.to_tokens(forms.OPENING)
+
+
 def text_of(message: Mapping[str, Any]) -> str:
     content = message.get("content") or ""
     if not isinstance(content, str) and not all("text" in part for part in content):
@@ -103,13 +108,17 @@ def _convert(
             named = FUNCTION_PREFIX + message.get("name", "") if message.get("name") else None
             key = message.get("tool_call_id")
             name = (key and called.get(key)) or named or called.get(None, FUNCTION_PREFIX)
-            result = Message.from_author_and_content(harmony.Author.new(Role.TOOL, name), text)
-            yield result.with_channel(Channel.COMMENTARY).with_recipient(forms.ROLE)
+            yield _result(name, text)
         elif role in _INSTRUCTING:
             instructions = harmony.DeveloperContent(instructions=text)
             yield Message.from_role_and_content(Role.DEVELOPER, instructions)
         else:
             yield Message.from_role_and_content(Role(role), text)
+
+
+def _result(recipient: str, text: str) -> Message:
+    result = Message.from_author_and_content(harmony.Author.new(Role.TOOL, recipient), text)
+    return result.with_channel(Channel.COMMENTARY).with_recipient(forms.ROLE)
 
 
 def _said(channel: Channel, text: str) -> Message:

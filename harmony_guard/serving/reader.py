@@ -1,4 +1,4 @@
-"""One generated turn, read as it arrives."""
+"""One generated turn, read as it arrives. It may take several generations: see `retry`."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -10,7 +10,10 @@ from harmony_guard.protocol import forms
 from harmony_guard.protocol.faults import FaultKind
 from harmony_guard.protocol.prompt import open_message
 from harmony_guard.protocol.vocabulary import STOP_TOKENS, Marker
+from harmony_guard.serving.checker import Intervention, Note
 from harmony_guard.serving.plan import Plan
+from harmony_guard.serving.retry import CallGate, Retry, plan_retry
+from harmony_guard.serving.settings import MaskPolicy, Unoffered
 from harmony_guard.serving.stops import StopFilter, Stops
 
 _OPENING = forms.to_tokens(forms.OPENING)
@@ -18,17 +21,32 @@ _EMPTY_REASONING = [*forms.write_header(forms.Channel.ANALYSIS), Marker.END.valu
 
 
 class TurnReader:
+    """For each generation, `feed` its tokens and call `end_generation`. Then `finish`."""
+
     def __init__(self, plan: Plan, prompt: Sequence[int], stops: Stops | None = None) -> None:
         self.plan = plan
         self.tokens: list[int] = []
-        self._written = written = open_message(prompt) or []
+        """Those that the client gets."""
+        self.sampled = 0
+        """How many there were in all, with those of withheld calls."""
+        self.interventions: list[Intervention] = []
+        self.failure: str | None = None
+        self.mask_reason: str | None = None
+        self.reasoning_cut = False
+        self._tries = 0
+        self._ahead: deque[tuple[Sequence[int], list[Event]]] = deque()
+        self._begin(Retry(plan, prompt))
+
         # The parser starts after an opening. Any other start is a point after a closed message.
+        written = self._written
         lead = written if written[: len(_OPENING)] == _OPENING else _EMPTY_REASONING + written
         self._lead = len(lead) - len(_OPENING)
-        self._parser = StreamParser(plan.spec)
-        self._ahead: deque[list[Event]] = deque()
+        delivers = plan.spec and plan.unoffered is Unoffered.DELIVER
+        self._parser = StreamParser(
+            plan.spec._delivering() if plan.spec and delivers else plan.spec
+        )
         self.stops = StopFilter(stops or Stops(), self._lead)
-        self._parse(lead[len(_OPENING) :])
+        self.stops.apply(self._parser.feed(lead[len(_OPENING) :]))
 
     @property
     def turn(self) -> Turn:
@@ -39,23 +57,9 @@ class TurnReader:
         """The position that events will give the next token. It counts what the prompt began."""
         return self._lead + len(self.tokens)
 
-    def peek(self, token: int) -> None:
-        """Look for a stop string in a token that `feed` will bring later."""
-        self._ahead.append(self._parse([token]))
-
-    def feed(self, tokens: Sequence[int]) -> list[Event]:
-        self.tokens += tokens
-        peeked = min(len(tokens), len(self._ahead))
-        events = [event for _ in range(peeked) for event in self._ahead.popleft()]
-        return events + self._parse(tokens[peeked:])
-
-    def finish(self, ended: bool) -> list[Event]:
-        """`ended` says that the turn is whole, even if its stop token is missing."""
-        return self.stops.apply(self._parser.finish("stop" if ended else None))
-
-    def reasoning_cut_at(self) -> int | None:
-        spec = self.plan.guarded_spec
-        return Budget(spec).first_cut(self.tokens, self._written) if spec else None
+    @property
+    def is_withholding(self) -> bool:
+        return bool(self._gate and self._gate.recipient)
 
     @property
     def ran_past_stop_token(self) -> bool:
@@ -63,5 +67,64 @@ class TurnReader:
         trailing = (f.position for f in self.turn.faults if f.kind is FaultKind.TRAILING_OUTPUT)
         return any(self.tokens[at - self._lead - 1] in STOP_TOKENS for at in trailing)
 
-    def _parse(self, tokens: Sequence[int]) -> list[Event]:
-        return self.stops.apply(self._parser.feed(tokens))
+    def peek(self, token: int) -> None:
+        """Look for a stop string in a token that `feed` will bring later."""
+        self._ahead.append(self._parse([token]))
+
+    def feed(self, tokens: Sequence[int]) -> list[Event]:
+        """The events of the tokens that this adds to `self.tokens`."""
+        self._generated += tokens
+        self.sampled += len(tokens)
+        peeked = min(len(tokens), len(self._ahead))
+        events: list[Event] = []
+        for passed, more in (
+            *(self._ahead.popleft() for _ in range(peeked)),
+            self._parse(tokens[peeked:]),
+        ):
+            self.tokens += passed
+            events += more
+        return events
+
+    def end_generation(self, note: Note, context: int) -> Retry | None:
+        """Returns the generation that must follow, if one must, in a context of this length."""
+        plan, gate, found = self._generation.plan, self._gate, list(note.interventions)
+        self.failure = self.failure or note.failure
+        self.mask_reason = self.mask_reason or note.mask_reason
+        spec = None if note.failure else plan.guarded_spec
+        if cut := spec and Budget(spec).first_cut(self._generated, self._written):
+            self.reasoning_cut = True
+            # A mask that stays on hides what it changes, but this much shows in the tokens.
+            is_blind = note.mask_reason or plan.settings.mask is MaskPolicy.ALWAYS
+            if is_blind and all(at < cut[1] for _, at in found):
+                found.append(cut)
+        moved = [Intervention(kind, self._start + at) for kind, at in found]
+        if not gate or not gate.recipient:
+            self.interventions += moved
+            return None
+        self.interventions += [each for each in moved if each.position < len(self.tokens)]
+        self.interventions.append(Intervention(gate.kind, len(self.tokens)))
+        self._tries += 1
+        if self._generated[-1] != Marker.CALL:
+            return None
+        retry = plan_retry(self._generation, self._generated, gate.recipient, self._tries, context)
+        if retry:
+            self._begin(retry)
+        return retry
+
+    def finish(self, ended: bool) -> list[Event]:
+        """`ended` says that the turn is whole, even if its stop token is missing."""
+        held = self._gate.flush() if self._gate else ()
+        self.tokens += held
+        reason = "stop" if ended and not self.is_withholding else None
+        return self.stops.apply(self._parser.feed(held) + self._parser.finish(reason))
+
+    def _begin(self, generation: Retry) -> None:
+        self._generation, self._start = generation, len(self.tokens)
+        self._generated: list[int] = []
+        self._written = open_message(generation.prompt) or []
+        spec, retries = generation.plan.spec, generation.plan.unoffered is Unoffered.RETRY
+        self._gate = CallGate(spec) if spec and retries else None
+
+    def _parse(self, tokens: Sequence[int]) -> tuple[Sequence[int], list[Event]]:
+        passed = self._gate.feed(tokens) if self._gate else tokens
+        return passed, self.stops.apply(self._parser.feed(passed))

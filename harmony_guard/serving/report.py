@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from harmony_guard.decoding.sampling import Change
-from harmony_guard.protocol.faults import BUDGET, MALFORMING, FaultClass, FaultKind
+from harmony_guard.protocol.faults import MALFORMING, UNOFFERED, FaultClass, FaultKind
 from harmony_guard.serving import log, metrics
-from harmony_guard.serving.checker import Note
 from harmony_guard.serving.metrics import TurnOutcome
 from harmony_guard.serving.reader import TurnReader
-from harmony_guard.serving.settings import MaskPolicy, Mode
+from harmony_guard.serving.settings import MaskPolicy, Mode, Unoffered
 
 
 class Report:
@@ -40,8 +39,8 @@ class Report:
         self.mode, self.stood_down = Mode.OFF, reason
         metrics.REQUESTS.labels(Mode.OFF, TurnOutcome.UNREAD).inc()
 
-    def add_turn(self, choice: int, reader: TurnReader, note: Note, request_id: str) -> None:
-        failure = note.failure
+    def add_turn(self, choice: int, reader: TurnReader, request_id: str) -> None:
+        failure = reader.failure
         if failure in metrics.HOOKS:
             metrics.ERRORS.labels(failure).inc()
             failure = "internal_error"
@@ -59,9 +58,13 @@ class Report:
             kinds.remove(FaultKind.TRAILING_OUTPUT)  # The client asked for it, with `ignore_eos`.
         for kind in kinds:
             metrics.FAULTS.labels(mode, kind).inc()
-        cut_at = None if stood_down else reader.reasoning_cut_at()
-        self._add_interventions(choice, reader, note, cut_at)
-        if cut_at is not None:
+        if plan.unoffered is Unoffered.DELIVER and UNOFFERED.intersection(kinds):
+            # The operator asked for such calls, and nothing is known of their arguments.
+            kinds = [
+                k for k in kinds if k not in UNOFFERED and k is not FaultKind.INVALID_ARGUMENTS
+            ]
+        self._add_interventions(choice, reader)
+        if reader.reasoning_cut and not stood_down:
             self.reasoning_cut = True
             metrics.REASONING_CUTS.inc()
 
@@ -76,15 +79,9 @@ class Report:
             )
         metrics.REQUESTS.labels(mode, outcome).inc()
 
-    def _add_interventions(
-        self, choice: int, reader: TurnReader, note: Note, cut_at: int | None
-    ) -> None:
-        found = list(note.interventions)
-        self.mask_reason = self.mask_reason or note.mask_reason
-        # A mask that stays on hides what it changes, but the budget's work shows in the tokens.
-        is_blind = note.mask_reason or reader.plan.settings.mask is MaskPolicy.ALWAYS
-        if is_blind and cut_at is not None and all(at < cut_at for _, at in found):
-            found.append((BUDGET, cut_at))
+    def _add_interventions(self, choice: int, reader: TurnReader) -> None:
+        found = reader.interventions
+        self.mask_reason = self.mask_reason or reader.mask_reason
         self.interventions.setdefault(choice, []).extend(found)
         for kind, _ in found:
             metrics.INTERVENTIONS.labels(kind).inc()

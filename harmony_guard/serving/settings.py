@@ -29,6 +29,14 @@ class MaskPolicy(StrEnum):
     ALWAYS = "always"
 
 
+class Unoffered(StrEnum):
+    """What becomes of a call to a tool that is not on offer."""
+
+    RETRY = "retry"
+    DELIVER = "deliver"
+    STEER = "steer"
+
+
 def _mode(value: Any) -> Mode:
     # vLLM turns true and false in `vllm_xargs` into 1 and 0.
     spelled = str(value).lower() if isinstance(value, str | int) else ""
@@ -50,6 +58,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
     "sampling": (f"{NAME}_sampling", SamplingPolicy, '"clamp", "pin" or "off"'),
     "reserve": (f"{NAME}_reserve", _reserve, '"auto", "off" or a number of tokens'),
     "mask": (f"{NAME}_mask", MaskPolicy, '"on-demand" or "always"'),
+    "unoffered": (f"{NAME}_unoffered", Unoffered, '"retry", "deliver" or "steer"'),
 }
 
 
@@ -68,6 +77,7 @@ class GuardSettings:
     reserve: int | None = None
     """`TurnSpec`'s `answer_reserve`."""
     mask: MaskPolicy = MaskPolicy.ON_DEMAND
+    unoffered: Unoffered = Unoffered.RETRY
     overrides: frozenset[str] = frozenset(_SETTINGS)
     """Which of the above a request may change."""
 

@@ -33,12 +33,14 @@ ANSWER = NEXT + "final<|message|>"
 CALL = NEXT + "commentary to=functions.{}<|message|>"
 
 
-@pytest.mark.parametrize("name", SPECS)
-def test_a_guard_that_is_never_asked_for_a_mask_judges_alike(name):
+@pytest.mark.parametrize(
+    ("name", "is_open"), [*((name, False) for name in SPECS), ("chat", True), ("budget", True)]
+)
+def test_a_guard_that_is_never_asked_for_a_mask_judges_alike(name, is_open):
     spec = TurnSpec(**SPECS[name])
     for seed in range(25):
-        rng, masked, tokens = random.Random(seed), Guard(spec), []
-        checking = Guard(spec)
+        rng, masked, tokens = random.Random(seed), Guard(spec, open_recipient=is_open), []
+        checking = Guard(spec, open_recipient=is_open)
         while not masked.finished and len(tokens) < 80:
             row = mask_of(masked)
             probes = [hostile_token(rng, row if n < 3 else None) for n in range(16)]

@@ -271,7 +271,7 @@ class TestEffect:
     def test_the_estimate_matches_counted_unguarded_samples(self, model, tokenizer):
         def sample(count, **settings):
             hot = {"temperature": 1.5, "sampling": "off", "max_tokens": 36, "answer_reserve": 0}
-            settings |= {"num_return_sequences": count, "top_k": 0, **hot}
+            settings |= {"num_return_sequences": count, "top_k": 0, "unoffered": "steer", **hot}
             return chat(model, tokenizer, WEATHER, topics.TOOLS, **settings)
 
         def stays_inside(reply):
@@ -367,6 +367,30 @@ class TestChat:
             probabilities[0].topk(candidates).values, expected, rtol=1e-3, atol=0
         )
 
+    def test_a_call_to_a_tool_that_is_not_on_offer(self, model, tokenizer):
+        wrong = ids("<|channel|>commentary to=functions.get_user<|message|>{}<|call|>")
+        right = ids(FINAL + "I cannot.<|return|>")
+
+        def scripted(tokens, scores):
+            """Follows `wrong` as far as it may, and `right` once it has had a tool result."""
+            for row, so_far in zip(scores, tokens.tolist(), strict=True):
+                start = len(so_far) - so_far[::-1].index(Marker.START) + 1
+                turn, done = right if Marker.CALL in so_far else wrong, so_far[start:]
+                if done == turn[: len(done)] != turn:
+                    row[turn[len(done)]] += 100
+            return scores
+
+        def replies(**settings):
+            tools = [topics.function_tool("delete_user", "Delete.", "name")]
+            settings |= {"logits_processor": [scripted], "max_tokens": 60}
+            return chat(model, tokenizer, [HELLO, WEATHER], tools, temperature=0, **settings)
+
+        for reply in replies():
+            assert (reply.token_ids, reply.withheld_tokens) == (right, len(wrong))
+            assert (reply.interventions, reply.finish_reason) == ([("unknown_function", 0)], "stop")
+        for policy, name in [("deliver", "get_user"), ("steer", "delete_user")]:
+            assert replies(unoffered=policy)[0].turn.tool_calls[0].name == name
+
     def test_it_needs_no_chat_template(self, model, tokenizer, monkeypatch):
         monkeypatch.setattr(tokenizer, "chat_template", None)
         messages = [{"role": "user", "content": [{"type": "text", "text": "Hello!"}]}]
@@ -381,6 +405,7 @@ class TestChat:
             ({"tools": [7]}, "must be an object"),
             ({"max_tokens": 0}, "from 1 up"),
             ({"max_new_tokens": 9}, "use max_tokens"),
+            ({"unoffered": "drop"}, '"retry", "deliver" or "steer"'),
             ({"sampling": "hot"}, '"clamp", "pin" or "off"'),
             ({"measure": True, "num_beams": 2}, "not beam search"),
         ],

@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from textwrap import shorten
 
 import pytest
 
@@ -25,7 +26,7 @@ def section(kind, example):
     rows = [
         ("output", example),
         ("reasoning", turn.reasoning and json.dumps(turn.reasoning)),
-        ("content", turn.content and json.dumps(turn.content)),
+        ("content", turn.content and json.dumps(shorten(turn.content, 60, placeholder=" ..."))),
         *(("call", f"{call.name} {call.arguments}") for call in turn.tool_calls),
         ("set aside", fault.text.strip()),
     ]

@@ -34,6 +34,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         measure: record the mask's effect, for `effects`. It costs passes over the logits.
         temperature: the one that `generate` samples at, or 0 for greedy.
         in_place: False masks a copy, which keeps the result of `output_logits=True` raw.
+        open_recipient: as for `Guard`.
 
     Raises:
         SpecError: a spec cannot be enforced.
@@ -48,6 +49,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         measure: bool = False,
         temperature: float = 1.0,
         in_place: bool = True,
+        open_recipient: bool = False,
     ) -> None:
         self._specs = list(spec) if isinstance(spec, Sequence) else [spec or TurnSpec()]
         if not self._specs or not all(isinstance(each, TurnSpec) for each in self._specs):
@@ -56,6 +58,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
             Guard(each)  # Compile now, so that a bad spec fails before the model has run.
         self._meter = Meter(temperature) if measure else None
         self._temperature, self._in_place = temperature, in_place
+        self._is_open = open_recipient
         self._masker: Masker | None = None
         self._followers: list[Follower] = []
         self._seen: _Tokens = np.empty((0, 0), np.int64)
@@ -123,7 +126,9 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         if left_over:
             raise SpecError(f"{len(self._specs)} specs do not fit a batch of {len(prompts)} rows")
         self._followers = [
-            Follower(_guard(self._specs[row // repeats], prompt, row), partial(_warn, row))
+            Follower(
+                _guard(self._specs[row // repeats], prompt, row, self._is_open), partial(_warn, row)
+            )
             for row, prompt in enumerate(prompts.tolist())
         ]
         self._prompt_length, self._reordered = prompts.shape[1], False
@@ -135,7 +140,7 @@ def until_stop(tokens: list[int], stop_tokens: Sequence[int] = STOP_TOKENS) -> l
     return tokens[: end + 1]
 
 
-def _guard(spec: TurnSpec, prompt: list[int], row: int) -> Guard:
+def _guard(spec: TurnSpec, prompt: list[int], row: int, is_open: bool) -> Guard:
     if Marker.START.value not in prompt:
         if prompt:  # With `inputs_embeds`, transformers shows no prompt.
             warnings.warn(
@@ -144,9 +149,9 @@ def _guard(spec: TurnSpec, prompt: list[int], row: int) -> Guard:
                 RuntimeWarning,
                 stacklevel=1,
             )
-        return Guard(spec)
+        return Guard(spec, open_recipient=is_open)
     try:
-        return Guard(spec, prompt=prompt)
+        return Guard(spec, prompt=prompt, open_recipient=is_open)
     except SpecError as error:
         raise SpecError(
             f"row {row}: {error}. Pad on the left, and render with add_generation_prompt=True."

@@ -1,7 +1,7 @@
 """From messages to parsed turns, with the guard, the budget and the sampling policy applied."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,10 +13,11 @@ from harmony_guard.engines.transformers.processor import HarmonyLogitsProcessor,
 from harmony_guard.parsing import Turn
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.vocabulary import STOP_TOKENS, TOKENIZER_SIZE, find_mismatch
-from harmony_guard.serving.plan import TurnRequest, plan
+from harmony_guard.serving.checker import Intervention, Note
+from harmony_guard.serving.plan import Plan, TurnRequest, plan
 from harmony_guard.serving.prompts import Conversation, render
 from harmony_guard.serving.reader import TurnReader
-from harmony_guard.serving.settings import GuardSettings, Mode
+from harmony_guard.serving.settings import GuardSettings, MaskPolicy, Mode, Unoffered
 
 _PADDING = TOKENIZER_SIZE - 1
 """gpt-oss pads with <|endoftext|>, which could not be told from a turn that ends in it."""
@@ -29,14 +30,18 @@ _SAMPLER_SETTINGS = ("temperature", "top_p", "top_k", "min_p")
 class Reply:
     turn: Turn
     token_ids: list[int]
-    """As they were sampled, with the stop token."""
+    """As they were sampled, with the stop token, less any withheld call."""
     finish_reason: str
     """`stop`, `tool_calls` or `length`."""
     sampling_changes: Mapping[str, Change]
     reasoning_cut: bool
     """Whether the budget closed or skipped the reasoning."""
     effect: Effect | None
-    """None unless the turn was guarded and measured."""
+    """None unless the turn was guarded and measured. It covers the turn up to any retry."""
+    interventions: Sequence[Intervention] = ()
+    """Each withheld call, and where reasoning was closed. The mask hides any others."""
+    withheld_tokens: int = 0
+    """Those of withheld calls: sampled, but not in `token_ids`."""
 
 
 def chat(
@@ -54,6 +59,7 @@ def chat(
     reasoning_effort: str = "medium",
     guard: bool = True,
     sampling: str = "clamp",
+    unoffered: str = "retry",
     measure: bool = False,
     **generate_kwargs: Any,
 ) -> list[Reply]:
@@ -66,6 +72,7 @@ def chat(
     Args:
         guard: False leaves the mask and the budget off. The turns are still parsed.
         sampling: the policy: `clamp`, `pin` or `off`.
+        unoffered: for a call to a tool that is not on offer: `retry`, `deliver` or `steer`.
         measure: fill in `Reply.effect`.
         generate_kwargs: passed on to `model.generate`.
 
@@ -74,15 +81,23 @@ def chat(
     """
     if mismatch := find_mismatch(lambda text: tokenizer.encode(text, add_special_tokens=False)):
         raise SpecError(f"this is not a gpt-oss tokenizer: {mismatch}")
-    arguments: dict[str, Any] = {
-        "tools": tools,
-        "builtin_tools": builtin_tools,
+    if unoffered not in list(Unoffered):
+        raise SpecError(f'unoffered is {unoffered!r}; use "retry", "deliver" or "steer"')
+    arguments: dict[str, Any] = {"tools": tools, "builtin_tools": builtin_tools}
+    arguments |= {
         "tool_choice": tool_choice,
+        "max_tokens": max_tokens,
+        "answer_reserve": answer_reserve,
     }
-    arguments |= {"max_tokens": max_tokens, "answer_reserve": answer_reserve}
     # With or without the mask, a bad argument is refused and the sampling policy applies.
-    ours = GuardSettings(Mode.GUARD, reserve=answer_reserve)
-    planned = plan(TurnRequest(ours, arguments, None, response_format, thinking_budget))
+    ours = GuardSettings(
+        Mode.GUARD, reserve=answer_reserve, mask=MaskPolicy.ALWAYS, unoffered=Unoffered(unoffered)
+    )
+    planned = plan(
+        TurnRequest(ours, arguments, None, response_format, thinking_budget, can_retry=True)
+    )
+    if not guard:
+        planned = replace(planned, settings=replace(ours, mode=Mode.REPAIR))
     builtins = planned.spec.builtin_tools if planned.spec else ()
     prompts = [render(each, tools, builtins, reasoning_effort) for each in _batch(messages)]
     width, context = max(map(len, prompts)), model.config.max_position_embeddings
@@ -92,40 +107,69 @@ def chat(
     planned = planned.for_prompt(prompts[0], room)
     settings, changes = _settings(model.generation_config, generate_kwargs, sampling)
 
-    processor = None
-    if guard:
-        if measure and (settings.get("num_beams") or 1) > 1:
-            raise SpecError("measure=True needs sampling or greedy decoding, not beam search")
-        temperature = settings["temperature"] if settings["do_sample"] else 0
-        processor = HarmonyLogitsProcessor(planned.spec, measure=measure, temperature=temperature)
-        others = settings.get("logits_processor") or ()
-        settings["logits_processor"] = LogitsProcessorList([*others, processor])
+    if guard and measure and (settings.get("num_beams") or 1) > 1:
+        raise SpecError("measure=True needs sampling or greedy decoding, not beam search")
+    settings["tokenizer"] = tokenizer
 
-    input_ids = torch.tensor([[_PADDING] * (width - len(p)) + p for p in prompts])
+    replies = []
+    turns = _generate(model, planned, prompts, room, settings, measure)
+    for row, (tokens, effect) in enumerate(turns):
+        reader = TurnReader(planned, prompts[row * len(prompts) // len(turns)])
+        reader.feed(tokens)
+        is_full = len(tokens) == room
+        while retry := reader.end_generation(Note(), context):
+            single = settings | {"num_return_sequences": 1}
+            [(tokens, _)] = _generate(model, retry.plan, [retry.prompt], retry.room, single, False)
+            reader.feed(tokens)
+            is_full = len(tokens) == retry.room
+        reader.finish(ended=False)
+        if reader.tokens and reader.tokens[-1] in STOP_TOKENS:
+            reason = "tool_calls" if reader.turn.tool_calls else "stop"
+        else:
+            reason = "length" if is_full or reader.is_withholding else "stop"
+        outcome = (
+            reader.reasoning_cut,
+            effect,
+            reader.interventions,
+            reader.sampled - len(reader.tokens),
+        )
+        replies.append(Reply(reader.turn, reader.tokens, reason, changes, *outcome))
+    return replies
+
+
+def _generate(
+    model: Any,
+    planned: Plan,
+    prompts: Sequence[Sequence[int]],
+    room: int,
+    settings: dict[str, Any],
+    measure: bool,
+) -> list[tuple[list[int], Effect | None]]:
+    processor = None
+    if spec := planned.guarded_spec:
+        processor = HarmonyLogitsProcessor(
+            spec,
+            measure=measure,
+            temperature=settings["temperature"] if settings["do_sample"] else 0,
+            open_recipient=planned.opens_recipient,
+        )
+        others = settings.get("logits_processor") or ()
+        settings = settings | {"logits_processor": LogitsProcessorList([*others, processor])}
+
+    width = max(map(len, prompts))
+    input_ids = torch.tensor([[*[_PADDING] * (width - len(p)), *p] for p in prompts])
     sequences = model.generate(
         input_ids.to(model.device),
         attention_mask=(input_ids != _PADDING).long().to(model.device),
         max_new_tokens=room,
-        tokenizer=tokenizer,
         **settings,
     )
-
-    effects = processor.effects(sequences) if processor and measure else [None] * len(sequences)
-    replies = []
-    for tokens, effect in zip(sequences[:, width:].tolist(), effects, strict=True):
-        tokens = until_stop(tokens, settings["eos_token_id"])
+    turns = [until_stop(row, settings["eos_token_id"]) for row in sequences[:, width:].tolist()]
+    for tokens in turns:
         while tokens and tokens[-1] == _PADDING:  # A stopping criterion ended this row early.
             tokens.pop()
-        reader = TurnReader(planned, prompts[0])
-        reader.feed(tokens)
-        reader.finish(ended=False)
-        if tokens and tokens[-1] in STOP_TOKENS:
-            reason = "tool_calls" if reader.turn.tool_calls else "stop"
-        else:
-            reason = "length" if len(tokens) == room else "stop"
-        cut = guard and reader.reasoning_cut_at() is not None
-        replies.append(Reply(reader.turn, tokens, reason, changes, cut, effect))
-    return replies
+    effects = processor.effects(sequences) if processor and measure else [None] * len(turns)
+    return list(zip(turns, effects, strict=True))
 
 
 def _batch(messages: Any) -> Sequence[Conversation]:

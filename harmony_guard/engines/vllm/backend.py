@@ -87,7 +87,7 @@ class Backend:
         if (params := request.sampling_params) is None:
             return None
         prompt = () if request.prompt_token_ids is None else request.prompt_token_ids
-        ticket, spec, always = None, None, False
+        ticket, spec, always, is_open = None, None, False, False
         try:
             ticket = Ticket.of(params)
             plan = plan_params(self._host, params, prompt, ticket)
@@ -95,7 +95,7 @@ class Backend:
             refresh_stop_tokens(request.sampling_params)
             if (spec := plan.guarded_spec) is None:
                 return None
-            always = plan.settings.mask is MaskPolicy.ALWAYS
+            always, is_open = plan.settings.mask is MaskPolicy.ALWAYS, plan.opens_recipient
         except SpecError as error:
             # vLLM answers an error from here with a 500, and one from a grammar with a 400.
             log.warn("refused", f"refused: {error}", request.request_id)
@@ -117,7 +117,7 @@ class Backend:
         reason = None if always else self._why_no_redraws(core, params, is_dear)
 
         def build() -> Grammar:
-            guard, failure = _compile(spec, prompt) if spec else (None, "admit")
+            guard, failure = _compile(spec, prompt, is_open) if spec else (None, "admit")
             follower = Follower(guard, partial(log.warn_of_lost_mask, request.request_id))
             follower.failure = failure
             checker = TurnChecker(follower, always, reason, params.min_tokens)
@@ -143,10 +143,12 @@ class Backend:
         return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def _compile(spec: TurnSpec, prompt: Sequence[int]) -> tuple[Guard | None, str | None]:
+def _compile(
+    spec: TurnSpec, prompt: Sequence[int], is_open: bool
+) -> tuple[Guard | None, str | None]:
     """The guard, and why it does not cover the whole turn."""
     try:
-        return Guard(spec, prompt=prompt), None
+        return Guard(spec, prompt=prompt, open_recipient=is_open), None
     except PromptError as error:
         log.warn("bad_prefill", f"a request runs unmasked: {error}")
     except SpecError:

@@ -28,9 +28,10 @@ class Ticket(NamedTuple):
     """Set if the front end reads the output, and so wants notes."""
     spec: bytes = b""
     """`TurnSpec`'s arguments as JSON. Empty if the front end has not planned the request."""
+    earlier_asides: int = 0
 
     def put_on(self, params: SamplingParams, key: str = BACKEND) -> None:
-        head = json.dumps([self.settings.to_dict(), self.watcher]).encode()
+        head = json.dumps([self.settings.to_dict(), self.watcher, self.earlier_asides]).encode()
         params.extra_args = {**(params.extra_args or {}), key: head + b"\n" + self.spec}
 
     @classmethod
@@ -38,8 +39,8 @@ class Ticket(NamedTuple):
         if not isinstance(data := (params.extra_args or {}).get(key), bytes):
             return None
         head, _, spec = data.partition(b"\n")
-        settings, watcher = json.loads(head)
-        return cls(GuardSettings().for_request(settings), watcher, spec)
+        settings, watcher, earlier_asides = json.loads(head)
+        return cls(GuardSettings().for_request(settings), watcher, spec, earlier_asides)
 
 
 def with_note(headers: Mapping[str, str] | None, note: Note) -> Mapping[str, str]:

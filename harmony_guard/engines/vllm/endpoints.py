@@ -18,7 +18,8 @@ from harmony_guard.engines.vllm.compat.engine import (
     VLLMClientError,
     VLLMValidationError,
 )
-from harmony_guard.engines.vllm.exchange import Exchange, Outputs
+from harmony_guard.engines.vllm.exchange import Exchange
+from harmony_guard.engines.vllm.generation import Outputs
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.params import turn_request
 from harmony_guard.engines.vllm.parser import TolerantParser
@@ -100,7 +101,9 @@ async def serve_messages(
     all_strict = TolerantParser.tool_strict_level is api.ToolStrictLevel.PARAMETER
     if all_strict and settings.mode is Mode.GUARD:
         unenforced = await asyncio.to_thread(make_strict_where_possible, arguments["tools"])
-    first = await plan_request(host, settings, serving, request, max_tokens, arguments=arguments)
+    first = await plan_request(
+        host, settings, serving, request, max_tokens, arguments=arguments, can_retry=True
+    )
     apply_sampling(first, request)
 
     served = copy.copy(serving)
@@ -139,7 +142,16 @@ def set_exchange(
 def with_report(response: Any, exchange: Exchange) -> Any:
     if not isinstance(response, api.ErrorResponse):
         setattr(response, NAME, exchange.report.to_json())
+        if exchange.withheld and (usage := response.usage):
+            for name, value in _counting_withheld(dict(usage), exchange).items():
+                setattr(usage, name, value)
     return response
+
+
+def _counting_withheld(usage: Mapping[str, Any], exchange: Exchange) -> dict[str, int]:
+    """vLLM counts the tokens that it is handed, and the model has sampled more."""
+    counts = usage.keys() & {"completion_tokens", "output_tokens", "total_tokens"}
+    return {name: usage[name] + exchange.withheld for name in counts}
 
 
 def function_fields(tool: Any) -> dict[str, Any]:
@@ -163,7 +175,10 @@ async def _text_stream(
                 yield chunk
     for index in reversed(range(len(ending))):
         if (event := ending[index].rstrip()).endswith("}"):
-            ending[index] = f'{event[:-1]},"{NAME}":{json.dumps(exchange.report.to_json())}}}\n\n'
+            data = json.loads(event.removeprefix("data:")) | {NAME: exchange.report.to_json()}
+            if usage := data.get("usage"):
+                usage |= _counting_withheld(usage, exchange)
+            ending[index] = f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
             break
     for chunk in ending:
         yield chunk

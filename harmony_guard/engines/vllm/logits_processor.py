@@ -204,7 +204,7 @@ def _guard(host: Host, params: SamplingParams, prompt: list[int]) -> Guard | Non
     if (spec := plan.guarded_spec) is None:
         return None
     _check_compile_cost(spec)
-    return Guard(spec, prompt=prompt)
+    return Guard(spec, prompt=prompt, open_recipient=plan.opens_recipient)
 
 
 def _check_compile_cost(spec: TurnSpec) -> None:

@@ -29,11 +29,17 @@ _numbers = itertools.count()
 
 
 class Watcher:
-    """Follows one generation, which has a turn for each choice."""
+    """Follows one request to the engine. `reader` is given if that goes on with a turn."""
 
-    def __init__(self, plan: Plan, params: SamplingParams, prompt: Sequence[int]) -> None:
-        self.plan, self.params, self._prompt = plan, params, prompt
-        self._readers: dict[int, TurnReader] = {}
+    def __init__(
+        self,
+        plan: Plan,
+        params: SamplingParams,
+        prompt: Sequence[int],
+        reader: TurnReader | None = None,
+    ) -> None:
+        self.plan, self.params, self.prompt = plan, params, prompt
+        self._readers = {0: reader} if reader else {}
         self.notes: dict[int, Note] = {}
         self.number = next(_numbers)
         _watchers[self.number] = self
@@ -43,7 +49,7 @@ class Watcher:
             params = self.params
             strings = [params.stop] if isinstance(params.stop, str) else params.stop or []
             stops = Stops(strings, params.include_stop_str_in_output, params.min_tokens)
-            self._readers[choice] = TurnReader(self.plan, self._prompt, stops)
+            self._readers[choice] = TurnReader(self.plan, self.prompt, stops)
         return self._readers[choice]
 
 

@@ -50,6 +50,8 @@ def plan_params(
         params.structured_outputs,
         prompt=prompt,
         arguments=json.loads(ticket.spec) if ticket and ticket.spec else given_arguments(extra),
+        can_retry=bool(ticket and ticket.spec),
+        earlier_asides=ticket.earlier_asides if ticket else 0,
         wants_scores=params.max_tokens == 1 and has_scores,
         is_prefill=host.is_prefill(params.max_tokens, extra.get("kv_transfer_params")),
     )
@@ -59,9 +61,8 @@ def plan_params(
 def params_for(plan: Plan, params: SamplingParams, watcher: int | None = None) -> SamplingParams:
     """A copy, since callers reuse their params. Planning that copy again changes nothing."""
     params, spec = copy.copy(params), plan.guarded_spec
-    Ticket(plan.settings, watcher, json.dumps(spec.to_dict() if spec else {}).encode()).put_on(
-        params
-    )
+    arguments = json.dumps(spec.to_dict() if spec else {}).encode()
+    Ticket(plan.settings, watcher, arguments, spec._earlier_asides if spec else 0).put_on(params)
     if plan.settings.mode is not Mode.OFF and not params.ignore_eos:
         # A checkpoint's generation_config.json may lack them, and the model would then run on.
         wanted = [*(params.stop_token_ids or ()), Marker.CALL.value, Marker.RETURN.value]

@@ -85,11 +85,12 @@ class SchedulerHooks:
         if not tokens or is_discarded or request.is_finished():
             return
         checker = grammar.checker
-        checker.follower.skip_to(request.num_output_tokens)
+        if (seen := checker.follower.length) < request.num_output_tokens:
+            checker.follower.skip(request.output_token_ids[seen:])
         del tokens[checker.check(tokens) :]
         if checker.has_strayed or grammar.has_news:
             self._touched[name] = request, grammar
-        if checker.follower.free_run() > self._steps_to_review * self._tokens_per_step:
+        if checker.follower.runs_free(self._steps_to_review * self._tokens_per_step):
             self._in_free_text.add(name)
         else:
             self._in_free_text.discard(name)

@@ -61,12 +61,12 @@ def test_the_type_check_fails_on_an_attribute_that_is_not_listed(tmp_path):
     module.write_text(
         "from harmony_guard.engines.vllm.compat.engine import SamplingParams\n"
         "def use(params: SamplingParams) -> object:\n"
-        "    params.seed = params.max_tokens\n"
+        "    params.top_k = params.max_tokens\n"
         "    return params.clone()\n"
     )
     command = [sys.executable, "-m", "mypy", str(module)]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert re.findall(r"unlisted.py.*list (\S+) in compat", output) == [
-        "SamplingParams.seed",
+        "SamplingParams.top_k",
         "SamplingParams.clone",
     ]

@@ -20,7 +20,9 @@ def kinds(report):
 def check_against_off_and_always(server, count):
     """Up to its first intervention a turn is the unguarded one, and but for closers the masked."""
     arms = [{}, {"harmony_guard": "off"}, ALWAYS]
-    guarded, off, always = (hot_turns(server, count, **xargs) for xargs in arms)
+    guarded, off, always = (
+        hot_turns(server, count, harmony_guard_unoffered="steer", **xargs) for xargs in arms
+    )
     assert not malformed(guarded)
     untouched = 0
     for turn, alone, masked in zip(guarded, off, always, strict=True):

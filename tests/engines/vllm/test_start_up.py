@@ -100,7 +100,7 @@ def test_another_model_stops_only_a_server_that_asked_for_the_guard(model_type, 
         inspect_host(config("harmony_guard"), tokenizer)
 
 
-@pytest.mark.parametrize("name", ["MODE", "SAMPLING", "RESERVE", "MASK", "OVERRIDES"])
+@pytest.mark.parametrize("name", ["MODE", "SAMPLING", "RESERVE", "MASK", "UNOFFERED", "OVERRIDES"])
 def test_a_bad_setting_is_named(monkeypatch, name):
     monkeypatch.setenv(f"HARMONY_GUARD_{name}", "sometimes")
     with pytest.raises(SpecError, match=f"HARMONY_GUARD_{name} is 'sometimes'; use"):

@@ -188,6 +188,15 @@ class TestOneEngine:
             assert reply["output"][-1]["arguments"] == '{"city":"Oslo"}'
             assert reply["harmony_guard"] == {"mode": mode, "faults": []}
 
+    def test_a_follow_up_with_other_tools_gets_no_call_that_the_model_did_not_mean(self, rigged):
+        first = [{"type": "function", **TOOLS[0]["function"]}]
+        reply = rigged.json("/v1/responses", input="Hi", tools=first, vllm_xargs=replay(ANSWER))
+        body = {"tools": [{"type": "function", "name": "send_email"}], "input": "Hi"}
+        body |= {"previous_response_id": reply["id"], "vllm_xargs": replay(CALL, ANSWER)}
+        reply = rigged.json("/v1/responses", **body)
+        assert [item["type"] for item in reply["output"]] == ["reasoning", "reasoning", "message"]
+        assert reply["harmony_guard"]["interventions"][0]["kind"] == "unknown_function"
+
     def test_a_cut_call_is_incomplete_for_a_client_that_comes_back_for_it(self, rigged):
         tokens = script(CALL_HEADER + '{"city":"Somewhere very far away from here')
         queued = rigged.stream(
@@ -254,7 +263,10 @@ class TestScaledOut:
             *("--no-async-scheduling", "--distributed-executor-backend", "mp"),
             "--enable-scale-out",
             *("--api-server-count", "2", "--data-parallel-size", "2"),
-            env={"HARMONY_GUARD_MODE": "guard", "HARMONY_GUARD_OVERRIDES": "mode,sampling,mask"},
+            env={
+                "HARMONY_GUARD_MODE": "guard",
+                "HARMONY_GUARD_OVERRIDES": "mode,sampling,mask,unoffered",
+            },
             log=tmp_path_factory.mktemp("scaled") / "log",
         ) as client:
             yield client

@@ -25,14 +25,15 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.entrypoints.openai.responses.utils import extract_tool_types
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
-from vllm.inputs import EngineInput
+from vllm.inputs import EngineInput, tokens_input
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.parser.harmony import ChunkResult, HarmonyParser, Segment
 from vllm.renderers.chat_utils import make_tool_call_id
 from vllm.renderers.online_renderer import OnlineRenderer
-from vllm.sampling_params import BeamSearchParams
+from vllm.sampling_params import BeamSearchParams, RequestOutputKind
 from vllm.tool_parsers.gptoss_tool_parser import GptOssToolParser
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
+from vllm.utils.async_utils import merge_async_iterators
 from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
 from vllm.v1.engine.output_processor import OutputProcessor, RequestState
 
@@ -66,8 +67,9 @@ USED = {
     ToolServer: "has_tool",
     EngineClient: "generate(prompt,sampling_params,request_id)",
     BeamSearchParams: "beam_width",
-    RequestOutput: "request_id outputs",
-    CompletionOutput: "index token_ids finish_reason stop_reason",
+    RequestOutputKind: "DELTA",
+    RequestOutput: "request_id outputs finished",
+    CompletionOutput: "index token_ids logprobs finish_reason stop_reason",
     OutputProcessor: "process_outputs(engine_core_outputs) request_states",
     RequestState: "from_new_request(tokenizer,request) request_index detokenizer",
     BaseIncrementalDetokenizer: "update(new_token_ids,stop_terminated) stop output_text",

@@ -46,7 +46,7 @@ USED = {
     SamplingParams: "n max_tokens min_tokens stop stop_token_ids include_stop_str_in_output "
     "skip_special_tokens ignore_eos allowed_token_ids bad_words num_logprobs prompt_logprobs "
     "structured_outputs thinking_token_budget extra_args _all_stop_token_ids "
-    "temperature prompt_logprob_token_ids skip_reading_prefix_cache "
+    "seed output_kind temperature prompt_logprob_token_ids skip_reading_prefix_cache "
     + ("_stop_token_ids_set" if _SINCE_035 else ""),
     StructuredOutputsParams: "json json_object regex choice grammar structural_tag _backend",
     InputProcessor: "__init__(vllm_config) process_inputs(request_id,prompt,params) vllm_config "
@@ -60,7 +60,7 @@ USED = {
     "_preempt_request(request,timestamp,drop_stale_output)",
     ModelRunnerOutput: "req_ids sampled_token_ids",
     Request: "request_id sampling_params structured_output_request status is_finished num_tokens "
-    "num_output_tokens num_stale_output_tokens drop_stale_output",
+    "output_token_ids num_output_tokens num_stale_output_tokens drop_stale_output",
     RequestStatus: "RUNNING",
     StructuredOutputRequest: "grammar",
     StructuredOutputManager: "__init__(vllm_config) grammar_init(request) grammar_bitmask "

@@ -1,0 +1,65 @@
+"""A guard that lets a call name any tool."""
+
+import pytest
+
+from harmony_guard import Guard, TurnSpec, parse
+from tests import judge
+from tests.decoding.test_soundness import BUILTINS, TOOLS
+from tests.judge import ids, plain
+from tests.walks import allowed, mask_of, walk
+
+ONLY_OSLO = {"properties": {"city": {"const": "Oslo"}}}
+SPEC = TurnSpec([{"name": "weather", "strict": True, "parameters": ONLY_OSLO}, {"name": "a$b"}])
+
+
+@pytest.mark.parametrize(
+    ("address", "body", "is_open", "is_closed"),
+    [
+        ("functions.get_user", "{}", True, False),
+        ("functions.查询", "{}", True, False),
+        ("browser.search", '{"query": "x"}', True, False),
+        ("apply_patch", "{}", True, False),
+        ("python", "print(1)", True, False),
+        ("functions.a$b", "{}", True, True),
+        ("functions.weather", '{"city": "Oslo"}', True, True),
+        ("functions.weather", '{"city": "Rome"}', False, False),
+        ("functions.weathers", '{"city": "Rome"}', True, False),
+        ("functions.get_user", "no JSON", False, False),
+        ("functions.b$b", "{}", False, False),
+        ("", "{}", False, False),
+    ],
+)
+def test_any_ordinary_name_passes_and_a_strict_tool_keeps_its_schema(
+    address, body, is_open, is_closed
+):
+    for header in (f"<|channel|>commentary to={address} json", f" to={address}<|channel|>analysis"):
+        turn = ids(f"{header}<|message|>{body}<|call|>")
+        assert all(map(Guard(SPEC, open_recipient=True).accept, turn)) == is_open
+        assert all(map(Guard(SPEC).accept, turn)) == is_closed
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"tools": TOOLS, "builtin_tools": BUILTINS, "max_tokens": 60}]
+)
+def test_hostile_walks_break_nothing_but_the_address(arguments):
+    spec, calls = TurnSpec(**arguments), 0
+    for seed in range(150):
+        turn = parse(walk(Guard(spec, open_recipient=True), seed))
+        calls += bool(turn.tool_calls)
+        # With no spec the parser drops noise from an address, and may then expect another body.
+        of_address = {"bad_header", "unclear_recipient", "no_answer", "invalid_arguments"}
+        assert {fault.kind for fault in turn.faults} <= {"truncated", *of_address}
+    assert calls > 20
+
+
+def test_with_no_tools_and_no_room_only_an_answer_can_begin():
+    guard = Guard(TurnSpec(max_tokens=40, thinking_budget=1), open_recipient=True)
+    assert all(map(guard.accept, ids("<|channel|>analysis<|message|>Hm<|end|><|start|>assistant")))
+    assert allowed(mask_of(guard)).tolist() == [judge.CHANNEL] and guard.accept(judge.CHANNEL)
+    assert not guard.accept(plain("comment")[0])
+
+
+@pytest.mark.parametrize("closer", ["<|end|>", "<|call|>", ""])
+def test_arguments_that_lost_their_address_never_reach_content(closer):
+    turn = parse('<|channel|>commentary<|message|> {"shelf": "north"}' + closer)
+    assert (turn.content, turn.reasoning) == (None, ' {"shelf": "north"}')
