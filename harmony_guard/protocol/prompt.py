@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from harmony_guard.protocol import forms
-from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker, encoding
+from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker, encode_text, encoding
 
 _START = Marker.START.value
 _HEADING = re.compile(r"^## ([\w-]+)$", re.MULTILINE)
@@ -69,5 +69,5 @@ def _header(message: list[int]) -> str:
 
 def _text(tokens: list[int]) -> str:
     """Ordinary tokens as text, with a line break for each special one."""
-    line_break = encoding().encode("\n")[0]
+    (line_break,) = encode_text("\n")
     return encoding().decode([t if 0 <= t < FIRST_SPECIAL else line_break for t in tokens])
