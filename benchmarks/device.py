@@ -4,6 +4,7 @@ It computes nothing, and every request writes `TURN`. One with `stray` in its `e
 an illegal token half-way, unless that step is masked. Of three drafts, two are accepted.
 """
 
+import gc
 import os
 import time
 
@@ -120,6 +121,7 @@ def generate(llm, arm, count, stray_every=100):
         )
         for index in range(count)
     ]
+    gc.freeze()  # Or a full collection of torch's and vLLM's objects would land in some runs.
     began = time.perf_counter()
     outputs = llm.generate([{"prompt_token_ids": PROMPT}] * count, params, use_tqdm=False)
     seconds = time.perf_counter() - began

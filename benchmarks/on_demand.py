@@ -5,19 +5,19 @@ import statistics
 from benchmarks.common import table
 from harmony_guard.standin import activate
 
-ROUNDS = 5
+ROUNDS = 9
 LOADS = [(256, 5, 0), (512, 10, 0), (256, 5, 3), (512, 10, 3)]
 
 
 def throughput(device, llm, requests):
     for arm in device.ARMS:
         device.generate(llm, arm, 2)
-    rounds = [
-        {arm: device.generate(llm, arm, requests) for arm in device.ARMS} for _ in range(ROUNDS)
-    ]
+    # The order turns round, so that a drift in the machine's speed favours no arm.
+    orders = (["off", "on demand"][:: (-1) ** n] + ["always"] * (n % 3 == 0) for n in range(ROUNDS))
+    rounds = [{arm: device.generate(llm, arm, requests) for arm in order} for order in orders]
     cells = [statistics.median(rates["off"] for rates in rounds)]
     for arm in ("on demand", "always"):
-        ratios = [rates[arm] / rates["off"] for rates in rounds]
+        ratios = [rates[arm] / rates["off"] for rates in rounds if arm in rates]
         cells.append(f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
     return cells
 
@@ -30,7 +30,7 @@ def delays(device, llm, requests=16):
         device.generate(llm, "on demand", requests, stray_every)
         return llm.collective_rpc("take_durations")[0]
 
-    rounds = [(statistics.median(run(0)[1]), run(requests)) for _ in range(ROUNDS)]
+    rounds = [(statistics.median(run(0)[1]), run(requests)) for _ in range(3)]
     longer = [[statistics.median(of[kind]) - clean for clean, of in rounds] for kind in (0, 1)]
     return [f"{statistics.median(steps):.1f}" for steps in longer]
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from harmony_guard.protocol import forms
-from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker, encode_text, encoding
+from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker, encoding
 
 _START = Marker.START.value
+_LINE_BREAK = 198
 _HEADING = re.compile(r"^## ([\w-]+)$", re.MULTILINE)
 _NAMESPACE = re.compile(r"^namespace ([\w-]+) \{$", re.MULTILINE)
 _FUNCTIONS = re.compile(r"^namespace functions \{$(.*?)^\} // namespace functions", re.M | re.S)
@@ -69,5 +70,4 @@ def _header(message: list[int]) -> str:
 
 def _text(tokens: list[int]) -> str:
     """Ordinary tokens as text, with a line break for each special one."""
-    (line_break,) = encode_text("\n")
-    return encoding().decode([t if 0 <= t < FIRST_SPECIAL else line_break for t in tokens])
+    return encoding().decode([t if 0 <= t < FIRST_SPECIAL else _LINE_BREAK for t in tokens])

@@ -100,7 +100,7 @@ def test_a_file_that_would_be_misread_is_refused(read, name, text, cause):
 def test_the_builtin_workload_is_a_valid_file_with_even_groups(read):
     cases = builtin_workload()
     assert read(lines(c.request | {"group": c.group, "expect": c.expect} for c in cases)) == cases
-    assert list(Counter(case.group for case in cases).values()) == [8] * 6
+    assert list(Counter(case.group for case in cases).values()) == [8] * 8
 
 
 def test_a_sweep_crosses_every_case_with_every_value_and_can_be_extended():

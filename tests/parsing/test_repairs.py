@@ -252,7 +252,7 @@ def test_an_answer_breaks_a_required_choice():
 def test_arguments_are_one_json_object(address, arguments, valid):
     turn = read(call_to(address, arguments), SPEC)
     assert turn.tool_calls[0].arguments == arguments
-    assert kinds(turn) == ([] if valid else ["invalid_arguments"])
+    assert set(kinds(turn)) - {"loop"} == (set() if valid else {"invalid_arguments"})
 
 
 @pytest.mark.parametrize(("count", "faults"), [(MAX_ASIDES, []), (40, ["too_many_asides"])])

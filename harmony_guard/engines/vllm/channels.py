@@ -7,6 +7,7 @@ reader -> parser      events, on the list of token ids: `ReadTokens`
 
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from harmony_guard.engines.vllm.compat.engine import SamplingParams
@@ -31,16 +32,22 @@ class Ticket(NamedTuple):
     earlier_asides: int = 0
 
     def put_on(self, params: SamplingParams, key: str = BACKEND) -> None:
-        head = json.dumps([self.settings.to_dict(), self.watcher, self.earlier_asides]).encode()
-        params.extra_args = {**(params.extra_args or {}), key: head + b"\n" + self.spec}
+        parts = self.settings.to_dict(), [self.watcher, self.earlier_asides]
+        data = b"\n".join([*(json.dumps(part).encode() for part in parts), self.spec])
+        params.extra_args = {**(params.extra_args or {}), key: data}
 
     @classmethod
     def of(cls, params: SamplingParams, key: str = BACKEND) -> "Ticket | None":
         if not isinstance(data := (params.extra_args or {}).get(key), bytes):
             return None
-        head, _, spec = data.partition(b"\n")
-        settings, watcher, earlier_asides = json.loads(head)
-        return cls(GuardSettings().for_request(settings), watcher, spec, earlier_asides)
+        settings, numbers, spec = data.split(b"\n")
+        watcher, earlier_asides = json.loads(numbers)
+        return cls(_read_settings(settings), watcher, spec, earlier_asides)
+
+
+@lru_cache(maxsize=256)
+def _read_settings(text: bytes) -> GuardSettings:
+    return GuardSettings().for_request(json.loads(text))
 
 
 def with_note(headers: Mapping[str, str] | None, note: Note) -> Mapping[str, str]:

@@ -1,6 +1,6 @@
 """Chat completions, and `/v1/messages`, which vLLM turns into them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import repeat
 from typing import Any
 
@@ -9,7 +9,10 @@ from harmony_guard.engines.vllm.endpoints import function_fields, plain_choice, 
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.parser import TolerantParser
 from harmony_guard.protocol.faults import FaultKind
-from harmony_guard.serving.settings import NAME, GuardSettings
+from harmony_guard.serving.plan import Plan
+from harmony_guard.serving.settings import NAME, GuardSettings, Unoffered
+
+_ANY_TOOL = api.ChatCompletionToolsParam.model_validate({"function": {"name": "any"}})
 
 
 async def serve(
@@ -23,7 +26,14 @@ async def serve(
     tools = [function_fields(tool.function) for tool in request.tools or ()]
     arguments = {"tools": tools, "tool_choice": plain_choice(request.tool_choice)}
     limit = request.max_completion_tokens or request.max_tokens
-    served, _ = await serve_messages(host, settings, serving, request, limit, arguments, repeat)
+
+    def passes(plan: Plan) -> Iterator[Plan]:
+        if plan.unoffered is Unoffered.DELIVER and plan.spec and not plan.spec.may_call:
+            # The prompt is rendered by now, and vLLM drops every call unless it sees an offer.
+            request.tool_choice, request.tools = "auto", request.tools or [_ANY_TOOL]
+        yield from repeat(plan)
+
+    served, _ = await serve_messages(host, settings, serving, request, limit, arguments, passes)
     served.parser_cls, served.enable_auto_tools = TolerantParser, True
     return served
 

@@ -173,13 +173,15 @@ async def _text_stream(
                 ending.append(chunk)
             else:
                 yield chunk
-    for index in reversed(range(len(ending))):
-        if (event := ending[index].rstrip()).endswith("}"):
-            data = json.loads(event.removeprefix("data:")) | {NAME: exchange.report.to_json()}
-            if usage := data.get("usage"):
-                usage |= _counting_withheld(usage, exchange)
-            ending[index] = f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
-            break
+    with_json = [index for index, chunk in enumerate(ending) if chunk.rstrip().endswith("}")]
+    for index in with_json if exchange.withheld else with_json[-1:]:
+        head, field, text = ending[index].partition("data: ")
+        data = json.loads(text)
+        if (usage := data.get("usage")) and not data.get("choices"):
+            usage |= _counting_withheld(usage, exchange)
+        if index == with_json[-1]:
+            data[NAME] = exchange.report.to_json()
+        ending[index] = f"{head}{field}{json.dumps(data, separators=(',', ':'))}\n\n"
     for chunk in ending:
         yield chunk
 

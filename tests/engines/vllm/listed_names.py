@@ -41,7 +41,7 @@ def _check(name, default, context):
 
 
 def _hook(fullname, default):
-    if fullname.startswith("vllm."):
+    if fullname.startswith("vllm.") and not fullname.endswith("__getitem__"):
         return partial(_check, fullname.rpartition(".")[2], default)
     return None
 

@@ -76,8 +76,9 @@ def test_the_other_apis_count_the_withheld_call_too(server):
         server.json("/v1/responses", input="Hi", **body)["usage"],
         list(server.stream("/v1/responses", input="Hi", **body))[-1]["response"]["usage"],
         server.json("/v1/messages", messages=QUESTION, max_tokens=200, **body)["usage"],
+        list(server.stream("/v1/messages", messages=QUESTION, max_tokens=200, **body))[-2]["usage"],
     ]
-    assert [usage["output_tokens"] for usage in usages] == [len(script(PYTHON + ANSWER))] * 3
+    assert [usage["output_tokens"] for usage in usages] == [len(script(PYTHON + ANSWER))] * 4
 
 
 @pytest.mark.parametrize("api", APIS)
