@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from harmony_guard.engines.vllm import compat
 from harmony_guard.standin.model import ensure_model
 from tests import servers
 
@@ -84,3 +85,5 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("server") and find_spec("vllm") is None:
         pytest.skip("vLLM is not installed; it comes with the `vllm` extra")
+    if (needs := item.get_closest_marker("needs_vllm")) and compat.version() < needs.args:
+        pytest.skip(f"needs vLLM {needs.args[0]}.{needs.args[1]}, for {needs.kwargs['why']}")

@@ -26,7 +26,10 @@ def run(name, *arguments):
     return result.stdout
 
 
-@pytest.mark.parametrize("name", CLIENTS)
+EXPORT = pytest.param("exported_tag", marks=pytest.mark.needs_vllm(0, 35, why="its xgrammar"))
+
+
+@pytest.mark.parametrize("name", [EXPORT if name == "exported_tag" else name for name in CLIENTS])
 def test_a_client(plain_server, name):
     assert re.search(CLIENTS[name], run(name, "--base-url", plain_server.url + "/v1"))
 

@@ -18,6 +18,7 @@ class Bodies:
 
     def __init__(self, spec: TurnSpec) -> None:
         _check_names(spec)
+        self._spec = spec
         self._strict: dict[str | None, Compiled] = {}
         """By recipient. An answer has none."""
         deadline = cpu_seconds() + MAX_COMPILE_SECONDS
@@ -35,12 +36,21 @@ class Bodies:
         if answer and spec.may_answer and not self._answer_is_object:
             self._strict[None] = compile_constraint(answer, "response_format")
 
+    def is_withheld(self, header: forms.Header) -> bool:
+        """Whether this is a call that no client will see."""
+        spec, recipient = self._spec, header.recipient
+        return spec._withholds_unoffered and bool(recipient and not spec.may_call.admits(recipient))
+
     def phase(self, header: forms.Header) -> TextPhase | JsonObjectPhase | ConstrainedPhase:
-        closer = forms.CLOSERS[header.kind]
-        if header.kind is forms.Kind.ASIDE or header.recipient == forms.PYTHON:
+        closer, recipient = forms.CLOSERS[header.kind], header.recipient
+        if header.kind is forms.Kind.ASIDE or self.is_withheld(header):
             return TextPhase(closer, may_be_empty=True)
-        if header.recipient in self._strict:
-            return ConstrainedPhase(self._strict[header.recipient], closer)
+        if recipient in self._spec.functions and not self._spec.may_call.admits(recipient):
+            recipient = forms.FUNCTION_PREFIX + recipient  # The parser reads a bare name so.
+        if recipient in self._strict:
+            return ConstrainedPhase(self._strict[recipient], closer)
+        if recipient and "." not in recipient:  # Such as `python` and `apply_patch`.
+            return TextPhase(closer, may_be_empty=True)
         if header.kind is forms.Kind.CALL or self._answer_is_object:
             return JsonObjectPhase(closer)
         return TextPhase(closer, may_be_empty=False)

@@ -23,13 +23,15 @@ from harmony_guard.decoding.header_lengths import Lengths
 from harmony_guard.decoding.text import TextPhase
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.errors import PromptError
-from harmony_guard.protocol.forms import MAX_ASIDES, OPENING, Channel, Kind, to_tokens, write_header
+from harmony_guard.protocol.forms import MAX_ASIDES, OPENING, Kind, to_tokens
 from harmony_guard.protocol.prompt import open_message
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import TOKENIZER_SIZE, Marker
 
 _SHAPE, _INT32 = (rows.WORDS,), np.dtype(np.int32)
 _OPENING = to_tokens(OPENING)
+_LONG_NAME, _MAX_OPEN_HEADER = 64, 1024
+"""In tokens. An open recipient has no end of its own."""
 _NO_BUDGET = Budget(TurnSpec())
 
 
@@ -66,6 +68,7 @@ class _Stage(NamedTuple):
     spent: float = 0
     """Tokens of text in those asides. Infinite after a loop, which ends all reasoning."""
     is_aside: bool = False
+    is_withheld: bool = False
 
 
 class Guard:
@@ -159,7 +162,8 @@ class Guard:
 
     def _headers(self, may_reason: bool) -> Headers:
         """With reasoning over and no tool on offer, the room that is left is the answer's."""
-        return self._open if self._open and (may_reason or self._spec.may_call) else self._closed
+        is_futile = self._spec._withholds_unoffered and not (may_reason or self._spec.may_call)
+        return self._open if self._open and not is_futile else self._closed
 
     def _stage_after(self, token: Marker) -> _Stage:
         phase, start, asides, spent, _ = self._stages[-1]
@@ -167,7 +171,14 @@ class Guard:
         if isinstance(phase, HeaderPhase):
             header = phase.header()
             body = self._bodies.phase(header)
-            return _Stage(body, following, asides, spent, header.kind is Kind.ASIDE)
+            return _Stage(
+                body,
+                following,
+                asides,
+                spent,
+                header.kind is Kind.ASIDE,
+                self._bodies.is_withheld(header),
+            )
         if token == Marker.END:
             has_looped = isinstance(phase, TextPhase) and phase.has_looped
             spent += math.inf if has_looped else self._position - start
@@ -181,9 +192,11 @@ class Guard:
         self._phase = stage.phase
         if isinstance(stage.phase, HeaderPhase):
             self._tight_from = min(self._header_ends()) - stage.phase.headers.lengths.longest
-        elif stage.is_aside and isinstance(stage.phase, TextPhase):
+        elif (stage.is_aside or stage.is_withheld) and isinstance(stage.phase, TextPhase):
+            # A call that is withheld must leave room for the answer, as reasoning must.
             stage.phase.ends_loops = self._budget.is_on
-            self._tight_from = self._budget.aside_end(stage.start, stage.spent)
+            spent = stage.spent if stage.is_aside else -math.inf
+            self._tight_from = self._budget.aside_end(stage.start, spent)
         else:
             self._tight_from = math.inf
         self._row = None
@@ -192,12 +205,15 @@ class Guard:
         stage = self._stages[-1]
         may_aside = stage.asides < MAX_ASIDES
         aside = self._budget.aside_header_end(stage.spent) if may_aside else -math.inf
-        return Lengths(aside, self._budget.last_header_end)
+        limit = stage.start + _MAX_OPEN_HEADER if self._open else math.inf
+        return Lengths(aside, min(self._budget.last_header_end, limit))
 
     def _tight_row(self) -> rows.Bitmask:
         if isinstance(self._phase, TextPhase):
             return self._phase.closing_row()
         assert isinstance(self._phase, HeaderPhase)
+        if self._phase.is_in_open_name and self._position < self._stages[-1].start + _LONG_NAME:
+            return self._phase.row()  # A name that was cut short might be another tool's.
         aside, last = self._header_ends()
         row = self._phase.row_within(Lengths(aside - self._position, last - self._position))
         reasoning_is_over = not self._budget.fits_aside(self._position - 1, self._stages[-1].spent)
@@ -210,10 +226,6 @@ class Guard:
 
 def warm_up() -> None:
     """Build the tables that all guards share, so that no request waits the seconds it takes."""
-    # Near its deadline, an open header has the dearest masks.
-    spec, call = TurnSpec([{"name": "f"}], max_tokens=16), write_header(Channel.COMMENTARY, "f")
-    for length in range(2, len(call)):
-        current_row(Guard(spec, prompt=call[:length], open_recipient=True))
     current_row(
         Guard(TurnSpec(response_format={"type": "choice", "choice": ["warm"]}, max_tokens=8))
     )

@@ -77,6 +77,11 @@ class HeaderPhase:
     def is_whole(self) -> bool:
         return self.after(self.closer) is not None
 
+    @property
+    def is_in_open_name(self) -> bool:
+        text = _decode(self._states[-1]) if self.headers.recipients.is_open else ""
+        return text.endswith(forms.TO) or _OPEN_NAME.search(text) is not None
+
     def row(self) -> rows.Bitmask:
         return _row(self.headers, self._states[-1])
 

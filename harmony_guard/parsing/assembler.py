@@ -67,7 +67,8 @@ class Assembler:
         self.answered = False
         """An answer or a call has been delivered."""
         self._spec = spec
-        self._has_format = bool(spec and spec.answer_constraint)
+        self.hides_preambles = bool(spec and spec.answer_constraint)
+        """A client that gave a response format reads all of the content as that format."""
         self._checker = BodyChecker(spec)
         self._asides = 0
         self._fault_if_more: Fault | None = None
@@ -114,7 +115,7 @@ class Assembler:
             body.if_call = fault  # it may be an answer, with noise that looks like an address
         elif fault:
             body.refusal = fault
-        elif channel is Channel.COMMENTARY and (self._has_format or not reading.well_formed):
+        elif channel is Channel.COMMENTARY and (self.hides_preambles or not reading.well_formed):
             pass  # Held: it may be a preamble to a format, or a call that lost its recipient.
         elif channel is Channel.COMMENTARY:
             body.awaits_text = True
@@ -158,8 +159,7 @@ class Assembler:
 
     def _decide(self, reading: Reading, text: str, ending: Ending) -> Channel | None:
         """The channel of a body that was held. None if it is a call to nobody."""
-        # A client that gave a response format reads all of the content as that format.
-        hidden = self._has_format and ending not in _ANSWERING
+        hidden = self.hides_preambles and ending not in _ANSWERING
         commentary = Channel.ANALYSIS if hidden else Channel.COMMENTARY
         arguments = text.lstrip().startswith("{")
         if reading.well_formed:

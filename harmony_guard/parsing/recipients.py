@@ -26,6 +26,12 @@ class Routing(NamedTuple):
 
 def route(addresses: Sequence[str], spec: TurnSpec | None) -> Routing:
     """Decide on a call from what follows each `to=` in its header."""
+    as_written = addresses[0]
+    is_known = spec and (spec.may_call.admits(as_written) or as_written in spec.functions)
+    if spec and spec._delivers_unoffered and len(addresses) == 1 and not is_known:
+        # Unrepaired, and as a function, so that no host runs it as a built-in.
+        name = forms.FUNCTION_PREFIX + as_written.removeprefix(forms.FUNCTION_PREFIX)
+        return Routing(name, refusal(as_written, spec))
     recipients = {_resolve(address, spec) for address in set(addresses)}
     recipient = recipients.pop()
     if recipient is None or recipients:
@@ -33,8 +39,6 @@ def route(addresses: Sequence[str], spec: TurnSpec | None) -> Routing:
     if spec is None or spec.may_call.admits(recipient):
         return Routing(recipient)
     fault = refusal(recipient, spec)
-    if spec._delivers_any_call:  # As a function, so that no host runs it as a built-in.
-        return Routing(forms.FUNCTION_PREFIX + recipient.removeprefix(forms.FUNCTION_PREFIX), fault)
     return Routing(
         recipient if spec.may_call and fault is not FaultKind.UNOFFERED_TOOL else None, fault
     )

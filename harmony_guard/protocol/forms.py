@@ -77,8 +77,11 @@ CLOSERS = {Kind.ASIDE: Marker.END, Kind.ANSWER: Marker.RETURN, Kind.CALL: Marker
 MEMBER_CHARACTERS = "[A-Za-z0-9_.-]"
 """What may follow `namespace.`, one or more times. Valid in a regex and in EBNF."""
 
-NAME_CHARACTERS = "[A-Za-z0-9_./:@\u00c0-\u167f\u3040-\ud7a3-]"
-"""What a recipient that was not offered may be made of, where one is allowed."""
+NAME_CHARACTERS = "[!-;=-{}~\u00a1-\u167f\u1681-\u1fff\u2070-\u2fff\u3001-\ud7a3]"
+"""What a recipient that was not offered may hold: nearly all but white space, `<` and `|`.
+
+A narrow set would cut a name short, and what is left might be that of an offered tool.
+"""
 
 MAX_NAME_LENGTH = 256
 

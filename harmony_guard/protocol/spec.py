@@ -84,7 +84,8 @@ class TurnSpec:
 
     _earlier_asides = 0
     """How many the turn had before the generation that this spec is for."""
-    _delivers_any_call = False
+    _delivers_unoffered = _withholds_unoffered = False
+    """What the host does with a call that `may_call` does not admit, if its guard allows one."""
 
     def __init__(
         self,
@@ -164,12 +165,6 @@ class TurnSpec:
             spec.thinking_budget = max(0, self.thinking_budget - sum(asides))
         if only_answer:
             spec.tool_choice, spec.may_call = "none", Recipients()
-        return spec
-
-    def _delivering(self) -> "TurnSpec":
-        """For a parser that is to pass on a call to any tool, with its fault."""
-        spec = copy.copy(self)
-        spec._delivers_any_call = True
         return spec
 
     def _apply_tool_choice(self) -> tuple[bool, Recipients]:

@@ -79,7 +79,11 @@ class Plan:
         if settings.unoffered is Unoffered.RETRY and written != _OPENING:
             settings = replace(settings, unoffered=Unoffered.STEER)  # The prompt may hold the call.
         spec = self.spec and self.spec._with_room(room, settings.reserve)
-        return replace(self, settings=settings, spec=spec)
+        planned = replace(self, settings=settings, spec=spec)
+        if spec:
+            spec._delivers_unoffered = planned.unoffered is Unoffered.DELIVER
+            spec._withholds_unoffered = planned.unoffered is Unoffered.RETRY
+        return planned
 
 
 def plan(request: TurnRequest) -> Plan:

@@ -35,16 +35,13 @@ class TurnReader:
         self.reasoning_cut = False
         self._tries = 0
         self._ahead: deque[tuple[Sequence[int], list[Event]]] = deque()
+        self._parser = StreamParser(plan.spec)
         self._begin(Retry(plan, prompt))
 
         # The parser starts after an opening. Any other start is a point after a closed message.
         written = self._written
         lead = written if written[: len(_OPENING)] == _OPENING else _EMPTY_REASONING + written
         self._lead = len(lead) - len(_OPENING)
-        delivers = plan.spec and plan.unoffered is Unoffered.DELIVER
-        self._parser = StreamParser(
-            plan.spec._delivering() if plan.spec and delivers else plan.spec
-        )
         self.stops = StopFilter(stops or Stops(), self._lead)
         self.stops.apply(self._parser.feed(lead[len(_OPENING) :]))
 
@@ -98,7 +95,7 @@ class TurnReader:
             if is_blind and all(at < cut[1] for _, at in found):
                 found.append(cut)
         moved = [Intervention(kind, self._start + at) for kind, at in found]
-        if not gate or not gate.recipient:
+        if not gate or not gate.end():
             self.interventions += moved
             return None
         self.interventions += [each for each in moved if each.position < len(self.tokens)]
@@ -106,7 +103,10 @@ class TurnReader:
         self._tries += 1
         if self._generated[-1] != Marker.CALL:
             return None
-        retry = plan_retry(self._generation, self._generated, gate.recipient, self._tries, context)
+        last, recipient = self._generation, gate.recipient or ""
+        retry = plan_retry(
+            last, self._generated, recipient, self._tries, context, may_reason=not cut
+        )
         if retry:
             self._begin(retry)
         return retry
@@ -124,6 +124,9 @@ class TurnReader:
         self._written = open_message(generation.prompt) or []
         spec, retries = generation.plan.spec, generation.plan.unoffered is Unoffered.RETRY
         self._gate = CallGate(spec) if spec and retries else None
+        if spec and generation.plan.unoffered is Unoffered.STEER and not spec.may_call:
+            # A model that is steered away from a call writes its arguments as a preamble.
+            self._parser._out.hides_preambles = True
 
     def _parse(self, tokens: Sequence[int]) -> tuple[Sequence[int], list[Event]]:
         passed = self._gate.feed(tokens) if self._gate else tokens

@@ -4,6 +4,7 @@ sampled   reasoning  <|start|>assistant  call  [note <|start|>assistant]  answer
 client    reasoning  <|start|>assistant                                   answer or call
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -23,7 +24,10 @@ from harmony_guard.serving.settings import Unoffered
 MAX_TRIES = 2
 
 _OPENING = to_bytes(forms.OPENING)
+_ADDRESS = re.compile(f"{forms.TO}({forms.NAME_CHARACTERS}+)")
 _MAX_LISTED = 64
+_LEAST_ROOM = 4
+"""An answer's header, and one token."""
 _END, _MESSAGE = Marker.END.value, Marker.MESSAGE.value
 
 
@@ -64,18 +68,33 @@ class CallGate:
                     break
         return passed
 
+    def end(self) -> bool:
+        """Whether a call is withheld, now that the generation is over, perhaps inside a header."""
+        text = b"".join(extend(b"", token) or b"" for token in self._held or ())
+        address = _ADDRESS.search(text.decode("utf-8", "surrogateescape"))
+        allowed = (*self._spec.may_call.names, *self._spec.may_call.namespaces)
+        if address and not any(
+            address[1].startswith(a) or a.startswith(address[1]) for a in allowed
+        ):
+            self.recipient, self._held = address[1], self._opening(self._held or [])
+        return self.recipient is not None
+
     def flush(self) -> Sequence[int]:
         held, self._held = self._held or (), None
         return held
 
     def _judge(self, header: list[int]) -> list[int]:
-        pieces = [extend(b"", token) or b"\n" for token in header[:-1]]
-        text = (self._written + b"".join(pieces)).removeprefix(_OPENING)
+        written = self._written + b"".join(extend(b"", token) or b"\n" for token in header[:-1])
+        text = written.removeprefix(_OPENING)
         read = forms.read_header(text.decode("utf-8", "surrogateescape"))
         if not read or not read.recipient or self._spec.may_call.admits(read.recipient):
             return header
         self.recipient = read.recipient
-        starts = accumulate(map(len, pieces), initial=len(self._written))
+        return self._opening(header)
+
+    def _opening(self, header: list[int]) -> list[int]:
+        lengths = (len(extend(b"", token) or b"") for token in header)
+        starts = accumulate(lengths, initial=len(self._written))
         return header[: sum(start < len(_OPENING) for start in starts)]
 
 
@@ -88,7 +107,7 @@ class Retry(NamedTuple):
 
 
 def plan_retry(
-    last: Retry, sampled: Sequence[int], recipient: str, tries: int, context: int
+    last: Retry, sampled: Sequence[int], recipient: str, tries: int, context: int, may_reason: bool
 ) -> Retry | None:
     """What follows the withheld call that ends `sampled`. None if no room is left."""
     spec, settings = last.plan.spec, last.plan.settings
@@ -97,7 +116,7 @@ def plan_retry(
     note = render_tool_result(recipient, _explain(recipient, spec, is_last))
     prompt = [*last.prompt, *sampled, *note]
     room = min(spec.max_tokens - len(sampled), context - len(prompt))
-    if room < 1:
+    if room < _LEAST_ROOM:
         return None
     marks = [at for at, token in enumerate(sampled) if token in (_MESSAGE, _END)]
     asides = [end - start - 1 for start, end in pairwise(marks) if sampled[end] == _END]
@@ -106,8 +125,10 @@ def plan_retry(
     settings = replace(settings, reserve=reserve)
     if is_last:
         settings = replace(settings, unoffered=Unoffered.STEER)
-    spec = spec._continued(asides, only_answer=is_last)._with_room(room, reserve)
-    return Retry(replace(last.plan, settings=settings, spec=spec, sampling={}), prompt, room)
+    spec = spec._continued(asides, only_answer=is_last)
+    spec.thinking_budget = spec.thinking_budget if may_reason else 0
+    plan = replace(last.plan, settings=settings, spec=spec, sampling={})
+    return Retry(plan.for_prompt(prompt, room), prompt, room)
 
 
 def _explain(recipient: str, spec: TurnSpec, is_last: bool) -> str:

@@ -51,7 +51,7 @@ def test_responses_and_its_replay_agree_on_every_kind_of_builtin_request(server,
     one_each = {case.group: case.request for case in builtin_workload()[1::2]}
     flags = ("--api", "responses", "--arms", "guard", "--max-tokens", 48, "--temperature", 1.3)
     assert ab(out, "--base-url", server.url, *flags, workload=list(one_each.values())) == 0
-    assert [record["replay"] for record in stored(out, "guard").values()] == ["same"] * 6
+    assert [record["replay"] for record in stored(out, "guard").values()] == ["same"] * 8
 
 
 def test_sampling_is_a_separate_factor(plain_server, tmp_path):

@@ -9,7 +9,7 @@ from tests.judge import ids, plain
 from tests.walks import allowed, mask_of, walk
 
 ONLY_OSLO = {"properties": {"city": {"const": "Oslo"}}}
-SPEC = TurnSpec([{"name": "weather", "strict": True, "parameters": ONLY_OSLO}, {"name": "a$b"}])
+SPEC = TurnSpec([{"name": "weather", "strict": True, "parameters": ONLY_OSLO}, {"name": "a<b"}])
 
 
 @pytest.mark.parametrize(
@@ -18,14 +18,16 @@ SPEC = TurnSpec([{"name": "weather", "strict": True, "parameters": ONLY_OSLO}, {
         ("functions.get_user", "{}", True, False),
         ("functions.查询", "{}", True, False),
         ("browser.search", '{"query": "x"}', True, False),
-        ("apply_patch", "{}", True, False),
+        ("apply_patch", "*** Begin Patch", True, False),
         ("python", "print(1)", True, False),
-        ("functions.a$b", "{}", True, True),
+        ("functions.a<b", "{}", True, True),
         ("functions.weather", '{"city": "Oslo"}', True, True),
         ("functions.weather", '{"city": "Rome"}', False, False),
         ("functions.weathers", '{"city": "Rome"}', True, False),
         ("functions.get_user", "no JSON", False, False),
-        ("functions.b$b", "{}", False, False),
+        ("functions.weather+2", "{}", True, False),
+        ("weather", '{"city": "Rome"}', False, False),
+        ("functions.b<b", "{}", False, False),
         ("", "{}", False, False),
     ],
 )
@@ -52,8 +54,27 @@ def test_hostile_walks_break_nothing_but_the_address(arguments):
     assert calls > 20
 
 
+def withholding(**arguments):
+    spec = TurnSpec(**arguments)
+    spec._withholds_unoffered = True
+    return Guard(spec, open_recipient=True)
+
+
+def test_the_budget_never_cuts_a_name_down_to_an_offered_one():
+    header = ids("<|channel|>commentary to=functions.delete_user_session_cache")
+    for room in range(12, 20):
+        guard = withholding(tools=[{"name": "delete_user"}], max_tokens=room)
+        assert all(map(guard.accept, header)) or guard._position < 4
+
+
+def test_a_name_cannot_go_on_for_ever():
+    guard = Guard(open_recipient=True)
+    assert all(map(guard.accept, ids("<|channel|>commentary to=a")))
+    assert not all(map(guard.accept, plain("_a") * 1024))
+
+
 def test_with_no_tools_and_no_room_only_an_answer_can_begin():
-    guard = Guard(TurnSpec(max_tokens=40, thinking_budget=1), open_recipient=True)
+    guard = withholding(max_tokens=40, thinking_budget=1)
     assert all(map(guard.accept, ids("<|channel|>analysis<|message|>Hm<|end|><|start|>assistant")))
     assert allowed(mask_of(guard)).tolist() == [judge.CHANNEL] and guard.accept(judge.CHANNEL)
     assert not guard.accept(plain("comment")[0])

@@ -9,8 +9,10 @@ from vllm import LLM, SamplingParams
 
 from harmony_guard.decoding import masker
 from harmony_guard.standin.model import ensure_model
+from harmony_guard.standin.platform import StandinPlatform
 
 masker.CpuMasker = masker.Masker  # The way that a GPU takes.
+StandinPlatform.validate_request = lambda *_: None  # This runner can score a prompt.
 
 
 def main(job, result):

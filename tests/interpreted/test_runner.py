@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from harmony_guard import standin
-from tests.judge import ids, raw, verdict
+from tests.judge import CALL, ids, raw, verdict
 
-pytestmark = pytest.mark.server
+pytestmark = [pytest.mark.server, pytest.mark.needs_vllm(0, 35, why="the shims to fit its runner")]
 
 PROMPT = (
     "<|start|>user<|message|>Hi<|end|><|start|>assistant<|channel|>analysis<|message|>The user "
@@ -42,7 +42,10 @@ PROCESSOR = "harmony_guard.engines.vllm.logits_processor:HarmonyLogitsProcessor"
 
 def batch(max_tokens=48, **xargs):
     extras = ({"harmony_guard_spec": json.dumps(spec), **xargs} for spec in SPECS)
-    return [{"seed": n, "max_tokens": max_tokens, "extra_args": x} for n, x in enumerate(extras)]
+    return [
+        {"seed": n, "max_tokens": max_tokens, "stop_token_ids": [CALL], "extra_args": x}
+        for n, x in enumerate(extras)
+    ]
 
 
 def generate(folder, engine, batches, profile=False, **env):

@@ -57,7 +57,7 @@ def _outcome(server, seed):
         tokens = [token for chunk in chunks for token in chunk["choices"][0].get("token_ids") or ()]
     else:
         tokens = server.chat(**body)["choices"][0]["token_ids"]
-    if tokens[-1] not in (judge.RETURN, judge.CALL):
+    if not tokens or tokens[-1] not in (judge.RETURN, judge.CALL):
         return "cut by max_tokens" if len(tokens) == body["max_tokens"] else "stopped early"
     functions = {tool["function"]["name"]: tool["function"] for tool in tools if choice != "none"}
     verdict = judge.verdict(tokens, functions, may_answer=choice != "required")

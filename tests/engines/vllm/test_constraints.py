@@ -103,6 +103,7 @@ def test_a_clients_tag_for_the_answer_is_honoured(server):
     assert reply.content == "Only this." and reply.report["stood_down"] == "structural_tag"
 
 
+@pytest.mark.needs_vllm(0, 35, why="its xgrammar to run an export")
 def test_a_clients_tag_for_the_whole_turn_is_not_wrapped(server):
     tag = Export(TurnSpec(TOOLS)).structural_tag()
     reply = server.chat(
@@ -112,6 +113,7 @@ def test_a_clients_tag_for_the_whole_turn_is_not_wrapped(server):
     assert reply["harmony_guard"]["faults"] == []
 
 
+@pytest.mark.needs_vllm(0, 35, why="its xgrammar to run an export")
 def test_the_exported_tag_keeps_a_stock_server_well_formed(plain_server):
     tag = Export(TurnSpec([*TOOLS, tool()], ["python", "browser"])).structural_tag()
     prompt = plain_server.chat(messages=QUESTION, tools=TOOLS, max_tokens=1)["prompt_token_ids"]

@@ -69,6 +69,7 @@ def test_a_schema_mismatch_is_reported_and_the_call_delivered(server):
     assert reply.report == {"mode": "guard", "faults": ["schema_mismatch"]}
 
 
+@pytest.mark.needs_vllm(0, 35, why="logprobs in Responses")
 @pytest.mark.parametrize("turn", [ANSWER, CALL])
 def test_usage_and_logprobs_equal_stock(server, turn):
     def figures(mode):

@@ -33,7 +33,10 @@ def test_the_reserve_can_be_set_or_turned_off(server):
     assert "reasoning_cut" not in unbudgeted.report
 
 
-@pytest.mark.parametrize("api", ["chat", "responses"])
+@pytest.mark.parametrize(
+    "api",
+    ["chat", pytest.param("responses", marks=pytest.mark.needs_vllm(0, 34, why="that field"))],
+)
 def test_thinking_token_budget(server, api):
     reply = ask(server, api, tools=[], thinking_token_budget=5, vllm_xargs=FOR_EVER)
     assert reply.reasoning == " so" * 5 and reply.content and reply.report["reasoning_cut"]

@@ -113,6 +113,37 @@ def test_max_tokens_and_the_budget_cover_the_whole_turn(server):
     assert reply.reasoning == "Think first.\n" + " so" * 5
 
 
+@pytest.mark.parametrize("limit", [200, 2500])
+def test_a_withheld_call_that_never_ends_leaves_room_for_the_answer(server, limit):
+    endless = (
+        script(THOUGHT + "<|channel|>analysis to=python code<|message|>") + plain(" so") * limit
+    )
+    reply = ask(
+        server, "chat", tools=[], max_tokens=limit, seed=0, vllm_xargs=replay(endless, ANSWER)
+    )
+    assert reply.content and not reply.cut and kinds(reply.report)[0] == "unoffered_tool"
+
+
+@pytest.mark.parametrize("name", ["delete_user+session", "delete_user#1", "delete_userjson"])
+def test_a_name_that_only_starts_as_an_offered_one_is_not_cut_down_to_it(server, name):
+    turn = GET_USER.replace("get_user", name)
+    assert ask(server, "chat", tools=DELETE, vllm_xargs=replay(turn, ANSWER)).calls == []
+    xargs = replay(turn, harmony_guard_unoffered="deliver")
+    assert ask(server, "chat", tools=DELETE, vllm_xargs=xargs).calls[0][0] == name
+
+
+def test_a_call_that_is_cut_in_its_header_is_withheld_too(server):
+    reply = server.chat(tools=DELETE, stop_token_ids=plain("_user"), vllm_xargs=replay(GET_USER))
+    assert reply["choices"][0]["token_ids"] == script(THOUGHT)
+    assert kinds(reply["harmony_guard"]) == ["unknown_function"]
+
+
+def test_code_that_is_written_after_the_last_try_stays_out_of_content(server):
+    code = "<|channel|>commentary<|message|>print('Zed')<|call|>"
+    reply = ask(server, "chat", tools=[], seed=0, vllm_xargs=replay(PYTHON, PYTHON, code))
+    assert reply.content and "Zed" not in reply.content
+
+
 def test_the_limit_on_messages_covers_it_too(server):
     xargs = replay(THOUGHT * 9 + PYTHON, THOUGHT * 10 + ANSWER)
     choice = server.chat(max_tokens=999, seed=0, vllm_xargs=xargs)["choices"][0]
