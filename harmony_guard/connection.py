@@ -26,11 +26,11 @@ class NoReplyError(UnusableServerError):
 class Connection:
     """To the server at `address`, which may end in `/v1` or an endpoint."""
 
-    def __init__(self, address: str, timeout: float) -> None:
+    def __init__(self, address: str, timeout: float, key_variable: str = KEY_VARIABLE) -> None:
         self._root, self._timeout = _root_of(address), timeout
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._key_variable, self._key = key_variable, os.environ.get(key_variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):  # httpx's error would quote it
-            raise UnusableServerError(f"{KEY_VARIABLE} holds a character that no header can carry")
+            raise UnusableServerError(f"{key_variable} holds a character that no header can carry")
         self.url = str(self._root.copy_with(userinfo=b"", query=None, fragment=None))
         """With no secret in it."""
 
@@ -59,7 +59,7 @@ class Connection:
             async with asyncio.timeout(self._timeout), request as response:
                 if (status := response.status_code) in (401, 403):
                     raise UnusableServerError(
-                        f"{self.url} answered HTTP {status}; put its key in {KEY_VARIABLE}"
+                        f"{self.url} answered HTTP {status}; put its key in {self._key_variable}"
                     )
                 yield response
         except TimeoutError as error:
@@ -107,10 +107,14 @@ class Connection:
         return self.redact(response.text)
 
     def redact(self, text: str) -> str:
-        """A server or a proxy may quote a secret back, and errors are shown and stored."""
+        """Fit to be shown and stored."""
+        return self.mask_secrets(text)[:_MAX_QUOTED]
+
+    def mask_secrets(self, text: str) -> str:
+        """A server or a proxy may quote one back."""
         for secret in filter(None, (self._key, self._root.password)):
             text = text.replace(secret, "***")
-        return text[:_MAX_QUOTED]
+        return text
 
 
 def _root_of(address: str) -> httpx.URL:

@@ -14,7 +14,7 @@ from importlib import import_module, metadata
 from harmony_guard.cli.errors import CommandError
 from harmony_guard.files import UnreadableFileError
 
-_COMMANDS = ("ab", "check", "demo", "doctor", "grammar", "standin")
+_COMMANDS = ("ab", "check", "demo", "doctor", "gateway", "grammar", "standin")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,32 +1,49 @@
-"""`harmony-guard standin`: the real vLLM on the CPU, serving a tiny model."""
+"""`harmony-guard standin`: a real engine on the CPU, serving a tiny model."""
 
 import argparse
 import os
+import shutil
 
 from harmony_guard.cli.errors import CommandError, require_vllm
 
-HELP = "Serve a tiny stand-in for gpt-oss with vLLM, on the CPU."
+HELP = "Serve a tiny stand-in for gpt-oss with vLLM or llama.cpp, on the CPU."
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [vllm serve flags]"
+    parser.usage = "%(prog)s [-h] [--engine {vllm,llama.cpp}] [the engine's flags]"
+    parser.add_argument(
+        "--engine", choices=("vllm", "llama.cpp"), default="vllm", help="default: %(default)s"
+    )
     parser.epilog = (
-        "Every other flag goes to `vllm serve`. "
-        "For the guard, add: --structured-outputs-config.backend harmony_guard"
+        "Every other flag goes to `vllm serve` or `llama-server`. "
+        "For the guard in vLLM, add: --structured-outputs-config.backend harmony_guard"
     )
     parser.set_defaults(passthrough=[])
 
 
 def run(args: argparse.Namespace) -> int:
-    require_vllm()
     from harmony_guard.standin import environment
-    from harmony_guard.standin.server import command
+    from harmony_guard.standin.server import command, llama_command
 
     env = environment()
     try:
-        arguments = command(args.passthrough, env)
+        if args.engine == "vllm":
+            require_vllm()
+            arguments = command(args.passthrough, env)
+        else:
+            program = _llama_server()
+            arguments = [program, *llama_command(args.passthrough)[1:]]
     except OSError as error:
         raise CommandError(
             f"cannot save the stand-in: {error}. Set HARMONY_GUARD_CACHE to a writable folder."
         ) from None
     os.execve(arguments[0], arguments, env)
+
+
+def _llama_server() -> str:
+    if program := shutil.which("llama-server"):
+        return program
+    raise CommandError(
+        "llama-server is not on the PATH. Install llama.cpp, as with: "
+        "conda install -c conda-forge llama.cpp"
+    )

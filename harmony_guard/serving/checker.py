@@ -42,16 +42,22 @@ class TurnChecker:
         always: keep the mask on from the first token.
         mask_reason: do so although the settings ask for it on demand, for this reason.
         min_tokens: no stop token is forced before this many tokens.
+        max_redraws: after this many the mask stays on.
     """
 
     def __init__(
-        self, follower: Follower, always: bool, mask_reason: str | None = None, min_tokens: int = 0
+        self,
+        follower: Follower,
+        always: bool,
+        mask_reason: str | None = None,
+        min_tokens: int = 0,
+        max_redraws: float = MAX_REDRAWS,
     ) -> None:
         self.follower = follower
         self.always = self.wants_mask = always or mask_reason is not None
         self._mask_reason = mask_reason
         self.interventions: list[Intervention] = []
-        self._min_tokens = min_tokens
+        self._min_tokens, self._max_redraws = min_tokens, max_redraws
         self._recomputed = 0
         self._stray: Stray | None = None
         self._position = -1
@@ -73,8 +79,14 @@ class TurnChecker:
         """The host will draw the dropped token again, at the cost of so many tokens."""
         self._recomputed += recomputed
         self.wants_mask = True
-        if len(self.interventions) + 1 >= MAX_REDRAWS or self._recomputed > MAX_RECOMPUTED:
+        if len(self.interventions) + 1 >= self._max_redraws or self._recomputed > MAX_RECOMPUTED:
             self.always, self._mask_reason = True, "redraw_limit"
+
+    def stand_down(self, reason: str) -> None:
+        """Let every token pass from here on."""
+        self.follower = Follower(None, lambda *_: None)
+        self.follower.failure = reason
+        self.always, self.wants_mask, self._stray = False, False, None
 
     def note(self) -> Note:
         return Note(self.follower.failure, tuple(self.interventions), self._mask_reason)

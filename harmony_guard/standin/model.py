@@ -28,6 +28,20 @@ def ensure_model() -> Path:
     return folder
 
 
+def ensure_gguf() -> Path:
+    """The same model as one file for llama.cpp. Raises OSError."""
+    from harmony_guard.standin.gguf_file import save_gguf
+
+    folder = ensure_model()
+    digest = hashlib.sha256((folder / _CHECKSUMS).read_bytes()).hexdigest()[:8]
+    path = folder.with_name(f"{folder.name}-{digest}.gguf")
+    with FileLock(folder.with_suffix(".lock")):
+        if not path.exists():
+            save_gguf(folder, draft := path.with_suffix(".partial"))
+            draft.rename(path)
+    return path
+
+
 def _cache() -> Path:
     if chosen := os.environ.get("HARMONY_GUARD_CACHE"):
         return Path(chosen).expanduser().absolute()

@@ -1,4 +1,4 @@
-"""Run `vllm serve` on the stand-in."""
+"""Run `vllm serve` or `llama-server` on the stand-in."""
 
 import os
 import signal
@@ -15,11 +15,12 @@ from pathlib import Path
 import httpx
 
 from harmony_guard.standin import MODEL_NAME, environment
-from harmony_guard.standin.model import ensure_model
+from harmony_guard.standin.model import ensure_gguf, ensure_model
 
 _HOST = "127.0.0.1"
 _FLAGS = ("--host", _HOST, "--served-model-name", MODEL_NAME, "--enforce-eager")
 _TOOL_FLAGS = ("--enable-auto-tool-choice", "--tool-call-parser", "openai")
+_LLAMA_FLAGS = ("--host", _HOST, "--alias", MODEL_NAME, "--ctx-size", "8192", "--threads", "1")
 _START_SECONDS = 600
 _STOP_SECONDS = 10
 _TAIL_LINES = 40
@@ -46,6 +47,11 @@ def command(flags: Sequence[str], env: Mapping[str, str]) -> list[str]:
     return [*vllm, "serve", str(ensure_model()), *_FLAGS, *tool_flags, *flags]
 
 
+def llama_command(flags: Sequence[str]) -> list[str]:
+    """The `llama-server` command line. The given flags come last, so they win."""
+    return ["llama-server", "--model", str(ensure_gguf()), "--offline", *_LLAMA_FLAGS, *flags]
+
+
 @contextmanager
 def serve(
     *flags: str, env: Mapping[str, str] | None = None, log: str | Path | None = None
@@ -61,7 +67,16 @@ def serve(
         ServerError: the server died, or was not healthy in time.
     """
     env = {**environment(), "PYTHONUNBUFFERED": "1", **(env or {})}
-    arguments, port = command(flags, env), _free_port()
+    with launch(command(flags, env), env, log) as server:
+        yield server
+
+
+@contextmanager
+def launch(
+    arguments: Sequence[str], env: Mapping[str, str] | None = None, log: str | Path | None = None
+) -> Iterator[Server]:
+    """`serve`, for any command that takes `--port` and answers on `/health`."""
+    port = _free_port()
     with tempfile.TemporaryDirectory(prefix="harmony-guard-") as scratch:
         log = Path(log or Path(scratch, "server.log"))
         with log.open("wb") as output:
@@ -104,7 +119,7 @@ def _wait_until_healthy(server: Server, process: subprocess.Popen[bytes]) -> Non
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    """Let vLLM clean up, and then end whatever is left of its process group."""
+    """Let the server clean up, and then end whatever is left of its process group."""
     try:
         process.terminate()
         with suppress(subprocess.TimeoutExpired):

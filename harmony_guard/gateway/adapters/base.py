@@ -1,0 +1,106 @@
+"""What the gateway needs of an engine: token ids in, token ids out, and `logit_bias`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from harmony_guard.gateway import sse
+from harmony_guard.gateway.upstream import Upstream, failure, refused
+
+
+class Draw(NamedTuple):
+    """One request for tokens. Sampling values go by vLLM's names."""
+
+    model: str
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: Mapping[str, float] = {}
+    bias: Mapping[int, float] = {}
+    seed: int | None = None
+    cache_salt: str | None = None
+    xargs: Mapping[str, Any] = {}
+
+
+class Step(NamedTuple):
+    """What one event of a stream, or one whole reply, adds."""
+
+    tokens: list[int]
+    total: int
+    """How many the engine has sampled so far."""
+    is_last: bool
+
+
+class Adapter(ABC):
+    name: ClassVar[str]
+    owner: ClassVar[str]
+    """The `owned_by` of its models, by which the engine is recognised."""
+    route: ClassVar[str]
+    max_biases: ClassVar[int] = 8192
+    takes_xargs: ClassVar[bool] = False
+
+    def __init__(self, upstream: Upstream, card: Mapping[str, Any]) -> None:
+        """`card` is the first entry of its `/v1/models`."""
+        self.upstream = upstream
+        self.model = str(card["id"])
+        self.context = int(card.get("max_model_len") or 0)
+        """The most tokens that a prompt and its turn may hold together."""
+        self.sampling_defaults: dict[str, float] = {}
+        """Those that the engine tells of."""
+
+    async def inspect(self) -> None:  # noqa: B027
+        """Learn what the card does not say."""
+
+    async def tokenize(self, text: str) -> list[int]:
+        body = {"model": self.model, "prompt": text, "add_special_tokens": False}
+        async with self.upstream.fetch("/tokenize", body) as reply:
+            return token_ids(reply["tokens"])
+
+    @abstractmethod
+    def write(self, draw: Draw) -> dict[str, Any]:
+        """The body of a request to `route`, but for `stream`."""
+
+    @abstractmethod
+    def read(self, event: Any, seen: int) -> Step:
+        """`seen` is the `total` of the step before."""
+
+    def ask_for_ids(self, body: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """For the engine's own chat route, if that lacks vLLM's `return_token_ids`: a body
+        whose whole reply `ids_in` can read.
+        """
+        return None
+
+    def ids_in(self, choice: dict[str, Any]) -> list[int]:
+        """Takes out of `choice` what the client did not ask for."""
+        raise NotImplementedError
+
+    async def stream(self, draw: Draw) -> AsyncGenerator[list[int], None]:
+        """Ends only once the engine has said that it is done."""
+        step = Step([], 0, False)
+        async with self.upstream.ask(self.route, self.write(draw) | {"stream": True}) as response:
+            async for lines in sse.whole_lines(response.aiter_bytes()):
+                tokens: list[int] = []
+                for event in sse.read(lines):
+                    step = self._read(event, step.total)
+                    tokens += step.tokens
+                if tokens:
+                    yield tokens
+        if not step.is_last:
+            raise failure("broke off inside a turn")
+
+    async def one(self, draw: Draw) -> int:
+        """The next token alone."""
+        body = self.write(draw._replace(max_tokens=1)) | {"stream": False}
+        async with self.upstream.fetch(self.route, body) as reply:
+            return self._read(reply, 0).tokens[0]
+
+    def _read(self, event: Any, seen: int) -> Step:
+        if error := event.get("error"):
+            error = error if isinstance(error, dict) else {"message": error}
+            raise refused(error.get("code"), self.upstream.redact(str(error.get("message"))))
+        return self.read(event, seen)
+
+
+def token_ids(value: Any) -> list[int]:
+    if not isinstance(value, list) or not all(type(each) is int and each >= 0 for each in value):
+        raise failure("returns no token ids")
+    return value

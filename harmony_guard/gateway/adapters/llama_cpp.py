@@ -1,0 +1,71 @@
+"""llama.cpp's `/completion`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from harmony_guard.decoding.sampling import RECOMMENDED
+from harmony_guard.gateway.adapters.base import Adapter, Draw, Step, token_ids
+from harmony_guard.gateway.adapters.llama_cpp_gaps import INVALID, fill_gap
+from harmony_guard.protocol.vocabulary import token_bytes
+from harmony_guard.serving import log
+
+_NAMES = {name: name for name in RECOMMENDED} | {"repetition_penalty": "repeat_penalty"}
+_RANDOM_SEED = 2**32 - 1
+_PARSE_NOTHING = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
+"""Even this route runs a chat parser. The default one answers text that is not UTF-8 with a 500,
+as is that of a request which starts inside a character."""
+
+
+class LlamaCpp(Adapter):
+    name, owner = "llama.cpp", "llamacpp"
+    route = "/completion"
+
+    async def inspect(self) -> None:
+        async with self.upstream.fetch("/props") as props:
+            settings = props["default_generation_settings"]
+            self.context = int(settings["n_ctx"])
+            # They are 32-bit floats, so 0.8 comes as 0.800000011920929.
+            self.sampling_defaults = {
+                ours: round(settings["params"][theirs], 6) for ours, theirs in _NAMES.items()
+            }
+
+    async def tokenize(self, text: str) -> list[int]:
+        async with self.upstream.fetch("/tokenize", {"content": text}) as reply:
+            return token_ids(reply["tokens"])
+
+    def write(self, draw: Draw) -> dict[str, Any]:
+        if draw.cache_salt:
+            log.warn("cache_salt", "llama.cpp has no cache_salt: all clients share its cache")
+        return {
+            **{_NAMES[name]: value for name, value in draw.sampling.items()},
+            "prompt": draw.prompt,
+            "n_predict": draw.max_tokens,
+            "seed": _RANDOM_SEED if draw.seed is None else draw.seed % _RANDOM_SEED,
+            "logit_bias": list(draw.bias.items()),
+            "return_tokens": True,
+            "cache_prompt": True,
+            "chat_parser": _PARSE_NOTHING,
+        }
+
+    def read(self, event: Any, seen: int) -> Step:
+        tokens, total = token_ids(event.get("tokens")), event["tokens_predicted"]
+        if (missing := total - seen - len(tokens)) > 0:
+            if tokens:
+                tokens = [*fill_gap(event["content"], tokens[0], missing), *tokens]
+            elif event["stop_type"] == "eos":  # It stopped inside a character.
+                tokens = [INVALID]
+        return Step(tokens, total, event["stop"])
+
+    def ask_for_ids(self, body: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """Only logprobs show them. Those from after sampling cost next to nothing."""
+        more = {"logprobs": True, "top_logprobs": 1, "post_sampling_probs": True}
+        return None if body.get("logprobs") else {**body, **more}
+
+    def ids_in(self, choice: dict[str, Any]) -> list[int]:
+        tokens = []
+        for entry in (choice.pop("logprobs", None) or {"content": ()})["content"]:
+            token, data = entry["id"], bytes(entry["bytes"])
+            if len(data) > len(token_bytes(token)):
+                tokens += fill_gap(data.decode(errors="replace"), token)
+            tokens.append(token)
+        return tokens

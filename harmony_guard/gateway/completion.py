@@ -1,0 +1,158 @@
+"""One request in mode `guard` or `repair`, from its plan to its reply and report."""
+
+import secrets
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any, NamedTuple
+
+from harmony_guard.decoding.bodies import validate
+from harmony_guard.gateway.adapters.base import Adapter, Draw
+from harmony_guard.gateway.deltas import DeltaWriter
+from harmony_guard.gateway.request import ChatRequest
+from harmony_guard.gateway.sampler import Sampler
+from harmony_guard.parsing.events import Event
+from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.vocabulary import STOP_TOKENS
+from harmony_guard.serving import metrics
+from harmony_guard.serving.metrics import TurnOutcome
+from harmony_guard.serving.plan import plan
+from harmony_guard.serving.reader import TurnReader
+from harmony_guard.serving.report import Report
+from harmony_guard.serving.retry import Retry
+from harmony_guard.serving.settings import NAME, GuardSettings
+
+_Json = dict[str, Any]
+
+
+class _Piece(NamedTuple):
+    events: list[Event]
+    tokens: list[int]
+    ending: _Json | None = None
+    """In the last piece of a turn: the fields that say why it ended."""
+
+
+class Completion:
+    """Making one renders and compiles, and raises SpecError if the request is at fault.
+
+    Args:
+        conflict: why this engine cannot mask, if it cannot.
+    """
+
+    def __init__(
+        self, request: ChatRequest, settings: GuardSettings, adapter: Adapter, conflict: str | None
+    ) -> None:
+        self._request, self._adapter = request, adapter
+        prompt, xargs = request.render(), request.engine_xargs(settings)
+        if xargs and not adapter.takes_xargs:
+            raise SpecError(f"{adapter.name} does not take vllm_xargs.{next(iter(xargs))[:100]}")
+        if (room := adapter.context - len(prompt)) < 1:
+            raise SpecError(
+                f"the prompt has {len(prompt)} tokens, and the model's maximum context length "
+                f"is {adapter.context} tokens"
+            )
+        room = min(room, request.max_completion_tokens or request.max_tokens or room)
+        defaults = adapter.sampling_defaults
+        asked = request.turn_request(settings, sampling_defaults=defaults, conflict=conflict)
+        planned = plan(asked).for_prompt(prompt, room)
+        if spec := planned.guarded_spec:
+            validate(spec)
+
+        self._first = Retry(planned, prompt, room)
+        self._draw = Draw(
+            request.model or adapter.model,
+            prompt,
+            room,
+            request.sampling(planned),
+            request.logit_bias,
+            cache_salt=request.cache_salt,
+            xargs=xargs,
+        )
+        self._report = Report(settings.mode)
+        self._report.add_sampling_changes(planned.sampling)
+        self._id, self._created = f"chatcmpl-{secrets.token_hex(12)}", int(time.time())
+        self._sampled = 0
+
+    async def whole(self) -> _Json:
+        choices = []
+        for index in range(self._request.n):
+            pieces = [piece async for piece in self._turn(index)]
+            message = self._writer().message(e for piece in pieces for e in piece.events)
+            tokens = [token for piece in pieces for token in piece.tokens]
+            choices.append(self._choice(index, tokens, pieces[-1].ending, message=message))
+        reply = self._reply("chat.completion", choices) | self._prompt_ids()
+        return reply | {"usage": self._usage(), NAME: self._report.to_json()}
+
+    async def chunks(self) -> AsyncGenerator[_Json, None]:
+        """The first waits for the engine's first token. The last has the report."""
+        request, kind = self._request, "chat.completion.chunk"
+        with_usage, first = request.stream_options.include_usage, self._prompt_ids()
+        for index in range(request.n):
+            writer, role = self._writer(), {"role": "assistant"}
+            async with aclosing(self._turn(index)) as pieces:
+                async for events, tokens, ending in pieces:
+                    delta = role | writer.delta(events)
+                    if not (delta or ending or (tokens and request.return_token_ids)):
+                        continue
+                    chunk = self._reply(kind, [self._choice(index, tokens, ending, delta=delta)])
+                    if ending and index == request.n - 1 and not with_usage:
+                        chunk[NAME] = self._report.to_json()
+                    yield chunk | first
+                    role, first = {}, {}
+        if with_usage:
+            yield self._reply(kind, []) | {"usage": self._usage(), NAME: self._report.to_json()}
+
+    async def _turn(self, index: int) -> AsyncGenerator[_Piece, None]:
+        seed = None if self._request.seed is None else self._request.seed + index
+        sampler = Sampler(self._adapter, self._draw._replace(seed=seed), self._id)
+        reader = TurnReader(self._first.plan, self._first.prompt, self._request.stops)
+        generation: Retry | None = self._first
+        sent, stopped = 0, False
+        try:
+            while generation:
+                async with aclosing(sampler.generate(generation)) as steps:
+                    async for step in steps:
+                        events, stopped = _feed(reader, step), step[-1] in STOP_TOKENS
+                        yield _Piece(events, reader.tokens[sent:])
+                        sent = len(reader.tokens)
+                        if reader.stops.matched:
+                            break
+                generation = reader.end_generation(sampler.note(), self._adapter.context)
+        except BaseException:
+            metrics.REQUESTS.labels(reader.plan.settings.mode, TurnOutcome.UNFINISHED).inc()
+            raise
+        ended = stopped or bool(reader.stops.matched)
+        events = reader.finish(ended)
+        self._sampled += reader.sampled
+        self._report.add_turn(index, reader, self._id)
+        yield _Piece(events, reader.tokens[sent:], _ending(reader, ended))
+
+    def _writer(self) -> DeltaWriter:
+        return DeltaWriter(self._request.include_reasoning, self._request.parallel_tool_calls)
+
+    def _choice(self, index: int, tokens: list[int], ending: _Json | None, **body: _Json) -> _Json:
+        ids = {"token_ids": tokens} if self._request.return_token_ids else {}
+        return {"index": index, **body, "finish_reason": None, **(ending or {}), **ids}
+
+    def _reply(self, kind: str, choices: list[_Json]) -> _Json:
+        head = {"id": self._id, "object": kind, "created": self._created}
+        return head | {"model": self._draw.model, "choices": choices}
+
+    def _prompt_ids(self) -> _Json:
+        return {"prompt_token_ids": self._first.prompt} if self._request.return_token_ids else {}
+
+    def _usage(self) -> _Json:
+        counts = {"prompt_tokens": len(self._first.prompt), "completion_tokens": self._sampled}
+        return counts | {"total_tokens": sum(counts.values())}
+
+
+def _feed(reader: TurnReader, tokens: list[int]) -> list[Event]:
+    """Up to the token that completes a stop string."""
+    return [e for token in tokens if not reader.stops.matched for e in reader.feed((token,))]
+
+
+def _ending(reader: TurnReader, ended: bool) -> _Json:
+    calls = reader.turn.tool_calls
+    if not ended or reader.is_withholding or not all(call.complete for call in calls):
+        return {"finish_reason": "length"}
+    return {"finish_reason": "tool_calls" if calls else "stop", "stop_reason": reader.stops.matched}

@@ -1,0 +1,125 @@
+"""The mask on demand, over HTTP.
+
+A turn streams with no mask. At an illegal token the stream is dropped, that one token is asked
+for again under a `logit_bias` that does the mask's work, and a new stream goes on from there.
+"""
+
+import asyncio
+import math
+import random
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from functools import partial
+
+from harmony_guard.decoding.follower import Follower
+from harmony_guard.decoding.guard import Guard
+from harmony_guard.gateway.adapters.base import Adapter, Draw
+from harmony_guard.protocol import rows
+from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, STOP_TOKENS, TOKENIZER_SIZE
+from harmony_guard.serving import log
+from harmony_guard.serving.checker import Note, TurnChecker
+from harmony_guard.serving.plan import Plan
+from harmony_guard.serving.retry import Retry
+from harmony_guard.serving.settings import MaskPolicy
+
+MAX_REQUESTS = 256
+"""A turn that has made this many runs on as `repair`, unless its mask is to be on `always`."""
+FULL_BIAS = 100.0
+
+_MAX_REJECTIONS = 8
+
+
+class Sampler:
+    """Draws one turn. `draw` has the client's sampling, to which it adds prompts and masks."""
+
+    def __init__(self, adapter: Adapter, draw: Draw, request_id: str) -> None:
+        self._adapter, self._draw = adapter, draw
+        self._warn = partial(log.warn_of_lost_mask, request_id)
+        self._requests = 0
+
+    def note(self) -> Note:
+        """On the latest generation."""
+        return self._checker.note()
+
+    async def generate(self, generation: Retry) -> AsyncGenerator[list[int], None]:
+        """The tokens that may stand, up to a stop token or the end of the room."""
+        plan, prompt, room = generation
+        guard = await _compile(plan, prompt)
+        checker = TurnChecker(Follower(guard, self._warn), always=False, max_redraws=math.inf)
+        self._checker, tokens = checker, list(prompt)
+        end, stray = len(prompt) + room, None
+        limit = math.inf if plan.settings.mask is MaskPolicy.ALWAYS else MAX_REQUESTS
+
+        while len(tokens) < end and tokens[-1] not in STOP_TOKENS:
+            if checker.wants_mask and self._requests >= limit:
+                checker.stand_down("redraw_limit")
+            if checker.wants_mask:
+                mask = checker.mask()
+                token = await (
+                    self._one(tokens) if mask is None else self._under(mask, tokens, stray)
+                )
+                checker.commit([token])
+                tokens.append(token)
+                stray = None
+                yield [token]
+                continue
+            async with aclosing(self._adapter.stream(self._next(tokens, end))) as steps:
+                async for step in steps:
+                    if not (step := _within_turn(step, tokens, end)):
+                        break
+                    if count := checker.check(step):
+                        tokens += step[:count]
+                        yield step[:count]
+                    if checker.has_strayed:
+                        stray = step[count]
+                        checker.redraw(recomputed=0)
+                        break
+            if not checker.has_strayed:
+                return
+
+    async def _under(self, mask: rows.Bitmask, prompt: list[int], stray: int | None) -> int:
+        """One token under the mask. `stray` is one that the model is known to want instead."""
+        legal, own, most = rows.tokens_in(mask), self._draw.bias, self._adapter.max_biases
+        if len(legal) == 1:
+            return legal[0]
+        if len(legal) > most:
+            specials = range(FIRST_SPECIAL, TOKENIZER_SIZE)
+            banned = {token for token in (*specials, *own) if not rows.allows(mask, token)}
+            banned.update(() if stray is None else [stray])
+            for _ in range(_MAX_REJECTIONS):
+                token = await self._one(prompt, {**own, **dict.fromkeys(banned, -FULL_BIAS)})
+                if rows.allows(mask, token):
+                    return token
+                banned.add(token)
+            # Keep the closer, and the lowest ids, which are the most common tokens.
+            legal = sorted(legal, key=lambda token: token < FIRST_SPECIAL)[:most]
+        # The same bias on all of them leaves their odds among themselves as they were.
+        lift = FULL_BIAS - max(own.get(token, 0) for token in legal)
+        return await self._one(prompt, {token: own.get(token, 0) + lift for token in legal})
+
+    async def _one(self, prompt: list[int], bias: Mapping[int, float] | None = None) -> int:
+        draw = self._next(prompt, len(prompt) + 1)
+        return await self._adapter.one(draw._replace(bias=bias or draw.bias))
+
+    def _next(self, prompt: list[int], end: int) -> Draw:
+        seed = self._draw.seed
+        if seed is not None and self._requests:
+            # An engine starts its random numbers afresh with each request.
+            seed = random.Random(f"{seed} {self._requests}").getrandbits(31)
+        self._requests += 1
+        return self._draw._replace(prompt=prompt, max_tokens=end - len(prompt), seed=seed)
+
+
+async def _compile(plan: Plan, prompt: Sequence[int]) -> Guard | None:
+    if (spec := plan.guarded_spec) is None:
+        return None
+    build = partial(Guard, spec, prompt=prompt, open_recipient=plan.opens_recipient)
+    return await asyncio.to_thread(build) if spec.is_constrained else build()
+
+
+def _within_turn(step: list[int], tokens: list[int], end: int) -> list[int]:
+    """An engine may run past a stop token, or past the room."""
+    if tokens[-1] in STOP_TOKENS:
+        return []
+    stops = (at + 1 for at, token in enumerate(step) if token in STOP_TOKENS)
+    return step[: min(next(stops, len(step)), end - len(tokens))]

@@ -1,0 +1,84 @@
+"""Before it serves, the gateway finds out which engine it has and what that can do."""
+
+from contextlib import aclosing
+from typing import NamedTuple
+
+from harmony_guard.connection import UnusableServerError
+from harmony_guard.gateway.adapters import ADAPTERS
+from harmony_guard.gateway.adapters.base import Adapter, Draw
+from harmony_guard.gateway.errors import GatewayError
+from harmony_guard.gateway.sampler import FULL_BIAS
+from harmony_guard.gateway.upstream import Upstream
+from harmony_guard.protocol.vocabulary import Marker, encode, encode_text, find_mismatch
+from harmony_guard.serving import log, prompts
+from harmony_guard.serving.settings import Mode
+
+
+class Engine(NamedTuple):
+    adapter: Adapter
+    conflict: str | None
+    """Set if it cannot mask: the `stood_down` of a request that asks for mode `guard`."""
+
+
+async def connect(upstream: Upstream, name: str | None, mode: Mode) -> Engine:
+    """`name` is the engine's, or None to recognise it. Raises UnusableServerError."""
+    try:
+        async with upstream:
+            adapter = await _recognise(upstream, name)
+            await _check_vocabulary(adapter)
+            problem = await _why_no_mask(adapter)
+    except GatewayError as error:
+        raise UnusableServerError(f"{upstream.url}: {error}") from None
+    if problem and mode is Mode.GUARD:
+        raise UnusableServerError(
+            f"the gateway cannot mask on {upstream.url}: {problem}. Turn off its speculative "
+            "decoding or any guard of its own, or else set HARMONY_GUARD_MODE=repair"
+        )
+    if problem:
+        log.logger.warning("harmony-guard: no request can be masked: %s", problem)
+    return Engine(adapter, problem and "no_logit_bias")
+
+
+async def _recognise(upstream: Upstream, name: str | None) -> Adapter:
+    async with upstream.fetch("/v1/models") as models:
+        card = models["data"][0]
+        owners = {each.owner: each for each in ADAPTERS.values()}
+        if not (kind := ADAPTERS[name] if name else owners.get(card.get("owned_by"))):
+            raise UnusableServerError(
+                f"{upstream.url} is no engine that the gateway recognises. "
+                f"If it is one of {', '.join(ADAPTERS)}, say which with --engine"
+            )
+        adapter = kind(upstream, card)
+    await adapter.inspect()
+    if adapter.context < 1:
+        raise UnusableServerError(f"{upstream.url} does not say how long its context is")
+    return adapter
+
+
+async def _check_vocabulary(adapter: Adapter) -> None:
+    texts: list[str] = []
+
+    def note(text: str) -> list[int]:
+        texts.append(text)
+        return encode(text)
+
+    find_mismatch(note)  # It cannot wait for an answer, so first learn what it will ask.
+    answers = {text: await adapter.tokenize(text) for text in texts}
+    if mismatch := find_mismatch(answers.__getitem__):
+        raise UnusableServerError(f"the vocabulary of {adapter.model} is not Harmony's: {mismatch}")
+
+
+async def _why_no_mask(adapter: Adapter) -> str | None:
+    """Raises GatewayError if it returns no token ids, which no mode can do without."""
+    draw = Draw(adapter.model, prompts.render([{"role": "user", "content": "Hello!"}]), 2)
+    async with aclosing(adapter.stream(draw)) as steps:
+        if not [step async for step in steps]:
+            raise GatewayError(502, "the upstream returns no token ids")
+    # No turn opens with a plain word or a stop token, so only the bias can have put one there.
+    for token in (encode_text("apple")[0], Marker.CALL.value):
+        try:
+            if await adapter.one(draw._replace(bias={token: FULL_BIAS})) != token:
+                return "it ignores logit_bias"
+        except GatewayError as error:
+            return f"it refuses logit_bias ({error})"
+    return None

@@ -1,0 +1,44 @@
+"""Run the gateway, or any ASGI app, on a loopback port in a thread of the tests' process."""
+
+import asyncio
+import socket
+import threading
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import httpx
+import uvicorn
+
+from harmony_guard.gateway.app import create_app
+from harmony_guard.gateway.startup import connect
+from harmony_guard.gateway.upstream import Upstream
+from harmony_guard.serving.settings import GuardSettings, Mode
+from tests.servers import Client
+
+
+@contextmanager
+def hosted(app):
+    """Yields its URL. The socket listens at once, so a request waits for the app to start."""
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@contextmanager
+def client(url):
+    with httpx.Client(base_url=url, timeout=300, trust_env=False) as http:
+        yield Client(SimpleNamespace(url=url, pid=None, log=None), http)
+
+
+@contextmanager
+def gateway(upstream, mode=Mode.GUARD, key="", timeout=300, engine=None):
+    """A client of a new gateway in front of the URL `upstream`."""
+    found = asyncio.run(connect(Upstream(upstream, timeout), engine, mode))
+    with hosted(create_app(found, GuardSettings(mode), key)) as url, client(url) as talker:
+        yield talker

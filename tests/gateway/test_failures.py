@@ -1,0 +1,168 @@
+"""Bad requests, a failing upstream, a client that leaves, and keys."""
+
+import json
+import socket
+from contextlib import ExitStack
+
+import httpx
+import pytest
+from starlette.responses import JSONResponse, RedirectResponse, Response
+
+from harmony_guard.gateway.door import MAX_BODY_MIB
+from tests.engines.vllm.turns import ANSWER, THOUGHT
+from tests.gateway import hosting
+from tests.gateway.fake import CONTEXT, CUT, EOF, HANG, FakeEngine
+
+CHAT = "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "Hello!"}]
+HALF = THOUGHT + "<|channel|>final<|message|>It is"
+KEY = "sk-do-not-show"
+
+any_mode = pytest.mark.parametrize("mode", ["guard", "off"])
+
+
+def problem(response):
+    return response.status_code, response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"logprobs": True}, "does not support the field 'logprobs'"),
+        ({"stream_options": {"other": True}}, "'stream_options.other'"),
+        ({"guided_decoding": {"backend": "harmony_guard", "regex": "a"}}, "guided_decoding.regex"),
+        ({"vllm_xargs": {"harmony_guard_spec": "{}"}}, "vllm_xargs.harmony_guard_spec"),
+        ({"vllm_xargs": {"harmony_guard": "maybe"}}, "vllm_xargs.harmony_guard is 'maybe'"),
+        ({"vllm_xargs": [1]}, "JSON object"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"content": "Hi"}]}, "cannot be rendered"),
+        ({"messages": [{"role": "user", "content": "a " * CONTEXT}]}, "maximum context length"),
+        ({"tools": [{"type": "web_search"}]}, 'type "function"'),
+        ({"tool_choice": "required"}, "no tools were offered"),
+        ({"structured_outputs": {"regex": "("}}, "response_format"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs takes"),
+    ],
+)
+def test_a_bad_request_is_told_why(gateway, fake, fields, cause):
+    before = gateway.metric("harmony_guard_requests_total", outcome="rejected")
+    status, message = problem(gateway.post(CHAT, **{"messages": HELLO, "stream": True} | fields))
+    assert status == 400 and cause in message and not fake.requests
+    assert gateway.metric("harmony_guard_requests_total", outcome="rejected") == before + 1
+
+
+def test_a_field_that_asks_for_nothing_is_let_through(gateway, fake):
+    fake.play(ANSWER)
+    assert gateway.chat(logprobs=False, audio=None, tools=None, user="me")["choices"]
+
+
+@pytest.mark.parametrize("body", [b"", b"[]", b'{"a": "\xff"}', b"[" * 5000])
+def test_a_body_that_is_no_json_object(gateway, body):
+    assert gateway.http.post(CHAT, content=body).status_code == 400
+
+
+@pytest.mark.parametrize(("path", "status"), [("/v1/responses", 404), ("/v1/models", 405)])
+def test_another_route_is_told_which_there_are(gateway, path, status):
+    assert problem(gateway.post(path))[0] == status and CHAT in problem(gateway.post(path))[1]
+
+
+def test_a_body_may_be_as_large_as_stated_and_no_larger(gateway, fake):
+    fake.play(ANSWER)
+    body = json.dumps({"messages": HELLO}).encode().ljust(MAX_BODY_MIB << 20)
+    assert gateway.http.post(CHAT, content=body).is_success
+    assert problem(gateway.http.post(CHAT, content=iter([body, b" "])))[0] == 413
+
+
+def test_mode_off_passes_both_ways_untouched(gateway, fake):
+    body = b'{ "guided_decoding": "off", "logprobs": true, "anything": 1.50 }'
+    for status, reply in ((200, b'{"choices": [ ]}'), (500, b"It broke.")):
+        fake.play(Response(reply, status))
+        response = gateway.http.post(CHAT, content=body)
+        assert (fake.requests[-1], response.status_code, response.content) == (body, status, reply)
+    fake.play([events := b": ping\n\ndata: { }\n\ndata: [DONE]\n\n", EOF])
+    assert gateway.http.post(CHAT, content=body).content == events
+
+
+@any_mode
+@pytest.mark.parametrize("ending", [CUT, EOF, b'data: {"error": {"message": "No memory."}}\n\n'])
+def test_a_stream_that_breaks_off_ends_in_an_error(gateway, fake, mode, ending):
+    fake.play([HALF, *[b": pad\n\n"] * 50, ending, EOF])
+    response = gateway.post(CHAT, messages=HELLO, stream=True, guided_decoding=mode)
+    if response.status_code != 502:  # It may all have come in one piece.
+        events = [line for line in response.text.splitlines() if line.startswith("data: ")]
+        *chunks, last = (json.loads(event[6:]) for event in events)
+        assert "error" in last and not any(c["choices"][0]["finish_reason"] for c in chunks)
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "cause"),
+    [
+        ([HALF, CUT], 502, "broke off"),
+        ([HALF, EOF], 502, "broke off"),
+        ([HALF, b'data: {"choices": [{"finish_reason": "abort"}]}\n\n'], 502, "abort"),
+        ([HALF, b"data: <html>\n\n"], 502, "not in its API's shape"),
+        (Response("Oh no.", 500), 502, "Oh no."),
+        (JSONResponse({"error": {"message": "No such model."}}, 404), 404, "No such model."),
+        (Response(status_code=401), 502, "HARMONY_GUARD_UPSTREAM_KEY"),
+        (RedirectResponse("/v1/completions"), 502, "redirect"),
+    ],
+)
+def test_a_whole_reply_is_never_half_a_turn(gateway, fake, script, status, cause):
+    fake.play(script, ANSWER)
+    before = gateway.metric("harmony_guard_requests_total", outcome="unfinished")
+    found, message = problem(gateway.post(CHAT, messages=HELLO))
+    assert found == status and cause in message
+    assert gateway.metric("harmony_guard_requests_total", outcome="unfinished") == before + 1
+
+
+@any_mode
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("so_far", [[], [HALF]], ids=["at once", "later"])
+def test_a_client_that_leaves_cancels_its_request(gateway, fake, mode, stream, so_far):
+    fake.play([*so_far, HANG])
+    body = json.dumps({"messages": HELLO, "stream": stream, "guided_decoding": mode})
+    with socket.create_connection(("127.0.0.1", httpx.URL(gateway.url).port)) as client:
+        head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        client.sendall((head + body).encode())
+        assert fake.hanging.wait(60) and not fake.was_left.is_set()
+    assert fake.was_left.wait(60)
+
+
+def test_a_silent_upstream_gives_a_504(own_fake):
+    with hosting.gateway(own_fake.url, timeout=0.2) as gateway:
+        own_fake.play([HANG], [HALF, HANG])
+        assert problem(gateway.post(CHAT, messages=HELLO, stream=True))[0] == 504
+        assert list(gateway.stream(CHAT, messages=HELLO))[-1]["error"]["code"] == 504
+
+
+def test_an_upstream_that_goes_down_gives_a_502():
+    engine, upstream = FakeEngine(), ExitStack()
+    with upstream, hosting.gateway(upstream.enter_context(hosting.hosted(engine.app))) as gateway:
+        assert gateway.is_healthy()
+        engine.is_healthy = False
+        assert not gateway.is_healthy()
+        upstream.close()
+        for mode in ("guard", "off"):
+            status, message = problem(gateway.post(CHAT, messages=HELLO, guided_decoding=mode))
+            assert status == 502 and "cannot be reached" in message
+        assert gateway.http.get("/v1/models").status_code == 502
+
+
+def test_each_side_has_its_own_key_and_neither_is_shown(own_fake, monkeypatch, caplog):
+    monkeypatch.setenv("HARMONY_GUARD_UPSTREAM_KEY", KEY)
+    caplog.set_level("INFO")
+    with hosting.gateway(own_fake.url, key="for-clients") as gateway:
+        for sent in ("", "Bearer wrong", f"Bearer {KEY}", "Basic for-clients"):
+            gateway.http.headers["Authorization"] = sent
+            assert problem(gateway.post(CHAT, messages=HELLO))[0] == 401
+            assert gateway.http.get("/v1/models").status_code == 401
+        assert gateway.is_healthy() and gateway.http.get("/metrics").is_success
+
+        gateway.http.headers["Authorization"] = "Bearer for-clients"
+        for mode in ("off", "guard"):
+            own_fake.play(Response(f"{KEY} is over its quota", 500, {"Set-Cookie": "a=b"}))
+            response = gateway.post(CHAT, messages=HELLO, guided_decoding=mode)
+            assert "*** is over its quota" in response.text
+    assert {each["Authorization"] for each in own_fake.headers} == {f"Bearer {KEY}"}
+    assert "Cookie" not in own_fake.headers[-1]
+    assert caplog.text and KEY not in caplog.text and "for-clients" not in caplog.text
