@@ -2,8 +2,8 @@
 
 Each kind is translated into rules (`lark`) over regular terms (`terms`), and llguidance runs
 those. The translation may leave out a valid text, but never lets in an invalid one: a keyword
-that it does not know how to enforce is refused. llguidance caps the work of every step, and
-never sees a user's own syntax.
+that it does not know how to enforce is refused, or left out if the caller is `lenient`.
+llguidance caps the work of every step, and never sees a user's own syntax.
 """
 
 import json
@@ -13,40 +13,78 @@ from typing import Any
 
 from cachetools import LRUCache, cached
 
-from harmony_guard.constraints import export, grammar, lark, nodes, patterns, schema, sets
+from harmony_guard.constraints import export, grammar, lark, nodes, patterns, plain, schema, sets
 from harmony_guard.constraints.guidance import Program
 from harmony_guard.constraints.interface import Compiled, Matcher
-from harmony_guard.constraints.limits import CACHE_BYTES, MAX_DEPTH, MAX_SOURCE_BYTES
-from harmony_guard.constraints.refusal import Fuel, Refusal
+from harmony_guard.constraints.limits import CACHE_BYTES, MAX_DEPTH
+from harmony_guard.constraints.refusal import Fuel, LimitError, Refusal
+from harmony_guard.constraints.sizes import excess
 from harmony_guard.constraints.terms import either, literal
 from harmony_guard.files import printable
 from harmony_guard.protocol.constraint import Constraint, ConstraintKind
 from harmony_guard.protocol.errors import SpecError
 
-__all__ = ["Compiled", "Matcher", "compile_constraint", "export_schema"]
+__all__ = [
+    "Compiled",
+    "LimitError",
+    "Matcher",
+    "check_size",
+    "compile_constraint",
+    "export_schema",
+    "is_plain",
+    "unenforced",
+]
 
 _SCHEMAS = (ConstraintKind.JSON_SCHEMA, ConstraintKind.ARGUMENTS)
 
 
-def compile_constraint(constraint: Constraint, owner: str) -> Compiled:
+def compile_constraint(constraint: Constraint, owner: str, lenient: bool = False) -> Compiled:
     """Compile `constraint`, or find it in the cache. Any thread may call this.
 
+    Args:
+        lenient: leave out of a JSON schema what cannot be enforced. At worst that is all of it,
+            and any value passes, or any object as arguments.
+
     Raises:
-        SpecError: it cannot be enforced. The message starts with `owner`.
+        SpecError: it cannot be enforced. The message starts with `owner`. For a lenient schema
+            this is always a `LimitError`.
     """
-    if len(constraint.source) > MAX_SOURCE_BYTES:
-        raise SpecError(f"{owner}: it is larger than the limit of {MAX_SOURCE_BYTES} bytes")
-    outcome, _ = _outcome(constraint)
+    outcome = _exact(constraint, owner)
+    if isinstance(outcome, str) and lenient and constraint.kind in _SCHEMAS:
+        outcome = _outcome(constraint, True)[0]
+        if isinstance(outcome, str):
+            outcome = _exact(Constraint(constraint.kind, "{}"), owner)
     if isinstance(outcome, str):
         raise SpecError(f"{owner}: {outcome}")
     return outcome
 
 
+def unenforced(constraint: Constraint, owner: str) -> str | None:
+    """Why the lenient program is not exact, if it is not. The reason starts with `owner`.
+
+    This compiles that program, and raises as that does.
+    """
+    compile_constraint(constraint, owner, lenient=True)
+    outcome = _exact(constraint, owner)
+    return f"{owner}: {outcome}" if isinstance(outcome, str) else None
+
+
+def check_size(constraint: Constraint, owner: str) -> None:
+    """Raise `LimitError` if `constraint` is too long or too deep. Nothing is translated."""
+    if reason := excess(constraint):
+        raise LimitError(f"{owner}: {reason}")
+
+
+def is_plain(constraint: Constraint) -> bool:
+    """True only for a schema that compiles exactly, and quickly. Nothing is translated."""
+    return constraint.kind in _SCHEMAS and plain.is_plain(constraint)
+
+
 def export_schema(constraint: Constraint) -> dict[str, Any] | None:
     """A schema for which xgrammar's converter yields only valid instances, if there is one."""
-    if constraint.kind not in _SCHEMAS:
+    if constraint.kind not in _SCHEMAS or excess(constraint):
         return None
-    if isinstance(_outcome(constraint)[0], str):
+    if isinstance(_outcome(constraint, False)[0], str):
         return None
     try:
         return export.rebuild(_roots(constraint), Fuel(constraint.source))
@@ -54,22 +92,36 @@ def export_schema(constraint: Constraint) -> dict[str, Any] | None:
         return None
 
 
-@cached(LRUCache(CACHE_BYTES, getsizeof=lambda entry: entry[1]), lock=threading.Lock())
-def _outcome(constraint: Constraint) -> tuple[Compiled | str, int]:
-    """The program or the reason for refusing it, and the bytes that the cache then holds."""
+def _exact(constraint: Constraint, owner: str) -> Compiled | str:
+    with _lock:
+        known = _cache.get((constraint, False))
+    if known is None:
+        check_size(constraint, owner)
+    return (known or _outcome(constraint, False))[0]
+
+
+_Outcome = tuple[Compiled | str, int]
+"""The program or the reason for refusing it, and the bytes that the cache then holds."""
+
+_cache: LRUCache[tuple[Constraint, bool], _Outcome] = LRUCache(CACHE_BYTES, lambda entry: entry[1])
+_lock = threading.Lock()
+
+
+@cached(_cache, key=lambda *arguments: arguments, lock=_lock)
+def _outcome(constraint: Constraint, lenient: bool) -> _Outcome:
     size = sys.getsizeof(constraint.source) + 2000
     try:
-        program = _compile(constraint)
+        program = _compile(constraint, lenient)
     except Refusal as refusal:
         # It may quote the user's text, and it goes into responses and logs.
         return printable(str(refusal)[:1000]), size
     return program, size + program.size
 
 
-def _compile(constraint: Constraint) -> Compiled:
+def _compile(constraint: Constraint, lenient: bool) -> Compiled:
     fuel = Fuel(constraint.source)
     try:
-        start = _translate(constraint, fuel)
+        start = _translate(constraint, fuel, lenient)
         program = Program(start, fuel)
     except RecursionError:
         raise Refusal(f"it is nested past the depth limit of {MAX_DEPTH}") from None
@@ -81,7 +133,7 @@ def _compile(constraint: Constraint) -> Compiled:
     return sets.WithSets(program) if sets.MARK in lark.symbols(start) else program
 
 
-def _translate(constraint: Constraint, fuel: Fuel) -> lark.Symbol:
+def _translate(constraint: Constraint, fuel: Fuel, lenient: bool) -> lark.Symbol:
     kind, source = constraint
     match kind:
         case ConstraintKind.REGEX:
@@ -90,11 +142,11 @@ def _translate(constraint: Constraint, fuel: Fuel) -> lark.Symbol:
             return either(map(literal, json.loads(source)))
         case ConstraintKind.GRAMMAR:
             return grammar.translate(source, fuel)
-    return schema.translate(_roots(constraint), fuel)
+    return schema.translate(_roots(constraint, lenient), fuel)
 
 
-def _roots(constraint: Constraint) -> list[nodes.Node]:
-    root = nodes.read(constraint.source or "{}")
+def _roots(constraint: Constraint, lenient: bool = False) -> list[nodes.Node]:
+    root = nodes.read(constraint.source or "{}", lenient=lenient)
     if constraint.kind is ConstraintKind.JSON_SCHEMA:
         return [root]
     return [root, root.derive({"type": "object"})]

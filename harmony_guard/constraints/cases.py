@@ -47,7 +47,7 @@ class _Cover:
         self._fuel.spend(5 + node.weight)
         shapes = [Shape.of(node) if node.keywords.keys() - _LOGIC else _ANYTHING]
         for keyword in node.keywords:
-            with node.blame(keyword):
+            with node.waivable(keyword):
                 for options in self._choices(node, keyword, shapes):
                     shapes = self._both(shapes, [s for each in options for s in self._of(each)])
         return shapes

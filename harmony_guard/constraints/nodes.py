@@ -2,16 +2,18 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
-from harmony_guard.constraints.limits import MAX_COUNT, MAX_DEPTH
+from harmony_guard.constraints.limits import MAX_COUNT
 from harmony_guard.constraints.refusal import Refusal
 
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+UNREADABLE = "(unreadable)"
+"""Stands among a lenient node's keywords for those that are malformed."""
 
 _Check = tuple[str, Callable[[Any], bool]]
 
@@ -41,7 +43,7 @@ _LEAST: _Check = (
 
 # Every keyword that asserts something: the draft that brought it, and what its value must be.
 # A subschema is checked when it is reached.
-_KEYWORDS: dict[str, tuple[int, _Check]] = {
+KEYWORDS: dict[str, tuple[int, _Check]] = {
     "type": (4, (f"one of {', '.join(TYPES)}, or a list of them", _is_type)),
     "enum": (4, _LIST),
     "const": (6, _ANY),
@@ -64,16 +66,27 @@ _KEYWORDS: dict[str, tuple[int, _Check]] = {
 }
 _DRAFTS = {"draft-03": 3, "draft-04": 4, "draft-06": 6, "draft-07": 7, "2019-09": 2019}
 _LATEST = 2020
+# The second holds for whatever the first leaves, so without the first it would forbid more.
+_REMAINDERS = {
+    "properties": "additionalProperties",
+    "patternProperties": "additionalProperties",
+    "prefixItems": "items",
+}
 
 
 class Node:
-    """Compared by identity. A document has one node for each place, so nodes can key a memo."""
+    """Compared by identity. A document has one node for each place, so nodes can key a memo.
+
+    In a lenient document, a keyword that cannot be enforced is *waived*: it lets every value
+    pass, and so does its opposite. Waiving therefore only widens, under `not` as anywhere.
+    """
 
     def __init__(
         self, value: Any, parent: "Node | None" = None, step: str | int | None = None
     ) -> None:
         self.value, self._parent, self._step = value, parent, step
         self._derived: bool = parent is not None and (step is None or parent._derived)
+        self.lenient: bool = parent.lenient if parent else False
         self._children: dict[str | int, Node] = {}
         self._resource: Node = parent._resource if parent else self
         self._draft: int = parent._draft if parent and not self._derived else _LATEST
@@ -115,10 +128,12 @@ class Node:
         if isinstance(self.value, bool):
             return {} if self.value else {"enum": []}
         if not isinstance(self.value, dict):
+            if self.lenient:
+                return {UNREADABLE: True}
             raise Refusal(f"the schema at {self.place} must be an object or a boolean")
         if self._draft == 3:
             raise self.refusal("$schema", "draft 3 is not supported")
-        found = {key: value for key, value in self.value.items() if key in _KEYWORDS}
+        found = {key: value for key, value in self.value.items() if key in KEYWORDS}
         # Go's and Java's encoders write an unset field as null. Only `const` gives that a meaning.
         found = {key: value for key, value in found.items() if value is not None or key == "const"}
         if "$ref" in found and self._draft <= 7:
@@ -126,12 +141,17 @@ class Node:
         for flag, bound in ("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum"):
             if isinstance(found.get(flag), bool) and found.pop(flag) and bound in found:
                 found[flag] = found.pop(bound)
-        for keyword, value in found.items():
-            since, (expected, check) = _KEYWORDS[keyword]
+        for keyword, value in list(found.items()):
+            since, (expected, check) = KEYWORDS[keyword]
             if since > self._draft:
-                raise self.refusal(keyword, "it is not part of the draft that `$schema` names")
-            if not check(value):
-                raise self.refusal(keyword, f"it must be {expected}")
+                self.waive(keyword, "it is not part of the draft that `$schema` names")
+            elif not check(value):
+                self.waive(keyword, f"it must be {expected}")
+            else:
+                continue
+            for each in keyword, _REMAINDERS.get(keyword, keyword):
+                found.pop(each, None)
+            found[UNREADABLE] = True
         return found
 
     @cached_property
@@ -169,20 +189,28 @@ class Node:
         except Refusal as refusal:
             raise self.refusal(keyword, refusal) from None
 
+    def waive(self, keyword: str, reason: object) -> None:
+        """Refuse `keyword`, unless the document is lenient. Then the caller goes on without it."""
+        if not self.lenient:
+            raise self.refusal(keyword, reason) from None
+
+    @contextmanager
+    def waivable(self, keyword: str) -> Iterator[None]:
+        """Waive `keyword` if the block is refused."""
+        try:
+            yield
+        except Refusal as refusal:
+            self.waive(keyword, refusal)
+
 
 class _Placed(Refusal):
     pass
 
 
-def read(source: str) -> Node:
-    schema = json.loads(source, parse_float=_finite, parse_constant=_finite)
-    level = [schema]
-    # Each level of a schema is two containers deep: itself, and `properties` or `anyOf`.
-    for _ in range(2 * MAX_DEPTH + 3):
-        level = [value for each in level for value in _contents(each)]
-    if level:
-        raise Refusal(f"the schema is nested past the depth limit of {MAX_DEPTH}")
-    return Node(schema)
+def read(source: str, *, lenient: bool = False) -> Node:
+    root = Node(_DECODER.decode(source))
+    root.lenient = lenient
+    return root
 
 
 def _finite(numeral: str) -> float:
@@ -191,7 +219,4 @@ def _finite(numeral: str) -> float:
     return number
 
 
-def _contents(value: Any) -> Iterable[Any]:
-    if isinstance(value, dict):
-        return value.values()
-    return value if isinstance(value, list) else ()
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)

@@ -94,8 +94,9 @@ class Scalars:
         if len(filters) == 1 and not shape.having("pattern"):
             return filters[0]
         keyword = "pattern" if shape.having("pattern") else "format"
-        with (shape.having(keyword) or shape.nodes)[0].blame(keyword):
+        with (shape.having(keyword) or shape.nodes)[0].waivable(keyword):
             return guidance.settle(reduce(and_, filters), self._fuel, _REHEARSAL)
+        return _quoted(_ANY_CHARACTER.repeat(*counts))
 
     def matching(self, pattern: str, *, sure: bool = True) -> Term:
         if (pattern, sure) not in self._patterns:
@@ -105,7 +106,7 @@ class Scalars:
     def _filters(self, shape: Shape) -> list[Term]:
         filters = [self.matching(FORMATS[name]) for name in shape.each("format") if name in FORMATS]
         for node in shape.having("pattern"):
-            with node.blame("pattern"):
+            with node.waivable("pattern"):
                 filters.append(self.matching(node.keywords["pattern"]))
         excluded = (node.value for node in shape.nodes if isinstance(node, Exclusion))
         return filters + [KEY - either(map(self.spelled, texts)) for texts in excluded if texts]
@@ -121,7 +122,8 @@ class Scalars:
         steps = [exact(step) for step in shape.each("multipleOf")]
         if any(step.denominator.bit_count() > 1 for step in steps):
             reason = "validators that use floating point disagree on the multiples of this step"
-            raise nodes[0].refusal("multipleOf", f"{reason}; count whole units, such as cents")
+            nodes[0].waive("multipleOf", f"{reason}; count whole units, such as cents")
+            return numerals.within(interval, integer=integer)
         numerator = math.lcm(*(step.numerator for step in steps))
         denominator = 1 if integer else math.gcd(*(step.denominator for step in steps))
         if denominator == 1 and numerator <= _MAX_STEP:
@@ -130,7 +132,8 @@ class Scalars:
         if numerator == 1 and denominator <= _MAX_DENOMINATOR:
             return guidance.settle(numerals.fractions(interval, denominator), self._fuel)
         reason = f"it must be an integer up to {_MAX_STEP}, or 1/2, 1/4 ... 1/{_MAX_DENOMINATOR}"
-        raise nodes[0].refusal("multipleOf", reason)
+        nodes[0].waive("multipleOf", reason)
+        return numerals.within(interval, integer=integer)
 
 
 def _quoted(inside: Term) -> Term:

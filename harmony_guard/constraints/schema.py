@@ -22,6 +22,9 @@ _MAX_SET = 64
 _Classes = list[tuple[Term, list[Node]]]
 """Sets of names, each with the schemas that hold for its values."""
 
+_Pattern = tuple[Term, Term, Node]
+"""The names that surely match a pattern, those that possibly do, and the schema of their values."""
+
 _Runs = dict[int, Symbol | None]
 """Runs of members, by how many they hold. The run of none has no symbol."""
 
@@ -54,7 +57,7 @@ class _Translator:
         self._fuel.spend(20 + 10 * len(shape.nodes))
         for keyword, kind in _UNSUPPORTED.items():
             if kind in shape.types and (found := shape.having(keyword)):
-                raise found[0].refusal(keyword, "it is not supported")
+                found[0].waive(keyword, "it is not supported")
         space = self._space
         for scalar in self._scalars.of(shape):
             rule.add(scalar, space)
@@ -84,7 +87,9 @@ class _Translator:
         objects = [shape for shape in shapes if "object" in shape.types]
         if sum(1 + len(shape.names) - len(shape.required) for shape in objects) > MAX_OPEN_KEYS:
             reason = f"more than {MAX_OPEN_KEYS} different keys could come next in the object"
-            raise nodes[0].refusal("properties", reason)
+            nodes[0].waive("properties", reason)
+            types = sorted({kind for shape in shapes for kind in shape.types})
+            return self._value([nodes[0].derive({"type": types})])
         for shape in shapes:
             if shape.nodes not in self._rules:
                 self._rules[shape.nodes] = Rule()
@@ -106,11 +111,11 @@ class _Translator:
         if most is not None and most <= max(length, 1):
             length = most
 
-        items: Symbol
+        items = None
         if unique and (most is None or most > 1):
-            with unique[0].blame("uniqueItems"):
+            with unique[0].waivable("uniqueItems"):
                 items = self._set([] if length else rest, least, most)
-        else:
+        if items is None:
             items = self._list(self._value(rest), least - length, most and most - length)
         self._fuel.spend(length * len(tuples))
         for index in reversed(range(length)):
@@ -170,7 +175,8 @@ class _Translator:
         # Other names may repeat, so however many there are, they count once towards the minimum.
         if other.productions and least > len(shape.required) + 1:
             reason = "where names are free, it can be at most one more than the required ones"
-            raise shape.having("minProperties")[0].refusal("minProperties", reason)
+            shape.having("minProperties")[0].waive("minProperties", reason)
+            least = 0
         rule = Rule()
         for count, run in self._runs(members, max(least, 1) if most is None else most + 1).items():
             if most is not None and count > most:
@@ -205,24 +211,30 @@ class _Translator:
         shapes = self._cases.of(node.child("propertyNames") for node in nodes)
         return KEY & either(map(self._scalars.strings, shapes))
 
-    def _matching(self, node: Node, pattern: str, *, sure: bool) -> Term:
-        with node.blame("patternProperties"):
-            return self._scalars.matching(pattern, sure=sure)
+    def _patterns(self, node: Node) -> tuple[list[_Pattern], list[Node]]:
+        """What `patternProperties` holds, and the schema for the names that nothing else covers."""
+        patterns, sources = [], node.keywords.get("patternProperties", ())
+        for source in sources:
+            with node.waivable("patternProperties"):
+                surely, possibly = (self._scalars.matching(source, sure=s) for s in (True, False))
+                patterns.append((surely, possibly, node.child("patternProperties", source)))
+        has_rest = "additionalProperties" in node.keywords and len(patterns) == len(sources)
+        return patterns, [node.child("additionalProperties")] if has_rest else []
 
     def _property(self, shape: Shape, name: str, key: Term) -> list[Node]:
-        def matches(node: Node, pattern: str, *, sure: bool) -> bool:
-            matching = self._matching(node, pattern, sure=sure)
-            return guidance.settle(key & matching, self._fuel) is not NOTHING
+        def is_in(names: Term) -> bool:
+            return guidance.settle(key & names, self._fuel) is not NOTHING
 
         nodes = shape.declared(name)
         for node in shape.nodes:
             known = name in node.keywords.get("properties", ())
-            for pattern in node.keywords.get("patternProperties", ()):
-                if matches(node, pattern, sure=False):
-                    nodes.append(node.child("patternProperties", pattern))
-                    known = known or matches(node, pattern, sure=True)
-            if not known and "additionalProperties" in node.keywords:
-                nodes.append(node.child("additionalProperties"))
+            patterns, rest = self._patterns(node)
+            for surely, possibly, schema in patterns:
+                if is_in(possibly):
+                    nodes.append(schema)
+                    known = known or is_in(surely)
+            if not known:
+                nodes += rest
         return nodes
 
     def _other_member(self, shape: Shape, keys: Term) -> Rule:
@@ -231,15 +243,12 @@ class _Translator:
         for node in shape.nodes:
             unmatched = classes
             matched: _Classes = []
-            for pattern in node.keywords.get("patternProperties", ()):
-                surely, possibly = (self._matching(node, pattern, sure=s) for s in (True, False))
-                schema = node.child("patternProperties", pattern)
+            patterns, rest = self._patterns(node)
+            for surely, possibly, schema in patterns:
                 hits = [(key & surely, [*nodes, schema]) for key, nodes in matched + unmatched]
                 matched = self._inhabited(hits + [(key - possibly, n) for key, n in matched])
                 unmatched = [(key - possibly, nodes) for key, nodes in unmatched]
-            if "additionalProperties" in node.keywords:
-                schema = node.child("additionalProperties")
-                unmatched = [(key, [*nodes, schema]) for key, nodes in unmatched]
+            unmatched = [(key, nodes + rest) for key, nodes in unmatched]
             classes = matched + [(key, nodes) for key, nodes in unmatched if self._cases.of(nodes)]
         if shape.having("patternProperties") or shape.having("propertyNames"):
             classes = self._inhabited(classes)
@@ -253,6 +262,7 @@ def _tuple(node: Node) -> tuple[list[Node], list[Node]]:
     """The schemas of an array's first items, and the schema of the rest if it has one."""
     old_style = isinstance(node.keywords.get("items"), list)
     if old_style and "prefixItems" in node.keywords:
-        raise node.refusal("items", "beside `prefixItems` it must be one schema")
+        node.waive("items", "beside `prefixItems` it must be one schema")
+        return node.children("prefixItems"), []
     first, rest = ("items", "additionalItems") if old_style else ("prefixItems", "items")
     return node.children(first), [node.child(rest)] if rest in node.keywords else []

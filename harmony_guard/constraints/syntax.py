@@ -9,7 +9,7 @@ from enum import IntEnum
 import xgrammar as xgr
 
 from harmony_guard.constraints import characters
-from harmony_guard.constraints.limits import MAX_COUNT, MAX_GRAMMAR_BYTES
+from harmony_guard.constraints.limits import MAX_COUNT
 from harmony_guard.constraints.refusal import Fuel, Refusal
 
 
@@ -52,8 +52,7 @@ class Character(Expression):
 
 
 def read(source: str, fuel: Fuel) -> Expression:
-    if len(source.encode()) > MAX_GRAMMAR_BYTES:
-        raise Refusal(f"the grammar is larger than the limit of {MAX_GRAMMAR_BYTES} bytes")
+    source.encode()  # xgrammar would report a lone surrogate obscurely.
     is_ebnf = re.search(r"^[ \t]*[\w.-]+\s*::=", source, re.MULTILINE)
     if "\0" in source:
         raise Refusal(r"the grammar holds a NUL; write it as \x00")

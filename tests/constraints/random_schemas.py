@@ -67,3 +67,55 @@ def _schema(rng, depth, refer=True):
             lambda: {"items": child(), "uniqueItems": True},
         ] * 3
     return {k: v for maker in rng.sample(makers, rng.randint(1, 3)) for k, v in maker().items()}
+
+
+def logic(rng, depth):
+    """`not`, `if` and their like, over keywords of which some cannot be enforced or negated."""
+    if not depth or rng.random() < 0.2:
+        leaves = [
+            *({"type": name} for name in ("array", "string", "integer")),
+            {"contains": {"type": "string"}},
+            {"pattern": r"\ba"},
+            {"uniqueItems": True},
+            {"minProperties": 2},
+            {"minItems": 2},
+            {"maximum": 1},
+        ]
+        return rng.choice(leaves) | rng.choice(leaves)
+    a, b, c = (logic(rng, depth - 1) for _ in range(3))
+    lists = ({keyword: [a, b]} for keyword in ("allOf", "anyOf", "oneOf"))
+    return rng.choice([{"not": a}, {"if": a, "then": b, "else": c}, {"items": a}, *lists])
+
+
+def nearly_plain(rng):
+    """A tool's schema with required parts, some of them malformed or impossible."""
+
+    def part(depth):
+        bound = rng.choice(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"])
+        numbers = [0, 1, 1.5, 0.5, -3, 10**14, 1e308]
+        makers = [
+            lambda: {"enum": rng.sample([*_SCALARS, "\ud800", []], rng.randrange(3))},
+            lambda: {"const": rng.choice(_SCALARS)},
+            lambda: {bound: rng.choice(numbers), "maximum": rng.choice(numbers)},
+            lambda: {"minLength": rng.choice([0, 2, 10**7]), "maxLength": rng.choice([0, 3, 1e9])},
+            lambda: {"minItems": rng.randrange(3), "maxItems": rng.randrange(3)},
+            lambda: {"format": rng.choice(["date", "uuid", "email", "int32"])},
+            lambda: {"$ref": rng.choice(["#/$defs/a", "#/$defs/a", "#/$defs/b", "#"])},
+            lambda: {"required": _names(rng), "additionalProperties": rng.random() < 0.5},
+        ]
+        if depth:
+            makers += [
+                lambda: {"items": part(depth - 1), "minItems": 1},
+                lambda: {"anyOf": [part(depth - 1) for _ in range(rng.randrange(3))]},
+                lambda: {"additionalProperties": part(depth - 1), "required": ["a"]},
+                lambda: {"properties": {"a": part(depth - 1)}, "required": ["a"]},
+            ]
+        schema = {"type": rng.choice([*_TYPES, _TYPES[1:4], []])} if rng.random() < 0.7 else {}
+        for maker in rng.sample(makers, rng.choice([0, 1, 1, 1, 2])):
+            schema |= maker()
+        if schema and rng.random() < 0.1:
+            schema[rng.choice(list(schema))] = value(rng, 1)
+        return schema
+
+    root = {"type": "object", "properties": {"v": part(2)}, "required": ["v"]}
+    return {**(root if rng.random() < 0.8 else part(2)), "$defs": {"a": part(1)}}
