@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from harmony_guard.decoding import json_object
+from harmony_guard.decoding import json_object, utf8
 from harmony_guard.decoding.bodies import Bodies
 from harmony_guard.decoding.budget import Budget
 from harmony_guard.decoding.header import HeaderPhase, Headers, headers
@@ -32,6 +32,7 @@ _SHAPE, _INT32 = (rows.WORDS,), np.dtype(np.int32)
 _OPENING = to_tokens(OPENING)
 _LONG_NAME, _MAX_OPEN_HEADER = 64, 1024
 """In tokens. An open recipient has no end of its own."""
+_RUN = 256
 _NO_BUDGET = Budget(TurnSpec())
 
 
@@ -113,8 +114,12 @@ class Guard:
             _Stage(HeaderPhase(first, prompt is None), self._position, spec._earlier_asides)
         ]
         self._enter()
-        if not all(map(self.accept, written)):
-            raise PromptError("the prompt ends in a message that the grammar does not allow")
+        for at in range(0, len(written), _RUN):
+            run = written[at : at + _RUN]
+            if runs_free(self, len(run)) and utf8.is_plain_text(run):
+                skip(self, run)
+            elif not all(map(self.accept, run)):
+                raise PromptError("the prompt ends in a message that the grammar does not allow")
         self._budget = budget
         self._enter()
 
@@ -166,7 +171,7 @@ class Guard:
         return self._open if self._open and not is_futile else self._closed
 
     def _stage_after(self, token: Marker) -> _Stage:
-        phase, start, asides, spent, _ = self._stages[-1]
+        phase, start, asides, spent, *_ = self._stages[-1]
         following = self._position + 1
         if isinstance(phase, HeaderPhase):
             header = phase.header()

@@ -5,6 +5,7 @@ state is named by the shortest bytes that lead to it: empty at a character bound
 otherwise a lead byte that needs the same continuation.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -84,8 +85,13 @@ def tables() -> Tables:
     )
 
 
-def fragments() -> list[int]:
+def is_plain_text(tokens: Sequence[int]) -> bool:
+    """Whether each of these is an ordinary token of whole characters."""
+    return min(tokens) >= 0 and max(tokens) < FIRST_SPECIAL and fragments().isdisjoint(tokens)
+
+
+@cache
+def fragments() -> frozenset[int]:
     """The ordinary tokens that are not whole characters."""
     following = np.frombuffer(tables().following[BOUNDARY], np.uint8)
-    tokens: list[int] = np.flatnonzero(following != BOUNDARY).tolist()
-    return tokens
+    return frozenset(np.flatnonzero(following != BOUNDARY).tolist())
