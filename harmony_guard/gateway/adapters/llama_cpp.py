@@ -52,7 +52,8 @@ class LlamaCpp(Adapter):
         if (missing := total - seen - len(tokens)) > 0:
             if tokens:
                 tokens = [*fill_gap(event["content"], tokens[0], missing), *tokens]
-            elif event["stop_type"] == "eos":  # It stopped inside a character.
+            elif event["stop_type"] == "eos" or missing > 3:
+                # It stopped inside a character, or no character has ended for too long.
                 tokens = [INVALID]
         return Step(tokens, total, event["stop"])
 
