@@ -112,7 +112,8 @@ class Completion:
             while generation:
                 async with aclosing(sampler.generate(generation)) as steps:
                     async for step in steps:
-                        events, stopped = _feed(reader, step), step[-1] in STOP_TOKENS
+                        events = _feed(reader, step, bool(self._request.stop))
+                        stopped = step[-1] in STOP_TOKENS
                         yield _Piece(events, reader.tokens[sent:])
                         sent = len(reader.tokens)
                         if reader.stops.matched:
@@ -146,8 +147,10 @@ class Completion:
         return counts | {"total_tokens": sum(counts.values())}
 
 
-def _feed(reader: TurnReader, tokens: list[int]) -> list[Event]:
+def _feed(reader: TurnReader, tokens: list[int], has_stops: bool) -> list[Event]:
     """Up to the token that completes a stop string."""
+    if not has_stops:
+        return reader.feed(tokens)
     return [e for token in tokens if not reader.stops.matched for e in reader.feed((token,))]
 
 

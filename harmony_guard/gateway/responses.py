@@ -37,8 +37,8 @@ async def relay(upstream: Upstream, path: str, body: bytes | None = None) -> Res
 
     async def events() -> AsyncGenerator[bytes, None]:
         is_over = False
-        async with opened:
-            async for lines in sse.whole_lines(response.aiter_bytes()):
+        async with opened, aclosing(sse.whole_lines(response.aiter_bytes())) as batches:
+            async for lines in batches:
                 is_over |= sse.has_ending(lines)
                 yield lines
         if not is_over:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
 from typing import Any, ClassVar, NamedTuple
 
 from harmony_guard.gateway import sse
@@ -76,8 +77,11 @@ class Adapter(ABC):
     async def stream(self, draw: Draw) -> AsyncGenerator[list[int], None]:
         """Ends only once the engine has said that it is done."""
         step = Step([], 0, False)
-        async with self.upstream.ask(self.route, self.write(draw) | {"stream": True}) as response:
-            async for lines in sse.whole_lines(response.aiter_bytes()):
+        async with (
+            self.upstream.ask(self.route, self.write(draw) | {"stream": True}) as response,
+            aclosing(sse.whole_lines(response.aiter_bytes())) as batches,
+        ):
+            async for lines in batches:
                 tokens: list[int] = []
                 for event in sse.read(lines):
                     step = self._read(event, step.total)
