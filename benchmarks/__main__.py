@@ -14,6 +14,7 @@ NAMES = (
     "scheduler",
     "on_demand",
     "throughput",
+    "neighbours",
 )
 
 failed = [

@@ -17,12 +17,12 @@ from harmony_guard.constraints import export, grammar, lark, nodes, patterns, pl
 from harmony_guard.constraints.guidance import Program
 from harmony_guard.constraints.interface import Compiled, Matcher
 from harmony_guard.constraints.limits import CACHE_BYTES, MAX_DEPTH
-from harmony_guard.constraints.refusal import Fuel, LimitError, Refusal
+from harmony_guard.constraints.refusal import Fuel, Refusal
 from harmony_guard.constraints.sizes import excess
 from harmony_guard.constraints.terms import either, literal
 from harmony_guard.files import printable
 from harmony_guard.protocol.constraint import Constraint, ConstraintKind
-from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.errors import LimitError, SpecError
 
 __all__ = [
     "Compiled",

@@ -1,11 +1,6 @@
 """How compiling says no, and the limit on work that makes it say so early."""
 
 from harmony_guard.constraints.limits import BASE_STEPS, MAX_STEPS
-from harmony_guard.protocol.errors import SpecError
-
-
-class LimitError(SpecError):
-    """A constraint is larger or deeper than a stated limit. Not even `lenient` takes it."""
 
 
 class Refusal(Exception):

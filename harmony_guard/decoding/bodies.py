@@ -1,40 +1,46 @@
 """Which kind of body follows each header."""
 
 import reprlib
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from harmony_guard.constraints import Compiled, compile_constraint
+from harmony_guard.constraints import Compiled, check_size, compile_constraint, is_plain
 from harmony_guard.constraints.limits import MAX_COMPILE_SECONDS, cpu_seconds
 from harmony_guard.decoding.constrained import ConstrainedPhase
 from harmony_guard.decoding.json_object import JsonObjectPhase
 from harmony_guard.decoding.text import TextPhase
 from harmony_guard.protocol import forms
-from harmony_guard.protocol.constraint import ConstraintKind
-from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.constraint import Constraint, ConstraintKind
+from harmony_guard.protocol.errors import LimitError, SpecError
 from harmony_guard.protocol.spec import TurnSpec
 
 
+class Strict(NamedTuple):
+    """A body that must match a constraint. An answer has no recipient."""
+
+    recipient: str | None
+    name: str
+    constraint: Constraint
+
+    @property
+    def owner(self) -> str:
+        return f"tool {self.name!r}" if self.recipient else self.name
+
+
 class Bodies:
-    """The bodies of one spec, compiled."""
+    """The bodies of one spec.
+
+    A turn calls one tool, so a plain schema is compiled only when its body begins. Any other is
+    compiled now, since it may be refused or take long.
+    """
 
     def __init__(self, spec: TurnSpec) -> None:
-        _check_names(spec)
+        check_names(spec)
         self._spec = spec
-        self._strict: dict[str | None, Compiled] = {}
-        """By recipient. An answer has none."""
-        deadline = cpu_seconds() + MAX_COMPILE_SECONDS
-        for recipient in spec.may_call.names:
-            if (function := spec.function_at(recipient)) and function.constraint:
-                owner = f"tool {function.name!r}"
-                if cpu_seconds() > deadline:
-                    raise SpecError(
-                        f"{owner}: the strict schemas before it used up the limit of "
-                        f"{MAX_COMPILE_SECONDS} s for compiling; make fewer tools strict"
-                    )
-                self._strict[recipient] = compile_constraint(function.constraint, owner)
+        self._strict = {each.recipient: each for each in constraints_of(spec)}
+        self._compiled = dict(compile_costly(spec, spec._is_lenient))
         answer = spec.answer_constraint
         self._answer_is_object = answer is not None and answer.kind is ConstraintKind.JSON_OBJECT
-        if answer and spec.may_answer and not self._answer_is_object:
-            self._strict[None] = compile_constraint(answer, "response_format")
 
     def is_withheld(self, header: forms.Header) -> bool:
         """Whether this is a call that no client will see."""
@@ -47,8 +53,9 @@ class Bodies:
             return TextPhase(closer, may_be_empty=True)
         if recipient in self._spec.functions and not self._spec.may_call.admits(recipient):
             recipient = forms.FUNCTION_PREFIX + recipient  # The parser reads a bare name so.
-        if recipient in self._strict:
-            return ConstrainedPhase(self._strict[recipient], closer)
+        if strict := self._strict.get(recipient):
+            compiled = self._compiled.get(strict) or _compile(strict, self._spec._is_lenient)
+            return ConstrainedPhase(compiled, closer)
         if recipient and "." not in recipient:  # Such as `python` and `apply_patch`.
             return TextPhase(closer, may_be_empty=True)
         if header.kind is forms.Kind.CALL or self._answer_is_object:
@@ -56,12 +63,35 @@ class Bodies:
         return TextPhase(closer, may_be_empty=False)
 
 
-def validate(spec: TurnSpec) -> None:
-    """Raise any `SpecError` that a guard would. What compiles stays in the cache."""
-    Bodies(spec)
+def constraints_of(spec: TurnSpec) -> Iterator[Strict]:
+    for recipient in spec.may_call.names:
+        if (function := spec.function_at(recipient)) and function.constraint:
+            yield Strict(recipient, function.name, function.constraint)
+    answer = spec.answer_constraint
+    if answer and spec.may_answer and answer.kind is not ConstraintKind.JSON_OBJECT:
+        yield Strict(None, "response_format", answer)
 
 
-def _check_names(spec: TurnSpec) -> None:
+def compile_costly(spec: TurnSpec, lenient: bool) -> Iterator[tuple[Strict, Compiled]]:
+    """Compile all that is not a plain schema. Raises SpecError."""
+    costly = [each for each in constraints_of(spec) if not is_plain(each.constraint)]
+    for each in costly:
+        check_size(each.constraint, each.owner)
+    deadline = cpu_seconds() + MAX_COMPILE_SECONDS
+    for each in costly:
+        if cpu_seconds() > deadline:
+            raise LimitError(
+                f"{each.owner}: the strict schemas before it used up the limit of "
+                f"{MAX_COMPILE_SECONDS} s for compiling; make fewer tools strict"
+            )
+        yield each, _compile(each, lenient)
+
+
+def _compile(strict: Strict, lenient: bool) -> Compiled:
+    return compile_constraint(strict.constraint, strict.owner, lenient)
+
+
+def check_names(spec: TurnSpec) -> None:
     if spec.functions and forms.FUNCTIONS in spec.builtin_tools:
         raise SpecError(f"the built-in {forms.FUNCTIONS!r} would hide the function tools")
     for name in (*spec.functions, *spec.builtin_tools):

@@ -61,10 +61,12 @@ class Budget:
 
         `written` is what the prompt held of the turn's first message.
         """
-        if Marker.MESSAGE not in written and not self.fits_aside(0, 0):
-            return BUDGET, 0
         start = spent = 0
-        for position, token in enumerate(turn := [*written, *tokens], start=-len(written)):
+        if Marker.MESSAGE in written:
+            start = written.index(Marker.MESSAGE) + 1 - len(written)
+        elif not self.fits_aside(0, 0):
+            return BUDGET, 0
+        for position, token in enumerate(tokens):
             if token < FIRST_SPECIAL:
                 continue
             if token == Marker.MESSAGE:
@@ -72,7 +74,7 @@ class Budget:
             elif token == Marker.END:
                 if position >= self.aside_end(start, spent):
                     return BUDGET, position
-                text = turn[start + len(written) : position + len(written)]
+                text = [*(written[start:] if start < 0 else ()), *tokens[max(0, start) : position]]
                 if self.is_on and is_loop(text[: len(text) - len(text) % STRIDE]):
                     return FaultKind.LOOP, position
                 spent += position - start

@@ -12,7 +12,7 @@ import xgrammar as xgr
 from harmony_guard.constraints import export_schema
 from harmony_guard.constraints.limits import MAX_WHITESPACE
 from harmony_guard.decoding import ebnf
-from harmony_guard.decoding.bodies import validate
+from harmony_guard.decoding.bodies import Bodies
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.constraint import Constraint, ConstraintKind
 from harmony_guard.protocol.forms import Kind
@@ -42,7 +42,7 @@ _ASIDE = _Message("aside", Kind.ASIDE)
 
 class Export:
     def __init__(self, spec: TurnSpec) -> None:
-        validate(spec)
+        Bodies(spec)  # It raises what a guard would.
         self.unenforced: list[str] = []
         """The tools, or the response format, whose constraint xgrammar cannot hold soundly."""
         self._endings = [*self._answer(spec), *self._calls(spec)]

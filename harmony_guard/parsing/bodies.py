@@ -1,6 +1,7 @@
 """Whether the body of a call or an answer is what was asked for."""
 
 import json
+from functools import lru_cache
 from time import thread_time
 from typing import NoReturn
 
@@ -11,15 +12,19 @@ from harmony_guard.protocol.forms import PYTHON
 from harmony_guard.protocol.spec import TurnSpec
 
 SCHEMA_SECONDS = 0.025
-"""The CPU time that one turn's schema checks may take. They run on a server's event loop."""
+"""The CPU time that one schema check may take. It runs on a server's event loop."""
+
+
+class Allowance:
+    """The CPU time left for schema checks. All turns of one request share it."""
+
+    seconds = 2 * SCHEMA_SECONDS
 
 
 class BodyChecker:
-    """Checks the bodies of one turn, which share one allowance of time for their schemas."""
-
     def __init__(self, spec: TurnSpec | None) -> None:
         self._spec = spec
-        self._seconds_left = SCHEMA_SECONDS
+        self.allowance = Allowance()
 
     def check(self, message: Message, position: int) -> Fault | None:
         if message.recipient == PYTHON:
@@ -30,12 +35,14 @@ class BodyChecker:
             return None
         if not message.recipient and _load(message.text) is _NOT_JSON:
             return Fault(FaultKind.SCHEMA_MISMATCH, position)
+        if (seconds := min(SCHEMA_SECONDS, self.allowance.seconds)) <= 0:
+            return None
 
         from harmony_guard.parsing.schemas import find_mismatch  # jsonschema is slow to import
 
         started = thread_time()
-        place = find_mismatch(message.text, schema, deadline=started + self._seconds_left)
-        self._seconds_left -= thread_time() - started
+        place = find_mismatch(message.text, schema, deadline=started + seconds)
+        self.allowance.seconds -= thread_time() - started
         return Fault(FaultKind.SCHEMA_MISMATCH, position, detail=place) if place else None
 
     def _schema_for(self, recipient: str | None) -> object:
@@ -46,12 +53,13 @@ class BodyChecker:
             return function and function.parameters
         match self._spec.answer_constraint:
             case (ConstraintKind.JSON_SCHEMA, source):
-                return json.loads(source)
+                return _read_schema(source)
             case (ConstraintKind.JSON_OBJECT, _):
                 return {"type": "object"}
         return None
 
 
+_read_schema = lru_cache(maxsize=4)(json.loads)
 _NOT_JSON = object()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.errors import LimitError, SpecError
 
 
 class ConstraintKind(StrEnum):
@@ -76,6 +76,6 @@ def _schema_text(schema: Any, owner: str) -> str:
     try:
         return json.dumps(schema, separators=(",", ":"), allow_nan=False)
     except RecursionError:
-        raise SpecError(f"{owner}: the schema is nested past the depth limit") from None
+        raise LimitError(f"{owner}: the schema is nested past the depth limit") from None
     except (TypeError, ValueError) as error:
         raise SpecError(f"{owner}: the schema is not JSON: {error}") from None

@@ -7,3 +7,7 @@ class SpecError(ValueError):
 
 class PromptError(SpecError):
     """A prompt ends where the grammar cannot go on."""
+
+
+class LimitError(SpecError):
+    """A request is past one of the stated limits on size."""

@@ -1,19 +1,22 @@
-"""What a raw prompt says about the turn that follows it."""
+"""What a raw prompt says about the turn that follows it, in time linear in its length."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker, encoding
 
-_START = Marker.START.value
-_LINE_BREAK = 198
+_START, _MESSAGE = Marker.START.value, Marker.MESSAGE.value
+_OPENING = forms.to_tokens(forms.OPENING)
+_CLOSERS = frozenset(map(int, forms.CLOSERS.values()))
+_LINE_BREAK, _BYTE_FF = 198, 187
+_MAX_HEADER = 128
 _HEADING = re.compile(r"^## ([\w-]+)$", re.MULTILINE)
 _NAMESPACE = re.compile(r"^namespace ([\w-]+) \{$", re.MULTILINE)
-_FUNCTIONS = re.compile(r"^namespace functions \{$(.*?)^\} // namespace functions", re.M | re.S)
-_FUNCTION = re.compile(r"^type (\S+) = \(", re.MULTILINE)
+_FUNCTION = re.compile(r"^type (.+?) = \(", re.MULTILINE)
 _ADDRESSED = re.compile(r"\bto=([\w-]+)|\b(functions)\.\w")
 
 
@@ -22,15 +25,18 @@ def open_message(prompt: Sequence[int]) -> list[int] | None:
 
     None if the assistant does not speak next, which is so for any prompt that is not Harmony.
     """
-    start = next((i for i in reversed(range(len(prompt))) if prompt[i] == _START), None)
-    if start is None:
+    if list(prompt[-len(_OPENING) :]) == _OPENING:
+        return list(_OPENING)
+    tokens = prompt if isinstance(prompt, list) else list(map(int, prompt))
+    if _START not in tokens:
         return None
-    message = list(map(int, prompt[start:]))
-    header = _header(message)
+    message = tokens[-tokens[::-1].index(_START) - 1 :]
+    head = np.asarray(message[:_MAX_HEADER])
+    header = _messages(head, _in_header(head))[0]
     if message[-1] == Marker.END:
         answered = header.startswith(forms.ROLE) and forms.Channel.FINAL in header.split()
         return None if answered else []
-    if Marker.RETURN in message or Marker.CALL in message or Marker.END in message:
+    if not _CLOSERS.isdisjoint(message):
         return None
     return message if header.startswith(forms.ROLE) or forms.ROLE.startswith(header) else None
 
@@ -42,20 +48,16 @@ def offered_tools(prompt: Sequence[int]) -> tuple[list[str], list[str]]:
     if the system or the developer declares it or writes how to address it, or if the assistant
     has addressed it. Unless the functions are declared, any function is offered, or none.
     """
-    tokens = np.asarray(prompt)
-    instructions, addressed = [], []
-    for piece in np.split(tokens, np.flatnonzero(tokens == Marker.START))[1:]:
-        header = _header(piece[:128].tolist())
-        if header.startswith(("system", "developer")):
-            instructions.append(_text(piece.tolist()))
-        elif header.startswith(forms.ROLE):
-            addressed.append(header)
-    text = "\n".join(instructions)
+    tokens = np.asarray(prompt, np.int64)
+    headers = _messages(tokens, _in_header(tokens))
+    instructs = np.array([False, *(h.startswith(("system", "developer")) for h in headers)])
+    text = "\n".join(_messages(tokens, instructs[np.cumsum(tokens == _START)]))
+    addressed = dict.fromkeys(header for header in headers if header.startswith(forms.ROLE))
 
     builtins = _NAMESPACE.findall(text)
     builtins += [name for name in _HEADING.findall(text) if name == forms.PYTHON]
     builtins += [to or used for to, used in _ADDRESSED.findall("\n".join([text, *addressed]))]
-    functions = [name for block in _FUNCTIONS.findall(text) for name in _FUNCTION.findall(block)]
+    functions = [name for block in _function_blocks(text) for name in _FUNCTION.findall(block)]
     unwanted = {forms.ROLE, forms.FUNCTIONS} if functions else {forms.ROLE}
     return (
         list(dict.fromkeys(functions)),
@@ -63,11 +65,22 @@ def offered_tools(prompt: Sequence[int]) -> tuple[list[str], list[str]]:
     )
 
 
-def _header(message: list[int]) -> str:
-    end = message.index(Marker.MESSAGE) if Marker.MESSAGE in message else len(message)
-    return _text(message[1:end])
+def _function_blocks(text: str) -> Iterator[str]:
+    for closed in text.split("\n} // namespace functions")[:-1]:
+        yield closed.partition("\nnamespace functions {\n")[2]
 
 
-def _text(tokens: list[int]) -> str:
-    """Ordinary tokens as text, with a line break for each special one."""
-    return encoding().decode([t if 0 <= t < FIRST_SPECIAL else _LINE_BREAK for t in tokens])
+def _in_header(tokens: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """True from each `<|start|>` up to its `<|message|>`."""
+    places = np.arange(len(tokens))
+    last = np.maximum.accumulate(np.where((tokens == _START) | (tokens == _MESSAGE), places, 0))
+    in_header: NDArray[np.bool_] = tokens[last] == _START
+    return in_header
+
+
+def _messages(tokens: NDArray[np.int64], wanted: NDArray[np.bool_]) -> list[str]:
+    """The text after each wanted `<|start|>`, with a line break for each other special token."""
+    kept = tokens[wanted]
+    plain = np.where((kept >= 0) & (kept < FIRST_SPECIAL) & (kept != _BYTE_FF), kept, _LINE_BREAK)
+    plain[kept == _START] = _BYTE_FF  # No other token holds that byte.
+    return encoding().decode(plain.tolist(), errors="surrogateescape").split("\udcff")[1:]

@@ -8,7 +8,7 @@ from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from harmony_guard.protocol.constraint import Constraint
-from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.errors import LimitError, SpecError
 from harmony_guard.protocol.forms import (
     FUNCTION_PREFIX,
     FUNCTIONS,
@@ -84,6 +84,8 @@ class TurnSpec:
 
     _earlier_asides = 0
     """How many the turn had before the generation that this spec is for."""
+    _is_lenient = False
+    """Whether a schema is masked as far as it can be, and not refused."""
     _delivers_unoffered = _withholds_unoffered = False
     """What the host does with a call that `may_call` does not admit, if its guard allows one."""
 
@@ -108,7 +110,7 @@ class TurnSpec:
         self.thinking_budget = _read_count("thinking_budget", thinking_budget, least=0)
 
         if (count := len(self.functions) + len(self.builtin_tools)) > MAX_TOOLS:
-            raise SpecError(f"{count} tools were offered, and the limit is {MAX_TOOLS}")
+            raise LimitError(f"{count} tools were offered, and the limit is {MAX_TOOLS}")
         self.offered = _recipients(list(self.functions), self.builtin_tools)
         self.may_answer, self.may_call = self._apply_tool_choice()
 
@@ -149,13 +151,18 @@ class TurnSpec:
         spec.max_tokens, spec.answer_reserve = max_tokens, answer_reserve
         return spec
 
-    def _after_a_call(self) -> "TurnSpec":
-        """The same offer, with no call required."""
-        spec, choice = copy.copy(self), self.tool_choice
-        is_subset = isinstance(choice, Mapping) and choice.get("type") == "allowed_tools"
-        spec.tool_choice = {**choice, "mode": "auto"} if is_subset else "auto"  # type: ignore[dict-item]
+    def _with_choice(self, tool_choice: str | Mapping[str, Any] | None) -> "TurnSpec":
+        spec = copy.copy(self)
+        spec.tool_choice = "auto" if tool_choice is None else tool_choice
         spec.may_answer, spec.may_call = spec._apply_tool_choice()
         return spec
+
+    def _after_a_call(self) -> "TurnSpec":
+        """The same offer, with no call required."""
+        choice = self.tool_choice
+        if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+            return self._with_choice({**choice, "mode": "auto"})
+        return self._with_choice("auto")
 
     def _continued(self, asides: Sequence[int], only_answer: bool) -> "TurnSpec":
         """For the rest of a turn that has had asides of these lengths."""

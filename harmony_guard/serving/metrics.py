@@ -38,7 +38,8 @@ PREVENTED = _counter("prevented", "Turns that would have been malformed without 
 REASONING_CUTS = _counter("reasoning_cuts", "Turns whose reasoning the budget closed or skipped.")
 SAMPLING_CHANGES = _counter("sampling_changes", "Values that the policy changed.", "parameter")
 STAND_DOWNS = _counter("stand_downs", "Turns that were to be masked, and were not.", "reason")
-UNENFORCED = _counter("unenforced_schemas", "Schemas that --tool-strict-level could not enforce.")
+UNENFORCED = _counter("unenforced_schemas", "Schemas that a mask cannot enforce in full.")
+UNGUARDABLE = _counter("unguardable", "Repaired requests that could not be guarded.", "reason")
 ERRORS = _counter("errors", "Errors inside harmony-guard, each contained to one request.", "hook")
 
 HOOKS = ("request", "input", "stop", "parser", "admit", "compile", "mask", "accept", "rollback")
@@ -56,6 +57,7 @@ def start_at_zero() -> None:
     for hook in HOOKS:
         ERRORS.labels(hook)
     STAND_DOWNS.labels("refused_token")
+    UNGUARDABLE.labels(TurnOutcome.REJECTED)
 
 
 @contextmanager

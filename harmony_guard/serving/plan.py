@@ -1,22 +1,21 @@
 """What the guard does with one turn: its mode, its spec and its sampling."""
 
 import json
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from harmony_guard.constraints import compile_constraint
-from harmony_guard.constraints.limits import MAX_COMPILE_SECONDS
 from harmony_guard.decoding.sampling import Change
+from harmony_guard.parsing.bodies import Allowance
 from harmony_guard.protocol import forms
-from harmony_guard.protocol.constraint import Constraint
-from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.errors import LimitError, SpecError
 from harmony_guard.protocol.prompt import offered_tools, open_message
 from harmony_guard.protocol.spec import MAX_TOOLS, TurnSpec
-from harmony_guard.serving.settings import SPEC_KEY, GuardSettings, Mode, Unoffered
+from harmony_guard.serving.lead import Lead
+from harmony_guard.serving.offer import UNREADABLE, Offer, read_offer
+from harmony_guard.serving.settings import SPEC_KEY, GuardSettings, Mode, Unenforceable, Unoffered
 
-_OPENING = forms.to_tokens(forms.OPENING)
+REJECTED = "rejected"
 
 
 class TurnRequest(NamedTuple):
@@ -30,7 +29,7 @@ class TurnRequest(NamedTuple):
     response_format: Mapping[str, Any] | None = None
     thinking_budget: int | None = None
     sampling: Mapping[str, float | None] = {}
-    """What the client chose. The host fills in the rest from `sampling_defaults`."""
+    """What the client or the operator chose. `sampling_defaults` has the rest."""
     sampling_defaults: Mapping[str, float | None] = {}
     conflict: str | None = None
     """A setting that no mask can honour."""
@@ -43,6 +42,8 @@ class TurnRequest(NamedTuple):
     """The host can go on with a turn after a call that is withheld."""
     earlier_asides: int = 0
     """How many the turn has had, if this request goes on with one."""
+    is_literal: bool = False
+    """`arguments` were written for the guard itself, so a fault in them is refused."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,12 @@ class Plan:
     """Why the mode is not the one that was asked for."""
     sampling: Mapping[str, Change] = field(default_factory=dict)
     is_prefill: bool = False
+    unenforced: tuple[str, ...] = ()
+    """The tools, and `response_format`, whose schemas a mask does not hold in full."""
+    unguardable: str | None = None
+    """In mode `repair`: why mode `guard` would stand down, or `REJECTED`."""
+    lead: Lead = field(default_factory=Lead)
+    allowance: Allowance = field(default_factory=Allowance)
 
     @property
     def guarded_spec(self) -> TurnSpec | None:
@@ -76,18 +83,36 @@ class Plan:
         settings, written = self.settings, open_message(prompt)
         if settings.mode is not Mode.OFF and written is None:
             return _left_alone(settings, "not_harmony")
-        if settings.unoffered is Unoffered.RETRY and written != _OPENING:
+        lead = Lead(written or [])
+        if settings.unoffered is Unoffered.RETRY and not lead.is_fresh:
             settings = replace(settings, unoffered=Unoffered.STEER)  # The prompt may hold the call.
         spec = self.spec and self.spec._with_room(room, settings.reserve)
-        planned = replace(self, settings=settings, spec=spec)
+        planned = replace(self, settings=settings, spec=spec, lead=lead)
         if spec:
             spec._delivers_unoffered = planned.unoffered is Unoffered.DELIVER
             spec._withholds_unoffered = planned.unoffered is Unoffered.RETRY
         return planned
 
+    def unmasked(self, reason: str) -> "Plan":
+        if self.settings.mode is Mode.REPAIR:
+            return replace(self, unguardable=self.unguardable or reason)
+        settings = replace(self.settings, mode=Mode.REPAIR)
+        return replace(self, settings=settings, stood_down=reason, sampling={})
+
+    def refusing(self, error: SpecError) -> "Plan":
+        """Mode `guard` raises it. Mode `repair` refuses nothing that the host takes."""
+        if self.settings.mode is Mode.GUARD:
+            raise error
+        return replace(self, unguardable=REJECTED)
+
+    def tolerating(self, error: SpecError) -> "Plan":
+        """Go on despite a part that cannot be enforced, if the settings and the limits let us."""
+        rejects = self.settings.unenforceable is Unenforceable.REJECT
+        return self.refusing(error) if rejects or isinstance(error, LimitError) else self
+
 
 def plan(request: TurnRequest) -> Plan:
-    """Raises SpecError if the request is at fault."""
+    """It compiles nothing: see `review`. Raises SpecError if the request is at fault."""
     settings = replace(request.settings, reserve=0) if request.is_prefill else request.settings
     if settings.mode is Mode.OFF:
         return Plan(settings)
@@ -99,18 +124,22 @@ def plan(request: TurnRequest) -> Plan:
         return _left_alone(settings, "scoring")  # A mask would turn its scores into -inf.
 
     try:
-        spec = _spec(request)
-    except SpecError:
-        if settings.mode is Mode.GUARD:
-            raise
-        spec = None  # Mode `repair` refuses nothing that the host takes.
-    if settings.mode is Mode.REPAIR or spec is None:
-        return Plan(settings, spec, is_prefill=request.is_prefill)
-    banned = any(_may_be_forced(word, spec) for word in request.bad_words)
-    if conflict := request.conflict or ("bad_words" if banned else None):
-        return Plan(replace(settings, mode=Mode.REPAIR), spec, conflict, {}, request.is_prefill)
+        spec, obstacle, ambiguous = _offer(request)
+    except SpecError as error:
+        return Plan(settings, is_prefill=request.is_prefill).refusing(error)
     changes = settings.sampling.changes(request.sampling, request.sampling_defaults)
-    return Plan(settings, spec, None, changes, request.is_prefill)
+    changes = changes if settings.mode is Mode.GUARD else {}
+    planned = Plan(settings, spec, None, changes, request.is_prefill, ambiguous)
+    if ambiguous:
+        planned = planned.tolerating(SpecError(f"duplicate tool name {ambiguous[0]!r} in tools"))
+    if obstacle:
+        reason, cause = obstacle
+        return planned.tolerating(cause).unmasked(reason)
+    assert spec is not None
+    spec._earlier_asides = request.earlier_asides
+    spec._is_lenient = settings.unenforceable is Unenforceable.REPORT
+    conflict = request.conflict or ("bad_words" if _may_force(request.bad_words, spec) else None)
+    return planned.unmasked(conflict) if conflict else planned
 
 
 def given_arguments(xargs: Mapping[str, Any] | None) -> dict[str, Any] | None:
@@ -130,44 +159,27 @@ def load_json(source: Any, what: str) -> Any:
         raise SpecError(f"{what} is not valid JSON: {error}") from None
 
 
-def make_strict_where_possible(tools: Sequence[dict[str, Any]]) -> list[str]:
-    """Mark as strict each tool whose schema compiles. Returns the names of the others."""
-    unenforced, deadline = [], time.thread_time() + MAX_COMPILE_SECONDS
-    for tool in tools[:MAX_TOOLS]:
-        if not tool["strict"] and tool["parameters"] is not None:
-            tool["strict"] = time.thread_time() < deadline and _compiles(tool["parameters"])
-            if not tool["strict"]:
-                unenforced.append(tool["name"])
-    return unenforced
-
-
-def _compiles(parameters: Any) -> bool:
-    try:
-        compile_constraint(Constraint.from_parameters(parameters, "a tool"), "a tool")
-    except SpecError:
-        return False
-    return True
-
-
 def _left_alone(settings: GuardSettings, reason: str) -> Plan:
     return Plan(replace(settings, mode=Mode.OFF), stood_down=reason)
 
 
-def _spec(request: TurnRequest) -> TurnSpec:
+def _offer(request: TurnRequest) -> Offer:
     if (arguments := request.arguments) is None:
         functions, builtins = offered_tools(() if request.prompt is None else request.prompt)
+        if len(functions) + len(builtins) > MAX_TOOLS:  # Only our reading says that they are tools.
+            return Offer(None, (UNREADABLE, SpecError(f"the prompt shows over {MAX_TOOLS} tools")))
         arguments = {"tools": [{"name": name} for name in functions], "builtin_tools": builtins}
     own = {"response_format": request.response_format, "thinking_budget": request.thinking_budget}
-    spec = TurnSpec(**{**arguments, **{key: v for key, v in own.items() if v is not None}})
-    spec._earlier_asides = request.earlier_asides
-    return spec
+    arguments = {**arguments, **{key: value for key, value in own.items() if value is not None}}
+    is_literal = request.is_literal and request.arguments is not None
+    return Offer(TurnSpec(**arguments)) if is_literal else read_offer(arguments)
 
 
-def _may_be_forced(word: str, spec: TurnSpec) -> bool:
-    """Whether a mask might leave no token but the last one of `word`."""
-    if spec.is_constrained:
-        return True
-    end = "".join(word.split()[-1:])
-    header_words = (forms.ROLE, *forms.Channel, *forms.CONTENT_TYPES)
+def _may_force(words: Sequence[str], spec: TurnSpec) -> bool:
+    """Whether a mask might leave no token but the last one of any of these words."""
+    if not words or spec.is_constrained:
+        return bool(words)
     recipients = (forms.TO + name for name in (*spec.may_call.names, *spec.may_call.namespaces))
-    return len(end) < 2 or "<|" in word or any(end in text for text in (*header_words, *recipients))
+    headers = " ".join((forms.ROLE, *forms.Channel, *forms.CONTENT_TYPES, *recipients))
+    ends = ("".join(word.split()[-1:]) for word in words)
+    return any("<|" in word for word in words) or any(len(e) < 2 or e in headers for e in ends)

@@ -6,18 +6,13 @@ from collections.abc import Sequence
 from harmony_guard.decoding.budget import Budget
 from harmony_guard.parsing import StreamParser, Turn
 from harmony_guard.parsing.events import Event
-from harmony_guard.protocol import forms
 from harmony_guard.protocol.faults import FaultKind
-from harmony_guard.protocol.prompt import open_message
 from harmony_guard.protocol.vocabulary import STOP_TOKENS, Marker
 from harmony_guard.serving.checker import Intervention, Note
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.retry import CallGate, Retry, plan_retry
 from harmony_guard.serving.settings import MaskPolicy, Unoffered
 from harmony_guard.serving.stops import StopFilter, Stops
-
-_OPENING = forms.to_tokens(forms.OPENING)
-_EMPTY_REASONING = [*forms.write_header(forms.Channel.ANALYSIS), Marker.END.value]
 
 
 class TurnReader:
@@ -36,14 +31,11 @@ class TurnReader:
         self._tries = 0
         self._ahead: deque[tuple[Sequence[int], list[Event]]] = deque()
         self._parser = StreamParser(plan.spec)
+        self._parser._out._checker.allowance = plan.allowance
         self._begin(Retry(plan, prompt))
-
-        # The parser starts after an opening. Any other start is a point after a closed message.
-        written = self._written
-        lead = written if written[: len(_OPENING)] == _OPENING else _EMPTY_REASONING + written
-        self._lead = len(lead) - len(_OPENING)
+        self._lead = plan.lead.length
         self.stops = StopFilter(stops or Stops(), self._lead)
-        self.stops.apply(self._parser.feed(lead[len(_OPENING) :]))
+        self.stops.apply(plan.lead.read_into(self._parser))
 
     @property
     def turn(self) -> Turn:
@@ -88,7 +80,7 @@ class TurnReader:
         self.failure = self.failure or note.failure
         self.mask_reason = self.mask_reason or note.mask_reason
         spec = None if note.failure else plan.guarded_spec
-        if cut := spec and Budget(spec).first_cut(self._generated, self._written):
+        if cut := spec and Budget(spec).first_cut(self._generated, plan.lead.written):
             self.reasoning_cut = True
             # A mask that stays on hides what it changes, but this much shows in the tokens.
             is_blind = note.mask_reason or plan.settings.mask is MaskPolicy.ALWAYS
@@ -121,7 +113,6 @@ class TurnReader:
     def _begin(self, generation: Retry) -> None:
         self._generation, self._start = generation, len(self.tokens)
         self._generated: list[int] = []
-        self._written = open_message(generation.prompt) or []
         spec, retries = generation.plan.spec, generation.plan.unoffered is Unoffered.RETRY
         self._gate = CallGate(spec) if spec and retries else None
         if spec and generation.plan.unoffered is Unoffered.STEER and not spec.may_call:

@@ -1,12 +1,13 @@
 """The `harmony_guard` field of a response, and the counters that say the same."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from harmony_guard.decoding.sampling import Change
 from harmony_guard.protocol.faults import MALFORMING, UNOFFERED, FaultClass, FaultKind
 from harmony_guard.serving import log, metrics
 from harmony_guard.serving.metrics import TurnOutcome
+from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.settings import MaskPolicy, Mode, Unoffered
 
@@ -20,6 +21,7 @@ class Report:
         self.stood_down: str | None = None
         self.sampling: dict[str, Change] = {}
         self.unenforced: list[str] = []
+        self.unguardable: str | None = None
         self.reasoning_cut = False
         self.mask_reason: str | None = None
         self.interventions: dict[int, list[tuple[str, int]]] = {}
@@ -31,9 +33,18 @@ class Report:
             metrics.SAMPLING_CHANGES.labels(name).inc()
         self.sampling |= changes
 
-    def add_unenforced(self, tools: list[str]) -> None:
-        self.unenforced = tools
-        metrics.UNENFORCED.inc(len(tools))
+    def add_plan(self, plan: Plan) -> None:
+        """Each thing is counted once, however many generations the request has."""
+        self.add_sampling_changes(plan.sampling)
+        self.add_unenforced(plan.unenforced)
+        if plan.unguardable and not self.unguardable:
+            self.unguardable = plan.unguardable
+            metrics.UNGUARDABLE.labels(plan.unguardable).inc()
+
+    def add_unenforced(self, names: Iterable[str]) -> None:
+        known = len(self.unenforced)
+        self.unenforced = list(dict.fromkeys([*self.unenforced, *names]))
+        metrics.UNENFORCED.inc(len(self.unenforced) - known)
 
     def add_unread_turn(self, reason: str | None) -> None:
         self.mode, self.stood_down = Mode.OFF, reason
@@ -105,6 +116,7 @@ class Report:
             "sampling": {name: change._asdict() for name, change in self.sampling.items()},
             "stood_down": self.stood_down,
             "unenforced": self.unenforced,
+            "unguardable": self.unguardable,
         }
         return {
             "mode": self.mode.value,

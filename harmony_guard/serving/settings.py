@@ -37,6 +37,13 @@ class Unoffered(StrEnum):
     STEER = "steer"
 
 
+class Unenforceable(StrEnum):
+    """What becomes of a request with a part that no mask can enforce."""
+
+    REPORT = "report"
+    REJECT = "reject"
+
+
 def _mode(value: Any) -> Mode:
     # vLLM turns true and false in `vllm_xargs` into 1 and 0.
     spelled = str(value).lower() if isinstance(value, str | int) else ""
@@ -59,6 +66,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
     "reserve": (f"{NAME}_reserve", _reserve, '"auto", "off" or a number of tokens'),
     "mask": (f"{NAME}_mask", MaskPolicy, '"on-demand" or "always"'),
     "unoffered": (f"{NAME}_unoffered", Unoffered, '"retry", "deliver" or "steer"'),
+    "unenforceable": (f"{NAME}_unenforceable", Unenforceable, '"report" or "reject"'),
 }
 
 
@@ -78,6 +86,7 @@ class GuardSettings:
     """`TurnSpec`'s `answer_reserve`."""
     mask: MaskPolicy = MaskPolicy.ON_DEMAND
     unoffered: Unoffered = Unoffered.RETRY
+    unenforceable: Unenforceable = Unenforceable.REPORT
     overrides: frozenset[str] = frozenset(_SETTINGS)
     """Which of the above a request may change."""
 
@@ -97,6 +106,11 @@ class GuardSettings:
                     f"{','.join(_SETTINGS)} with commas between them"
                 )
         return cls(**values)
+
+    def describe(self) -> str:
+        """For the log."""
+        values = {setting: getattr(self, setting) for setting in _SETTINGS if setting != "mode"}
+        return ", ".join(f"{key}={'auto' if v is None else v}" for key, v in values.items())
 
     def to_dict(self) -> dict[str, Any]:
         """As a request's `vllm_xargs` would give them."""

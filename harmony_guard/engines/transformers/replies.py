@@ -17,7 +17,7 @@ from harmony_guard.serving.checker import Intervention, Note
 from harmony_guard.serving.plan import Plan, TurnRequest, plan
 from harmony_guard.serving.prompts import Conversation, render
 from harmony_guard.serving.reader import TurnReader
-from harmony_guard.serving.settings import GuardSettings, MaskPolicy, Mode, Unoffered
+from harmony_guard.serving.settings import GuardSettings, MaskPolicy, Mode, Unenforceable, Unoffered
 
 _PADDING = TOKENIZER_SIZE - 1
 """gpt-oss pads with <|endoftext|>, which could not be told from a turn that ends in it."""
@@ -93,9 +93,9 @@ def chat(
     ours = GuardSettings(
         Mode.GUARD, reserve=answer_reserve, mask=MaskPolicy.ALWAYS, unoffered=Unoffered(unoffered)
     )
-    planned = plan(
-        TurnRequest(ours, arguments, None, response_format, thinking_budget, can_retry=True)
-    )
+    ours = replace(ours, unenforceable=Unenforceable.REJECT)
+    request = TurnRequest(ours, arguments, None, response_format, thinking_budget)
+    planned = plan(request._replace(can_retry=True, is_literal=True))
     if not guard:
         planned = replace(planned, settings=replace(ours, mode=Mode.REPAIR))
     builtins = planned.spec.builtin_tools if planned.spec else ()

@@ -38,6 +38,7 @@ from harmony_guard.protocol.errors import PromptError, SpecError
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.serving import log
 from harmony_guard.serving.checker import TurnChecker
+from harmony_guard.serving.review import is_quick, without_obstacles
 from harmony_guard.serving.settings import NAME, MaskPolicy
 
 _MAX_UNCACHED_PROMPT = 2048
@@ -50,7 +51,7 @@ class Backend:
         """Each rank has a scheduler, and all must decide alike and in the same step."""
         if self._in_lockstep:
             stop_clock()
-        # Two queues, so that a request with no schema never waits behind a thousand of them.
+        # Two queues, so that a request with nothing to compile never waits for another's schemas.
         self._header_queue = ThreadPoolExecutor(1, "harmony-guard-headers")
         self._schema_queue = ThreadPoolExecutor(4, "harmony-guard-schemas")
         self._hooks: SchedulerHooks | None = None
@@ -88,14 +89,18 @@ class Backend:
             return None
         prompt = () if request.prompt_token_ids is None else request.prompt_token_ids
         ticket, spec, always, is_open = None, None, False, False
+        queue = self._header_queue
         try:
             ticket = Ticket.of(params)
             plan = plan_params(self._host, params, prompt, ticket)
-            request.sampling_params = params if ticket and ticket.spec else params_for(plan, params)
+            is_planned = ticket and ticket.spec
+            plan = plan if is_planned else without_obstacles(plan)
+            request.sampling_params = params if is_planned else params_for(plan, params)
             refresh_stop_tokens(request.sampling_params)
             if (spec := plan.guarded_spec) is None:
                 return None
             always, is_open = plan.settings.mask is MaskPolicy.ALWAYS, plan.opens_recipient
+            queue = self._header_queue if is_quick(plan) else self._schema_queue
         except SpecError as error:
             # vLLM answers an error from here with a 500, and one from a grammar with a 400.
             log.warn("refused", f"refused: {error}", request.request_id)
@@ -123,7 +128,6 @@ class Backend:
             checker = TurnChecker(follower, always, reason, params.min_tokens)
             return Grammar(checker, ticket is not None and ticket.watcher is not None, reads_cache)
 
-        queue = self._schema_queue if spec and spec.is_constrained else self._header_queue
         return queue.submit(build)
 
     def _why_no_redraws(
@@ -160,6 +164,7 @@ def _compile(
         return None, "bad_prefill"
     # The client's own constraint must still hold: on the new text, as in stock vLLM.
     answer = TurnSpec(response_format=spec.answer_constraint.to_response_format())
+    answer._is_lenient = spec._is_lenient
     return Guard(answer, prompt=forms.write_header(forms.Channel.FINAL)), "bad_prefill"
 
 

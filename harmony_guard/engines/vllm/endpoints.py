@@ -11,7 +11,6 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mappi
 from contextlib import aclosing
 from typing import Any, TypeVar
 
-from harmony_guard.decoding.bodies import validate
 from harmony_guard.engines.vllm.compat import api
 from harmony_guard.engines.vllm.compat.engine import (
     SamplingParams,
@@ -27,7 +26,8 @@ from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.vocabulary import Marker
 from harmony_guard.serving import metrics
 from harmony_guard.serving.metrics import TurnOutcome
-from harmony_guard.serving.plan import Plan, make_strict_where_possible, plan
+from harmony_guard.serving.plan import Plan, plan
+from harmony_guard.serving.review import is_quick, make_strict_where_possible, review
 from harmony_guard.serving.settings import NAME, GuardSettings, Mode, with_mode_flag
 
 _Serving = TypeVar("_Serving", bound=api.Serving)
@@ -79,12 +79,9 @@ async def plan_request(
     """Raises now what the engine would refuse, while a stream can still get a 400."""
     more["sampling_defaults"] = serving.default_sampling_params
     more["is_prefill"] = host.is_prefill(max_tokens, request.kv_transfer_params)
-    planned = plan(turn_request(settings, request, request.extract_structured_outputs(), **more))
-    if (spec := planned.guarded_spec) and spec.is_constrained:
-        await asyncio.to_thread(validate, spec)
-    elif spec:
-        validate(spec)
-    return planned
+    constraint = request.extract_structured_outputs()
+    planned = plan(turn_request(host, settings, request, constraint, **more))
+    return review(planned) if is_quick(planned) else await asyncio.to_thread(review, planned)
 
 
 async def serve_messages(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
 from harmony_guard.engines.vllm.compat.api import EngineClient, tokens_input
@@ -10,6 +11,7 @@ from harmony_guard.engines.vllm.generation import Generation, Outputs
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.outputs import Watcher
 from harmony_guard.engines.vllm.params import params_for
+from harmony_guard.parsing.bodies import Allowance
 from harmony_guard.serving import metrics
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.report import Report
@@ -30,6 +32,7 @@ class Exchange:
         self.engine = engine
         self._host, self._plans, self._raw = host, plans, raw
         self._started = self._running = 0
+        self._allowance = Allowance()
         self.report = Report(mode)
         self.withheld = 0
         """How many sampled tokens the client does not get."""
@@ -61,7 +64,8 @@ class Exchange:
     def watch(self, prompt: Any, params: SamplingParams) -> Watcher:
         tokens = prompt.get("prompt_token_ids") or []
         plan = next(self._plans).for_prompt(tokens, self._host.room(tokens, params.max_tokens))
-        self.report.add_sampling_changes(plan.sampling)
+        plan = replace(plan, allowance=self._allowance)
+        self.report.add_plan(plan)
         return Watcher(plan, params, tokens)
 
     def read(

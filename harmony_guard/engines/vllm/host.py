@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from harmony_guard.decoding.guard import warm_up
+from harmony_guard.decoding.sampling import RECOMMENDED
 from harmony_guard.engines.vllm.compat.engine import VllmConfig
 from harmony_guard.protocol.vocabulary import TOKENIZER_SIZE, find_mismatch
 from harmony_guard.serving import log
@@ -14,6 +15,8 @@ class Host(NamedTuple):
     settings: GuardSettings
     max_model_len: int
     is_kv_producer: bool = False
+    chosen_sampling: Mapping[str, float] = {}
+    """What the operator gave with `--override-generation-config`."""
 
     def room(self, prompt: Sequence[int], max_tokens: int | None) -> int:
         left = max(1, self.max_model_len - len(prompt))
@@ -37,18 +40,30 @@ def inspect_host(config: VllmConfig, tokenizer: Any) -> Host | None:
     if problem is None:
         if settings.mode is Mode.GUARD:
             warm_up()
-        log.logger.info("harmony-guard: in this process, the default mode is %s", settings.mode)
+        given = config.model_config.override_generation_config
+        chosen = {name: given[name] for name in RECOMMENDED if name in given}
+        _log_settings(settings, chosen)
         transfer = config.kv_transfer_config
         is_producer = (
             transfer is not None and transfer.is_kv_producer and not transfer.is_kv_consumer
         )
-        return Host(settings, config.model_config.max_model_len, is_producer)
+        return Host(settings, config.model_config.max_model_len, is_producer, chosen)
     if settings.mode is Mode.OFF:
         return None
     raise RuntimeError(
         f"harmony-guard cannot guard {config.model_config.model}: {problem}. To serve it "
         "unguarded, drop --structured-outputs-config.backend and HARMONY_GUARD_MODE"
     )
+
+
+def _log_settings(settings: GuardSettings, chosen: Mapping[str, float]) -> None:
+    start = "harmony-guard: in this process, the default mode is"
+    log.logger.info("%s %s (%s)", start, settings.mode, settings.describe())
+    changes = settings.sampling.changes(chosen)
+    for name, value in chosen.items():
+        fate = f"becomes {changes[name].now}" if name in changes else "is kept"
+        text = "harmony-guard: under the sampling policy %s, the operator's %s of %s %s"
+        log.logger.info(text, settings.sampling, name, value, fate)
 
 
 def _problem(config: VllmConfig, tokenizer: Any) -> str | None:

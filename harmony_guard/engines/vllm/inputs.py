@@ -5,7 +5,6 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from harmony_guard.decoding.bodies import validate
 from harmony_guard.engines.vllm.channels import Ticket
 from harmony_guard.engines.vllm.compat.engine import (
     InputProcessor,
@@ -15,6 +14,7 @@ from harmony_guard.engines.vllm.compat.engine import (
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.params import params_for, plan_params
 from harmony_guard.protocol.errors import SpecError
+from harmony_guard.serving.review import has_grammar, review, without_obstacles
 from harmony_guard.serving.settings import NAME
 
 
@@ -46,14 +46,15 @@ def _planned(host: Host, params: SamplingParams, prompt: list[int] | None) -> Sa
         with contained("input"):
             if Ticket.of(params):
                 return params
-            if prompt is None:  # It is still text, so the engine will plan it, with our settings.
-                params = copy.copy(params)
-                Ticket(host.settings.for_request(params.extra_args)).put_on(params)
-                return params
-            plan = plan_params(host, params, prompt, None)
-            if plan.guarded_spec and not _on_event_loop():
-                validate(plan.guarded_spec)  # The engine's refusal would be just an empty output.
-            return params_for(plan, params)
+            plan = None if prompt is None else plan_params(host, params, prompt, None)
+            if plan and not _on_event_loop():
+                # The engine's refusal would be just an empty output.
+                return params_for(review(plan), params)
+            if plan and not has_grammar(plan):
+                return params_for(without_obstacles(plan), params)
+            # It is still text, or would hold the loop. The engine plans it, with our settings.
+            params = copy.copy(params)
+            Ticket(host.settings.for_request(params.extra_args)).put_on(params)
     except SpecError as error:
         raise _BadRequestError(str(error)) from None
     return params

@@ -31,6 +31,7 @@ from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.rows import Bitmask
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.serving import log
+from harmony_guard.serving.review import without_obstacles
 from harmony_guard.serving.settings import GuardSettings, Mode
 
 # A processor cannot hold a request back, so the whole batch waits while its schemas compile.
@@ -198,12 +199,14 @@ def _wants_mask(host: Host, params: SamplingParams) -> bool:
 
 def _guard(host: Host, params: SamplingParams, prompt: list[int]) -> Guard | None:
     plan = plan_params(host, params, prompt, ticket := Ticket.of(params, PROCESSOR))
+    if plan.guarded_spec:
+        _check_compile_cost(plan.guarded_spec)
+        plan = without_obstacles(plan)
     # vLLM's profiling and warm-up passes have made-up prompts, and come through no front end.
     if plan.stood_down and (ticket or plan.settings.mode is not Mode.OFF):
         _log_stand_down(plan.stood_down, plan.stood_down)
     if (spec := plan.guarded_spec) is None:
         return None
-    _check_compile_cost(spec)
     return Guard(spec, prompt=prompt, open_recipient=plan.opens_recipient)
 
 

@@ -16,8 +16,10 @@ from harmony_guard.engines.vllm.compat.engine import (
     EngineCoreRequest,
     SamplingParams,
 )
+from harmony_guard.protocol.prompt import open_message
 from harmony_guard.protocol.vocabulary import Marker
 from harmony_guard.serving.checker import Note
+from harmony_guard.serving.lead import Lead
 from harmony_guard.serving.metrics import contained
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.reader import TurnReader
@@ -63,7 +65,9 @@ def start_reading(
             return state
         watcher = None if ticket.watcher is None else _watchers.get(ticket.watcher)
         prompt = () if request.prompt_token_ids is None else request.prompt_token_ids
-        watcher = watcher or Watcher(Plan(ticket.settings), params, prompt)
+        if watcher is None:
+            plan = Plan(ticket.settings, lead=Lead(open_message(prompt) or []))
+            watcher = Watcher(plan, params, prompt)
         setattr(state, NAME, watcher.notes)
         if params.stop and isinstance(state.detokenizer, BaseIncrementalDetokenizer):
             _stop_in_answer_only(state.detokenizer, watcher.reader(state.request_index), params)

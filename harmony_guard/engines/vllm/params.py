@@ -2,7 +2,9 @@
 
 import copy
 import json
+import reprlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from harmony_guard.decoding.sampling import RECOMMENDED
@@ -19,16 +21,21 @@ _CONFLICTS = ("use_beam_search", "ignore_eos", "allowed_token_ids")
 
 
 def turn_request(
-    settings: GuardSettings, fields: object, constraint: StructuredOutputsParams | None, **more: Any
+    host: Host,
+    settings: GuardSettings,
+    fields: object,
+    constraint: StructuredOutputsParams | None,
+    **more: Any,
 ) -> TurnRequest:
     """`fields` is an API request or its `SamplingParams`, which name what they share alike."""
     conflicts = [name.removeprefix("use_") for name in _CONFLICTS if getattr(fields, name, None)]
     has_tag = constraint is not None and constraint.structural_tag is not None
+    asked = {name: getattr(fields, name, None) for name in RECOMMENDED}
     return TurnRequest(
         settings,
         response_format=None if has_tag or constraint is None else _response_format(constraint),
         thinking_budget=getattr(fields, "thinking_token_budget", None),
-        sampling={name: getattr(fields, name, None) for name in RECOMMENDED},
+        sampling={**host.chosen_sampling, **{k: v for k, v in asked.items() if v is not None}},
         conflict="structural_tag" if has_tag else next(iter(conflicts), None),
         bad_words=getattr(fields, "bad_words", None) or (),
         **more,
@@ -38,24 +45,27 @@ def turn_request(
 def plan_params(
     host: Host, params: SamplingParams, prompt: Sequence[int] | None, ticket: Ticket | None
 ) -> Plan:
-    """Plan a request that is ready to generate. Raises SpecError if it is at fault."""
+    """Plan a request that is ready to generate, short of its `review`. Raises SpecError."""
     settings = ticket.settings if ticket else host.settings.for_request(params.extra_args)
     if settings.mode is Mode.OFF:
         return Plan(settings)
     prompt, extra = () if prompt is None else prompt, params.extra_args or {}
     has_scores = params.num_logprobs is not None or params.prompt_logprobs is not None
     request = turn_request(
+        host,
         settings,
         params,
         params.structured_outputs,
         prompt=prompt,
         arguments=json.loads(ticket.spec) if ticket and ticket.spec else given_arguments(extra),
+        is_literal=True,
         can_retry=bool(ticket and ticket.spec),
         earlier_asides=ticket.earlier_asides if ticket else 0,
         wants_scores=params.max_tokens == 1 and has_scores,
         is_prefill=host.is_prefill(params.max_tokens, extra.get("kv_transfer_params")),
     )
-    return plan(request).for_prompt(prompt, host.room(prompt, params.max_tokens))
+    planned = plan(request).for_prompt(prompt, host.room(prompt, params.max_tokens))
+    return replace(planned, spec=planned.guarded_spec)  # Nothing here parses or reports.
 
 
 def params_for(plan: Plan, params: SamplingParams, watcher: int | None = None) -> SamplingParams:
@@ -72,6 +82,8 @@ def params_for(plan: Plan, params: SamplingParams, watcher: int | None = None) -
         params.structured_outputs = params.thinking_token_budget = None
     elif plan.settings.mode is Mode.REPAIR and plan.stood_down:
         log.warn(plan.stood_down, f"a request runs unmasked: {plan.stood_down}")
+    if spec and plan.unenforced and watcher is None:
+        log.warn("unenforced", f"not enforced in full: {reprlib.repr(plan.unenforced)}")
     for name, change in plan.sampling.items():
         setattr(params, name, change.now)
         if watcher is None:  # There is no report to say it.

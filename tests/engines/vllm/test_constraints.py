@@ -145,18 +145,13 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ({"tools": [tool(), tool()]}, "duplicate tool name 'forecast'"),
-        ({"tools": [tool("a b", strict=False)]}, "cannot hold the tool name 'a b'"),
         ({"tools": [tool(f"t{i}", {}, False) for i in range(1025)]}, "the limit is 1024"),
         ({"tools": [tool(parameters=nested(70))]}, "tool 'forecast'"),
         ({"tools": [tool(parameters={"description": "x" * 2**20})]}, "tool 'forecast'"),
-        ({"tools": [tool(parameters={"$ref": "http://localhost/a"})]}, "$ref"),
-        ({"tools": [tool(parameters={"type": "string"})]}, "tool 'forecast'"),
         ({"structured_outputs": {"json": "{"}}, "not valid JSON"),
-        ({"structured_outputs": {"regex": "("}}, "response_format"),
     ],
 )
-def test_a_request_that_cannot_be_enforced_gets_a_400_even_as_a_stream(server, body, cause):
+def test_a_request_past_a_limit_gets_a_400_even_as_a_stream(server, body, cause):
     response = server.post("/v1/chat/completions", messages=QUESTION, stream=True, **body)
     assert response.status_code == 400 and cause in response.json()["error"]["message"]
 
@@ -164,9 +159,3 @@ def test_a_request_that_cannot_be_enforced_gets_a_400_even_as_a_stream(server, b
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "name": "missing"}])
 def test_a_tool_choice_that_no_tool_meets_gets_a_400(server, choice):
     assert server.post("/v1/responses", input="Hi", tool_choice=choice).status_code == 400
-
-
-def test_mode_repair_refuses_nothing_that_stock_takes(server):
-    xargs = replay(ANSWER, harmony_guard="repair")
-    tools = [tool("a b", strict=False)] * 2
-    assert ask(server, "chat", tools=tools, vllm_xargs=xargs).content == "It is sunny. 🫙"

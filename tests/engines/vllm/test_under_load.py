@@ -93,6 +93,7 @@ class TestOneEngine:
             *("--async-scheduling", "--no-enable-auto-tool-choice"),
             *("--num-gpu-blocks-override", "24", "--max-model-len", "1024"),
             *("--generation-config", str(folder), "--tool-strict-level", "parameter"),
+            *("--override-generation-config", '{"temperature": 0.2}'),
             *("--worker-cls", "tests.engines.vllm.rigging.Worker"),
             *("--middleware", "tests.engines.vllm.rigging.middleware"),
             env={"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_ENABLE_RESPONSES_API_STORE": "1"},
@@ -139,6 +140,14 @@ class TestOneEngine:
         assert reply["choices"][0]["token_ids"] == script(CALL)
         assert reply["choices"][0]["finish_reason"] == "tool_calls"
         assert reply["harmony_guard"]["sampling"] == {"top_p": {"was": 0.9, "now": 1.0}}
+
+    def test_a_value_that_the_operator_gave_is_a_choice(self, rigged):
+        def temperature(**xargs):
+            reply = rigged.json("/v1/responses", input="Hi", vllm_xargs=replay(ANSWER, **xargs))
+            return reply["temperature"]
+
+        assert (temperature(), temperature(harmony_guard_sampling="pin")) == (0.2, 1)
+        assert "policy clamp, the operator's temperature of 0.2 is kept" in rigged.log()
 
     def test_the_room_left_in_the_context_is_a_budget_too(self, rigged):
         reply = rigged.chat("Hello! " * 440, vllm_xargs=FOR_EVER)

@@ -39,7 +39,7 @@ USED = {
     + ("use_v2_model_runner" if _HAS_TWO_RUNNERS else ""),
     CacheConfig: "enable_prefix_caching",
     KVTransferConfig: "is_kv_producer is_kv_consumer",
-    ModelConfig: "model hf_config max_model_len get_vocab_size",
+    ModelConfig: "model hf_config max_model_len get_vocab_size override_generation_config",
     ParallelConfig: "tensor_parallel_size pipeline_parallel_size",
     SchedulerConfig: "max_num_seqs",
     StructuredOutputsConfig: "backend",

@@ -1,0 +1,110 @@
+"""Planning and reading a turn, with no host."""
+
+import json
+
+import pytest
+
+from harmony_guard import Guard, SpecError, TurnSpec
+from harmony_guard.constraints import guidance
+from harmony_guard.parsing import bodies, schemas
+from harmony_guard.protocol.prompt import offered_tools
+from harmony_guard.protocol.vocabulary import encode
+from harmony_guard.serving.plan import TurnRequest, plan
+from harmony_guard.serving.reader import TurnReader
+from harmony_guard.serving.review import review
+from harmony_guard.serving.settings import GuardSettings, Mode
+
+GUARD = GuardSettings(Mode.GUARD)
+OPENED = "<|start|>user<|message|>Hi<|end|><|start|>assistant"
+HEADER = "<|channel|>commentary to=functions.f7 <|constrain|>json<|message|>"
+
+
+def strict_tools(count, salt):
+    def parameters(index):
+        return {"type": "object", "properties": {f"{salt}{index}": {"type": "integer"}}}
+
+    return [{"name": f"f{i}", "strict": True, "parameters": parameters(i)} for i in range(count)]
+
+
+def read(planned, prompt, turn):
+    reader = TurnReader(planned, prompt)
+    reader.feed(encode(turn))
+    reader.finish(ended=True)
+    return reader.turn
+
+
+def test_only_the_schema_of_the_tool_that_is_called_is_compiled(monkeypatch):
+    compiled, stock = [], guidance.Program.__init__
+    monkeypatch.setattr(guidance.Program, "__init__", lambda *a: compiled.append(stock(*a)))
+    planned = plan(TurnRequest(GUARD, {"tools": strict_tools(100, "lazy")}))
+    guard = Guard(review(planned).spec)
+    assert not compiled
+    assert all(map(guard.accept, encode(HEADER + '{"lazy7":')))
+    assert len(compiled) == 1 and not guard.accept(*encode("true"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ({"tools": [{"name": "f"}], "tool_choice": {"type": "file_search"}}, "tool_choice"),
+        ({"tools": [], "tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"name": ""}]}, "unreadable_request"),
+        ({"tools": [{"name": "f" * 300}]}, "tool_name"),
+    ],
+)
+def test_what_a_spec_refuses_is_left_to_the_host_unless_it_was_written_for_us(arguments, reason):
+    planned = review(plan(TurnRequest(GUARD, arguments)))
+    assert (planned.settings.mode, planned.stood_down) == (Mode.REPAIR, reason)
+    with pytest.raises(SpecError):
+        Guard(plan(TurnRequest(GUARD, arguments, is_literal=True)).spec)
+
+
+def test_a_prompt_that_only_looks_like_too_many_tools_is_served():
+    log = " ".join(f"to=user{number}" for number in range(2000))
+    prompt = encode(f"<|start|>developer<|message|>{log}<|end|>{OPENED}")
+    assert plan(TurnRequest(GUARD, prompt=prompt)).stood_down == "unreadable_request"
+
+
+def test_a_prompt_declares_the_functions_in_its_closed_blocks():
+    block = "namespace functions {\n\ntype a = () => any;\n\ntype b c = (_: {}) => any;\n\n}"
+    text = f"type x = (\n{block} // namespace functions\nnamespace functions {{\ntype y = ("
+    prompt = encode(f"<|start|>developer<|message|>{text}<|end|>{OPENED}")
+    assert offered_tools(prompt) == (["a", "b c"], [])
+
+
+@pytest.mark.parametrize("text", ["one two ", "棚🫙𓀀", "a𓀀𓀀"])
+def test_a_long_open_message_is_read_and_guarded_whole(text):
+    arguments = json.dumps({"a": text * 1000}, ensure_ascii=False)
+    for header, body, closer in (
+        (HEADER, arguments, "<|call|>"),
+        ("<|channel|>final<|message|>", text * 1000, "<|return|>"),
+    ):
+        tokens = encode(OPENED + header + body + closer)
+        for cut in range(len(tokens) - 5, len(tokens)):
+            prompt = tokens[:cut]
+            planned = plan(TurnRequest(GUARD, {"tools": [{"name": "f7"}]}, prompt))
+            reader = TurnReader(planned.for_prompt(prompt, 100), prompt)
+            reader.feed(tokens[cut:])
+            assert reader.turn.messages[-1].text == body and not reader.turn.faults
+            assert all(map(Guard(planned.spec, prompt=prompt).accept, tokens[cut:]))
+
+
+def test_a_bad_token_in_a_long_open_message_is_still_found():
+    prompt = encode(f"{OPENED}<|channel|>final<|message|>{'one ' * 999}<|channel|>{'two ' * 999}")
+    with pytest.raises(SpecError):
+        Guard(TurnSpec(), prompt=prompt)
+
+
+def test_the_choices_of_a_request_share_the_time_for_schema_checks(monkeypatch):
+    clock, checks = [0.0], []
+
+    def run_out_of_time(text, schema, deadline):
+        checks.append(clock[0])
+        clock[0] = deadline
+
+    monkeypatch.setattr(bodies, "thread_time", lambda: clock[0])
+    monkeypatch.setattr(schemas, "find_mismatch", run_out_of_time)
+    prompt = encode(OPENED)
+    planned = plan(TurnRequest(GUARD, {"tools": strict_tools(8, "a")})).for_prompt(prompt, 100)
+    assert all(read(planned, prompt, HEADER + "{}<|call|>").tool_calls for _ in range(64))
+    assert checks and clock[0] <= 0.05
