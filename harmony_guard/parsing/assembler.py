@@ -2,7 +2,7 @@
 
 A body has one of three fates, which its header decides. It streams, if the header leaves no
 doubt where it belongs. It is set aside, if it must not be delivered. Or it is held until the
-way it ends decides.
+way it ends decides, or, if its channel may be only the first word of a sentence, what follows it.
 """
 
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from harmony_guard.parsing.headers import Reading
 from harmony_guard.parsing.recipients import route
 from harmony_guard.parsing.turn import Message, Part, Turn
 from harmony_guard.protocol.faults import Fault, FaultKind
-from harmony_guard.protocol.forms import MAX_ASIDES, Channel, Kind
+from harmony_guard.protocol.forms import MAX_ASIDES, PYTHON, Channel, Kind
 from harmony_guard.protocol.loops import SPAN, first_loop
 from harmony_guard.protocol.spec import TurnSpec
 
@@ -50,9 +50,15 @@ class _Body:
     refusal: FaultKind | None = None
     if_call: FaultKind = FaultKind.UNCLEAR_RECIPIENT
     """Why a held body is refused, if it turns out to be a call."""
+    callee: str | None = None
+    """The tool that a held `final` message is addressed to."""
     awaits_text: bool = False
     """A preamble, which streams once its first character shows that it is one."""
     deltas: list[Delta] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join([delta.text for delta in self.deltas])
 
 
 class Assembler:
@@ -72,6 +78,8 @@ class Assembler:
         self._checker = BodyChecker(spec)
         self._asides = 0
         self._fault_if_more: Fault | None = None
+        self._undecided: tuple[_Body, Channel, Ending, int] | None = None
+        """A closed message that is shown unless the assistant goes on."""
 
     @property
     def private(self) -> bool:
@@ -88,6 +96,7 @@ class Assembler:
 
     def begin(self, reading: Reading, header: str, position: int, damage: FaultKind | None) -> None:
         """Start a body. `header` is as written, and `damage` is the fault that it has."""
+        self._settle(goes_on=not reading.foreign, calls=bool(reading.addresses))
         self._more_follows()
         body = self.body = _Body(reading, header, position)
         if reading.foreign:
@@ -110,7 +119,10 @@ class Assembler:
             if fault:
                 self.report(Fault(fault, position))
             side = channel if channel is Channel.ANALYSIS else Channel.COMMENTARY
-            self._open(body, side, recipient)
+            if channel is Channel.FINAL and recipient != PYTHON:
+                body.callee = recipient
+            else:
+                self._open(body, side, recipient)
         elif fault and channel is Channel.FINAL:
             body.if_call = fault  # it may be an answer, with noise that looks like an address
         elif fault:
@@ -119,7 +131,7 @@ class Assembler:
             pass  # Held: it may be a preamble to a format, or a call that lost its recipient.
         elif channel is Channel.COMMENTARY:
             body.awaits_text = True
-        elif channel:
+        elif channel is Channel.ANALYSIS or (channel and not reading.doubtful):
             self._open(body, channel)
 
     def add(self, delta: Delta) -> None:
@@ -136,26 +148,43 @@ class Assembler:
         """Close the open body at the token `position`."""
         body, self.body = self.body, None
         assert body
-        text = "".join([delta.text for delta in body.deltas])
-        if not body.opened and not body.refusal and (text or body.awaits_text):
-            if channel := self._decide(body.reading, text, ending):
-                self._open(body, channel)
-            else:
+        text = body.text
+        if body.callee and (ending is Ending.CALL or text.lstrip()[:1] in ("{", "")):
+            self._open(body, Channel.COMMENTARY, body.callee)
+        elif not body.opened and not body.refusal and (text or body.awaits_text):
+            if not (channel := self._decide(body.reading, text, ending)):
                 body.refusal = body.if_call
+            elif body.reading.doubtful and ending in (Ending.END, Ending.INTERRUPTED):
+                self._undecided = body, channel, ending, position
+                return
+            else:
+                self._open(body, channel)
+        self._close(body, text, ending, position)
+
+    def conclude(self, ending: Ending, position: int, leftover: str = "") -> None:
+        """End the turn. `leftover` is the part of a header or a character that a cut left."""
+        self._settle(goes_on=bool(leftover))
+        if ending is Ending.CUT and (leftover or not self._fault_if_more):
+            self.report(Fault(FaultKind.TRUNCATED, position, leftover))
+        elif not self.answered:
+            self._fault_if_more = None
+            self.report(Fault(FaultKind.NO_ANSWER, position))
+
+    def _settle(self, goes_on: bool, calls: bool = False) -> None:
+        """An answer ends the turn, and a preamble comes before a call. The rest was reasoning."""
+        if self._undecided:
+            (body, channel, ending, position), self._undecided = self._undecided, None
+            is_preamble = calls and Channel.COMMENTARY in body.header
+            self._open(body, Channel.ANALYSIS if goes_on and not is_preamble else channel)
+            self._close(body, body.text, ending, position)
+
+    def _close(self, body: _Body, text: str, ending: Ending, position: int) -> None:
         if body.refusal:
             self.report(Fault(body.refusal, body.position, body.header + text))
         elif body.opened:
             self._deliver(body.opened, text, ending, body.position, position)
             if len(body.deltas) >= SPAN and self.turn.messages[-1].kind is not Kind.ASIDE:
                 self._find_loop([delta.position for delta in body.deltas])
-
-    def conclude(self, ending: Ending, position: int, leftover: str = "") -> None:
-        """End the turn. `leftover` is the part of a header or a character that a cut left."""
-        if ending is Ending.CUT and (leftover or not self._fault_if_more):
-            self.report(Fault(FaultKind.TRUNCATED, position, leftover))
-        elif not self.answered:
-            self._fault_if_more = None
-            self.report(Fault(FaultKind.NO_ANSWER, position))
 
     def _decide(self, reading: Reading, text: str, ending: Ending) -> Channel | None:
         """The channel of a body that was held. None if it is a call to nobody."""
@@ -164,6 +193,8 @@ class Assembler:
         arguments = text.lstrip().startswith("{")
         if reading.well_formed:
             return Channel.ANALYSIS if arguments and ending not in _ANSWERING else commentary
+        if reading.channel is Channel.FINAL and not reading.addresses:
+            return Channel.FINAL
         if ending is Ending.CALL or (arguments and reading.addresses):
             return None
         if reading.channel is Channel.COMMENTARY:
@@ -201,7 +232,7 @@ class Assembler:
             self.answered = True
             if not recipient and self._spec and not self._spec.may_answer:
                 self.report(Fault(FaultKind.TOOL_CHOICE_IGNORED, start))
-            if message.complete and (fault := self._checker.check(message, start)):
+            for fault in self._checker.check(message, start) if message.complete else ():
                 self.report(fault)
 
         if ending is Ending.INTERRUPTED:

@@ -4,6 +4,7 @@ import json
 from time import thread_time
 from typing import NoReturn
 
+from harmony_guard.parsing.text_calls import is_call
 from harmony_guard.parsing.turn import Message
 from harmony_guard.protocol.constraint import ConstraintKind
 from harmony_guard.protocol.faults import Fault, FaultKind
@@ -21,7 +22,18 @@ class BodyChecker:
         self._spec = spec
         self._seconds_left = SCHEMA_SECONDS
 
-    def check(self, message: Message, position: int) -> Fault | None:
+    def check(self, message: Message, position: int) -> list[Fault]:
+        mismatch = self._mismatch(message, position)
+        faults = [mismatch] if mismatch else []
+        if (spec := self._spec) and not message.recipient:
+            # A client's own format may well ask for the name and the arguments of a tool.
+            shape = spec.answer_constraint
+            as_asked = shape and shape.kind is not ConstraintKind.JSON_OBJECT and not mismatch
+            if not as_asked and is_call(message.text, spec):
+                faults.append(Fault(FaultKind.CALL_AS_TEXT, position))
+        return faults
+
+    def _mismatch(self, message: Message, position: int) -> Fault | None:
         if message.recipient == PYTHON:
             return None
         if message.recipient and not isinstance(_load(message.text), dict):

@@ -20,10 +20,12 @@ from harmony_guard.protocol.forms import (
     OPENING,
     RECIPIENT,
     ROLE,
+    TO,
     Channel,
     Slot,
     read_header,
 )
+from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import Marker
 
 _START, _CHANNEL, _CONSTRAIN = Marker.START.symbol, Marker.CHANNEL.symbol, Marker.CONSTRAIN.symbol
@@ -44,6 +46,8 @@ _ANALYSIS = re.compile("analy", re.IGNORECASE)
 _VISIBLE = re.compile(rf"(?:[\W\d_]|{ROLE})*+(?:(final)|comment)", re.IGNORECASE)
 _TYPE = re.compile(rf"\b(?:{_TYPES})\b")
 _OTHER_SPEAKER = re.compile(rf"(?:{_OTHER_ROLES}|python|browser)(?![a-z])|\w+\.\w", re.IGNORECASE)
+_ARGUMENTS = re.compile(r"[^{]*+\{.*\}", re.DOTALL)
+_TWO_LETTERS = re.compile(r"[\W\d_]*+\w[\W\d_]*+\w")
 _PROSE = re.compile(r"[a-z]\S{0,40}\s+\S{0,40}[a-z]|[^\W\x00-\x7f]{2}", re.IGNORECASE)
 
 _MARKUP = re.compile(
@@ -67,6 +71,12 @@ _MARKUP = re.compile(
 _KNOWN = rf"(?:[\s?:,/{_SYMBOLS}]|{ROLE}|analysis|comment|ary|final|application|{_TYPES})*+"
 _CALL_MARKUP = re.compile(rf"{_KNOWN}(?:{_TO}[^\s{{{_SYMBOLS}]*+{_KNOWN})+(?={{|\Z)")
 
+# White space in a tool's name is masked by lone surrogates, which no decoded text can hold.
+_SPACES = [code for code in range(0x3001) if chr(code).isspace()]
+_MASK = {code: 0xD800 + index for index, code in enumerate(_SPACES)}
+_UNMASK = {masked: code for code, masked in _MASK.items()}
+_SPACE = re.compile(r"\s")
+
 
 class Reading(NamedTuple):
     """What could be made of a header."""
@@ -80,6 +90,22 @@ class Reading(NamedTuple):
     """It speaks for someone other than the assistant."""
     mislabelled: bool = False
     """It has a label of its own making where the channel should be."""
+    doubtful: bool = False
+    """What looks like its channel may be only the first word of a sentence."""
+
+
+def mask_names(header: str, spec: TurnSpec | None, cut: bool = False) -> str:
+    """The header, as long as before, with the name of each offered tool in it as one word."""
+    if spec is None or TO not in header:
+        return header
+    for name in sorted(filter(_SPACE.search, spec.offered.names), key=len, reverse=True):
+        first, *others = header.split(TO + name)
+        masked = name.translate(_MASK)
+        header = first + "".join(TO + (name if s[:1].isalnum() else masked) + s for s in others)
+        before, to, written = header.rpartition(TO)
+        if cut and name.startswith(written):
+            return before + to + written.translate(_MASK)
+    return header
 
 
 def read(header: str) -> Reading:
@@ -91,15 +117,16 @@ def read(header: str) -> Reading:
         if form.recipient is None:
             return Reading(form.channel, (), form.content_type, well_formed=True)
         if not _NOT_A_TOOL.match(form.recipient):
-            return Reading(form.channel, (form.recipient,), form.content_type, well_formed=True)
+            address = form.recipient.translate(_UNMASK)
+            return Reading(form.channel, (address,), form.content_type, well_formed=True)
     return _read_damaged(header)
 
 
 def read_unfinished(markup: str) -> Reading:
-    """Read the header that `body_start` found. Text is not shown on the word of a bare name."""
+    """Read the header that `body_start` found. A channel name needs its marker to show text."""
     reading = _read_damaged(markup)
     if _CHANNEL in markup:
-        return reading._replace(mislabelled=True)
+        return reading._replace(mislabelled=True, doubtful=True)
     return reading if reading.channel is Channel.ANALYSIS else reading._replace(channel=None)
 
 
@@ -140,10 +167,16 @@ def _starts(text: str, slots: Sequence[str | Slot]) -> bool:
 
 
 def _read_damaged(header: str) -> Reading:
-    addresses = [text.strip() for text in _ADDRESS.findall(header) if not _NOT_A_TOOL.match(text)]
     words = _ADDRESSEE.sub("", header)
     slots = [slot for slot in _SLOT.split(words) if slot]
     channel = _channel(slots)
+    addresses = [
+        text.strip().translate(_UNMASK)
+        for text in _ADDRESS.findall(header)
+        # An address that has its arguments with it is text that stands before this header.
+        if not _NOT_A_TOOL.match(text)
+        and (channel is Channel.COMMENTARY or not _ARGUMENTS.match(text))
+    ]
     types = _TYPE.findall(words)
     labelled = any(_TYPE.sub("", slot).replace(ROLE, "").strip(BLANK) for slot in slots)
     return Reading(
@@ -152,7 +185,15 @@ def _read_damaged(header: str) -> Reading:
         types[-1] if types else None,
         foreign=_is_foreign(header, channel, addressed=bool(addresses)),
         mislabelled=labelled and not any(map(_VISIBLE.match, slots)),
+        doubtful=any(map(_runs_on, slots)),
     )
+
+
+def _runs_on(slot: str) -> bool:
+    """Whether a visible channel's name goes on as a longer word or a sentence."""
+    match = _VISIBLE.match(slot)
+    rest = slot[match.end() :].removeprefix("ary") if match else ""
+    return bool(_TWO_LETTERS.match(_TYPE.sub("", rest)))
 
 
 def _channel(slots: Sequence[str]) -> Channel | None:

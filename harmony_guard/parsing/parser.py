@@ -7,20 +7,22 @@ rules bring damaged output back into step:
 - A header that ends before its `<|message|>` gives back the text that it trapped.
 - `<|start|>` or `<|channel|>` inside a body starts a header on trial. If no header comes of it,
   the marker was stray and the body goes on.
+
+A turn with no marker at all is one long header, which `stripped` may divide into messages.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from operator import index
 from typing import SupportsIndex
 
-from harmony_guard.parsing import headers
+from harmony_guard.parsing import headers, stripped
 from harmony_guard.parsing.assembler import Assembler, Ending
 from harmony_guard.parsing.events import Delta, Event
 from harmony_guard.parsing.tokens import decode, spell, tokenize, whole_text
 from harmony_guard.parsing.turn import Turn
 from harmony_guard.protocol.faults import Fault, FaultError, FaultKind
-from harmony_guard.protocol.forms import OPENING, ROLE, Channel
+from harmony_guard.protocol.forms import OPENING, PYTHON, ROLE, Channel
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import END_OF_TEXT, FIRST_SPECIAL, Marker, token_bytes
 
@@ -75,7 +77,7 @@ class StreamParser:
     def __init__(self, spec: TurnSpec | None = None) -> None:
         if not isinstance(spec, TurnSpec | None):
             raise TypeError(f"spec must be a TurnSpec or None, not {type(spec).__name__}")
-        self._out = Assembler(spec)
+        self._spec, self._out = spec, Assembler(spec)
         self._position = 0
         self._header = [Delta(Marker.START.symbol, _IN_PROMPT), Delta(ROLE, _IN_PROMPT)]
         self._partial = b""
@@ -149,7 +151,7 @@ class StreamParser:
         start = _start(pieces, self._position)
         if self._out.body:
             self._out.end(Ending.INTERRUPTED, start)
-        reading = headers.read(_text(pieces))
+        reading = headers.read(headers.mask_names(_text(pieces), self._spec))
         if reading.well_formed:
             damage = None
         elif reading.channel or reading.addresses:
@@ -159,8 +161,10 @@ class StreamParser:
         self._out.begin(reading, _written(pieces) + Marker.MESSAGE.text, start, damage)
 
     def _end(self, ending: Ending) -> None:
-        leftover = self._end_header(ending)
         over = ending is not Ending.END
+        if over:
+            self._read_stripped(ending)
+        leftover = self._end_header(ending)
         if body := self._out.body:
             # Whatever follows an invented reply to the answer or call is invented too.
             over = over or (body.reading.foreign and self._out.answered)
@@ -170,12 +174,39 @@ class StreamParser:
             leftover += _REPLACEMENT if self._partial else ""
             self._out.conclude(ending, self._position, leftover)
 
+    def _read_stripped(self, ending: Ending) -> None:
+        """If the whole turn has lost its markers, read it. The last body stays open."""
+        pieces = self._header[2:]
+        if not pieces or self._header[0].position != _IN_PROMPT:
+            return
+        text = _text(pieces)
+        if any(symbol in text for symbol in _SPELLINGS):
+            return
+        if not (spans := stripped.find_messages(text, self._spec)):
+            return
+        self._header = []
+        words = " ".join(text[span.start : span.body] for span in spans).strip()
+        self._out.report(Fault(FaultKind.MARKERS_STRIPPED, 0, words))
+        parts = _split(pieces, [offset for span in spans for offset in (span.body, span.end)])
+        for span in spans:
+            head, body = next(parts), next(parts)
+            start = _start(head or body, self._position)
+            if self._out.body:
+                self._out.end(Ending.END, start)
+            if span.body < len(text) or ending is not Ending.CUT:
+                self._out.begin(span.reading, _text(head), start, None)
+                self._release(body)
+        if trailing := _text(rest := next(parts)):
+            self._out.end(Ending.STRIPPED, rest[0].position)
+            self._out.report(Fault(FaultKind.TRAILING_OUTPUT, rest[0].position, trailing))
+
     def _end_header(self, ending: Ending) -> str:
         """Settle a header that has no `<|message|>`. Returns what a cut leaves of it."""
         pieces, self._header = self._header, []
         if not pieces:
             return ""
-        header, start = _text(pieces), _start(pieces, self._position)
+        header = headers.mask_names(_text(pieces), self._spec, cut=ending is Ending.CUT)
+        start = _start(pieces, self._position)
         cut = ending is Ending.CUT and headers.could_be_cut(header)
         markup = header if cut else header[: headers.body_start(header)]
 
@@ -186,15 +217,27 @@ class StreamParser:
             self._out.end(Ending.INTERRUPTED, start)
 
         reading = headers.read_unfinished(markup)
-        if fault := _debris(markup, header[len(markup) :], reading, ending):
+        text = header[len(markup) :]
+        fault = _debris(markup, text, reading, ending)
+        if not fault and reading.addresses and not self._is_call(markup, text, reading, ending):
+            fault = FaultKind.STRAY_TEXT
+        if fault:
             if ending is Ending.CUT:
                 return _written(pieces)
             self._out.report(Fault(fault, start, _written(pieces)))
         else:
-            head, tail = _split(pieces, len(markup))
+            head, tail = _split(pieces, [len(markup)])
             self._out.begin(reading, _written(head), start, FaultKind.MISSING_MESSAGE_MARKER)
             self._release(tail)
         return ""
+
+    def _is_call(self, markup: str, text: str, reading: headers.Reading, ending: Ending) -> bool:
+        """An address with no `<|message|>` needs the call token, or a channel and arguments."""
+        if ending is Ending.CALL or (ending is Ending.STRIPPED and not self._out.answered):
+            return True
+        has_channel = reading.channel is not None and Marker.CHANNEL.symbol in markup
+        has_arguments = text.lstrip().startswith("{") or reading.addresses[0].startswith(PYTHON)
+        return has_channel and (has_arguments or reading.channel is Channel.FINAL)
 
     def _interrupts(self, markup: str, ending: Ending) -> bool:
         """Whether a header on trial counts. Reasoning may quote one, so it takes more to end it."""
@@ -260,11 +303,16 @@ def _start(pieces: list[Delta], default: int) -> int:
     return max(pieces[0].position, 0) if pieces else default
 
 
-def _split(pieces: list[Delta], offset: int) -> tuple[list[Delta], list[Delta]]:
-    """Divide pieces at a character, which may lie inside one."""
-    for count, (text, position) in enumerate(pieces):
-        if offset < len(text) or offset == 0:
-            head = [*pieces[:count], Delta(text[:offset], position)]
-            return head, [Delta(text[offset:], position), *pieces[count + 1 :]]
-        offset -= len(text)
-    return pieces, []
+def _split(pieces: list[Delta], offsets: list[int]) -> Iterator[list[Delta]]:
+    """Divide pieces at rising offsets into their text. An offset may lie inside a piece."""
+    waiting, reached = pieces[::-1], 0
+    for offset in offsets:
+        part = []
+        while reached < offset:
+            text, position = waiting.pop()
+            if len(text) > (room := offset - reached):
+                waiting.append(Delta(text[room:], position))
+            part.append(Delta(text[:room], position))
+            reached += len(text[:room])
+        yield part
+    yield waiting[::-1]

@@ -107,7 +107,12 @@ class Turn:
 
 
 _UNSOUND = frozenset(
-    {FaultKind.INVALID_ARGUMENTS, FaultKind.UNKNOWN_FUNCTION, FaultKind.TOOL_CHOICE_IGNORED}
+    {
+        FaultKind.INVALID_ARGUMENTS,
+        FaultKind.UNKNOWN_FUNCTION,
+        FaultKind.TOOL_CHOICE_IGNORED,
+        FaultKind.CALL_AS_TEXT,
+    }
 )
 
 

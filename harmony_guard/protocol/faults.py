@@ -38,6 +38,8 @@ class FaultKind(StrEnum):
     TRUNCATED = "truncated"
     SCHEMA_MISMATCH = "schema_mismatch"
     LOOP = "loop"
+    MARKERS_STRIPPED = "markers_stripped"
+    CALL_AS_TEXT = "call_as_text"
 
     @property
     def fault_class(self) -> FaultClass:
@@ -91,6 +93,7 @@ _CLASSES = {
     FaultKind.TRUNCATED: FaultClass.TRUNCATION,
     FaultKind.SCHEMA_MISMATCH: FaultClass.SCHEMA,
     FaultKind.LOOP: FaultClass.CONTENT,
+    FaultKind.CALL_AS_TEXT: FaultClass.CONTENT,
 }
 
 MALFORMING = frozenset(FaultKind) - _CLASSES.keys()
@@ -178,5 +181,13 @@ _EXPLANATIONS = {
     FaultKind.LOOP: (
         "The arguments or the answer fall into a long cycle, or a wall of dots.",
         "They are delivered as written.",
+    ),
+    FaultKind.MARKERS_STRIPPED: (
+        "The special tokens are missing, as after decoding with skip_special_tokens.",
+        "The messages are found by the words of their headers.",
+    ),
+    FaultKind.CALL_AS_TEXT: (
+        "The answer is only a call to an offered tool, written as text.",
+        "It stays an answer, and no call is delivered.",
     ),
 }

@@ -1,5 +1,6 @@
 """Shapes from public bug reports, and turns that gpt-oss really wrote."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -28,6 +29,26 @@ def test_field_case(case):
         with pytest.raises(FaultError) as raised:
             parse(tokens, spec, True, finish_reason)
         assert raised.value.fault == turn.faults[0]
+
+
+def test_the_later_field_cases():
+    for case in data.load("field_cases_2"):
+        spec = offering(*case["tools"], **case.get("spec", {}))
+        turn = read(case["completion"], spec, case.get("finish_reason"))
+        assert turn.faults, case["id"]
+        assert fields(turn) == case["expect"] if case["expect"] else not turn.tool_calls
+        assert not any(secret in (turn.content or "") for secret in case["private"])
+
+
+def test_recorded_turns_read_the_same_without_their_markers():
+    spec, compared = offering(builtins=["python", "repo_browser", "container"]), 0
+    for record in data.load("recorded_turns"):
+        turn = parse(record["completion"], spec, finish_reason="stop")
+        if not turn.faults:
+            stripped = parse(re.sub(r"<\|\w+\|>", "", record["completion"]), spec, False, "stop")
+            assert (fields(stripped), kinds(stripped)) == (fields(turn), ["markers_stripped"])
+            compared += 1
+    assert compared >= 330
 
 
 def test_recorded_turns_read_as_the_harmony_library_reads_them():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harmony_guard import TurnSpec
+from harmony_guard import TurnSpec, parse
 from harmony_guard.protocol.forms import MAX_ASIDES
 from harmony_guard.protocol.vocabulary import encode, encode_text
 from tests.parsing.reading import fields, kinds, offering, read
@@ -70,16 +70,25 @@ def test_the_answer_survives(rest, faults):
         "analysisThink it over.",
         "final Think it over.",
         "Finally, a thought<|message|>Think it over.",
+        "<|channel|>final Think it over.",
+        "<|channel|>Final Think it over.",
+        "<|channel|>FINAL: Think it over.",
+        "<|channel|>commentary Think it over.",
+        "<|channel|>Comment: Think it over.",
+        "<|channel|>Final answer needs a recount<|message|>Think it over.",
+        "<|channel|>finally<|message|>Think it over.",
+        "<|channel|>Comments on the count<|message|>Think it over.",
     ],
 )
-def test_doubtful_text_before_the_answer_is_reasoning(opening):
-    turn = read(opening + NEXT + ANSWER)
+@pytest.mark.parametrize("between", [NEXT, "<|start|>assistant"])
+def test_doubtful_text_before_the_answer_is_reasoning(opening, between):
+    turn = read(opening + between + ANSWER)
     assert (turn.reasoning, turn.content) == ("Think it over.", "Nine jars.")
 
 
-@pytest.mark.parametrize("reasoning", ["Think it over.", "<|channel|>analysis Think it over."])
-def test_a_body_in_a_header_ends_at_the_next_channel(reasoning):
-    turn = read(reasoning + ANSWER)
+@pytest.mark.parametrize("lead", ["", "<|channel|>analysis ", "<|channel|>Final "])
+def test_a_body_in_a_header_ends_at_the_next_channel(lead):
+    turn = read(f"{lead}Think it over.{ANSWER}")
     assert (turn.reasoning, turn.content) == ("Think it over.", "Nine jars.")
 
 
@@ -127,6 +136,55 @@ def test_a_call_is_recovered_from_a_header_that_is_damaged_too(header):
     turn = read(header + '{"a":1}<|call|>', SPEC)
     assert fields(turn)["tool_calls"] == [{"name": "count", "arguments": '{"a":1}'}]
     assert kinds(turn) == ["missing_message_marker"]
+
+
+@pytest.mark.parametrize(
+    "stray",
+    [
+        "<|end|> to=functions.count {}" + NEXT,
+        "<|end|>to=functions.count{}<|start|>assistant",
+        "<|end|> to=functions.count {}",
+        "<|end|> to=functions.count",
+        "<|end|> to=functions.count would do",
+        "<|end|> to=python print(9)" + NEXT,
+        "<|end|>analysis to=functions.count {}" + NEXT,
+        "<|end|> to=functions.count {}<|channel|>analysis<|message|>No." + NEXT,
+        NEXT + " to=functions.count json {}" + NEXT,
+        NEXT + "<|channel|> to=functions.count {}" + NEXT,
+        NEXT + "<|channel|>analysis to=functions.count would do" + NEXT,
+        "<|start|>assistant to=functions.count {}" + NEXT,
+    ],
+)
+def test_an_address_in_passing_is_no_call(stray):
+    turn = read(THOUGHT + stray + ANSWER, SPEC)
+    assert (turn.content, turn.tool_calls) == ("Nine jars.", [])
+    assert any("to=" in fault.text for fault in turn.faults)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        " to=functions.count {}<|call|>",
+        " to=functions.count {}",
+        "<|channel|>commentary to=functions.count {}<|return|>",
+        "<|channel|>final to=functions.count<|message|>{}<|return|>",
+    ],
+)
+def test_an_address_that_ends_the_turn_is_a_call(call):
+    turn = read(THOUGHT + NEXT + call, SPEC, "stop")
+    assert fields(turn)["tool_calls"] == [{"name": "count", "arguments": "{}"}]
+
+
+@pytest.mark.parametrize("name", ["Current Search", "count code", "a  b\u3000c", "count "])
+@pytest.mark.parametrize("content_type", ["", " json", "<|constrain|>json", " <|constrain|>json"])
+@pytest.mark.parametrize("header", ["<|channel|>commentary to={}", " to={}<|channel|>analysis"])
+def test_an_offered_name_may_hold_spaces(name, content_type, header):
+    spec = offering("count", "Current", name)
+    tokens = encode(header.format(f"functions.{name}") + content_type + "<|message|>{}<|call|>")
+    turn = parse(tokens, spec, strict=True)
+    assert fields(turn)["tool_calls"] == [{"name": name, "arguments": "{}"}]
+    for length in range(len(tokens)):
+        assert kinds(parse(tokens[:length], spec)) == ["truncated"]
 
 
 def test_a_content_type_is_not_taken_for_arguments():

@@ -1,0 +1,118 @@
+"""Finding the messages in a turn whose markers were removed, as a default `decode` does.
+
+    analysisTally them.assistantcommentary to=functions.count json{"shelf":1}
+
+A header is then the role with a channel or an address glued to it. A body may hold the same
+words, so doubt leans to privacy: only the last `final` is the answer, and words that are quoted
+or follow a space are a header only if the turn has no other answer or call.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from harmony_guard.parsing.headers import Reading
+from harmony_guard.protocol.forms import CONTENT_TYPES, MAX_NAME_LENGTH, PYTHON, ROLE, Channel
+from harmony_guard.protocol.spec import TurnSpec
+
+_SIDE = "analysis|commentary"
+_TYPE = "|".join(CONTENT_TYPES)
+_UP_TO = f"{{1,{2 * MAX_NAME_LENGTH}}}?"
+_LATE_SIDE = f"(?(side)|(?:{_SIDE}))"
+
+_HEADER = re.compile(
+    rf"""
+    (?: \A \s*+ | (?<!to=) (?P<role> {ROLE} ) )
+    (?: (?P<side> {_SIDE} )? (?: [ ] | (?<!\S) ) to= (?! {ROLE} )
+        (?: (?P<python> {PYTHON} ) (?![_.-]) {_LATE_SIDE} (?: [ ]?code )?
+          | (?P<named> [^\n{{]{_UP_TO} ) {_LATE_SIDE}
+            (?: (?(side) [ ] | [ ]? ) (?:{_TYPE}) )? (?= \s*+ \{{ )
+          | (?P<other> \S{_UP_TO} ) (?: {_LATE_SIDE} [ ] (?:{_TYPE}) | \Z )
+        )
+      | (?P<channel> {_SIDE} | final ) (?! [ ] (?: to= | t?o?\Z ) )
+        (?(role) | (?! (?<!analysis) [a-z] ) )
+        (?: [ ] (?P<type> json | JSON ) (?= \s*+ [{{\["\d] ) )?
+    )
+    """,
+    re.VERBOSE,
+)
+_QUOTED = re.compile(r"""(?:[ `]|[\s:(\[]["'\u201c\u2018])\Z""")
+_GLUED_TYPE = re.compile(r"(?<=[^\W_])json\Z")
+_PROMPT = re.compile(r"\s*(?:system|developer|user)[^a-z\s]")
+_RESULT = f" to={ROLE}"
+_DECODER = json.JSONDecoder(parse_int=str)
+
+
+class Span(NamedTuple):
+    """One message, by offsets into the text."""
+
+    reading: Reading
+    start: int
+    body: int
+    end: int
+
+
+def find_messages(text: str, spec: TurnSpec | None) -> list[Span]:
+    """Empty unless `text` has lost its markers. What follows the last span is not of the turn."""
+    found = list(_headers(text))
+    if not found or (len(found) == 1 and _is_plain_word(found[0])):
+        return []
+    spans = []
+    if lead := found[0].start():
+        reading = Reading(Channel.ANALYSIS, foreign=bool(_PROMPT.match(text)))
+        spans.append(Span(reading, 0, 0, lead))
+    answer = next(filter(_ends_turn, reversed(found)), None)
+    for header, end in zip(found, [*(h.start() for h in found[1:]), len(text)], strict=True):
+        if not header["channel"]:
+            return [*spans, _call(header, end, spec)]
+        channel = Channel(header["channel"])
+        if channel is Channel.FINAL and header is not answer:
+            channel = Channel.ANALYSIS
+        reading = Reading(channel, (), header["type"], well_formed=not header["type"])
+        spans.append(Span(reading, header.start(), header.end(), end))
+    return spans
+
+
+def _headers(text: str) -> Iterator[re.Match[str]]:
+    found = list(_HEADER.finditer(text))
+    sure = [h for h in found if not _QUOTED.search(text, max(h.start() - 2, 0), h.start())]
+    yield from sure
+    if not any(map(_ends_turn, sure)):
+        after = sure[-1].start() if sure else 0
+        spaced = [h for h in found if h.start() > after and text[h.start() - 1] == " "]
+        # With no header before them, the words are those of a plain answer.
+        yield from list(filter(_ends_turn, spaced))[-1:] if sure else ()
+
+
+def _ends_turn(header: re.Match[str]) -> bool:
+    return header["channel"] in (None, Channel.FINAL)
+
+
+def _is_plain_word(header: re.Match[str]) -> bool:
+    """Whether it is only a word that starts a sentence, or an address that was cut."""
+    following = header.string[header.end() : header.end() + 1]
+    if header["channel"]:
+        following = following.strip()
+    return not (header["role"] or header["side"] or following)
+
+
+def _call(header: re.Match[str], next_header: int, spec: TurnSpec | None) -> Span:
+    text, body = header.string, header.end()
+    address = header["python"] or header["named"] or header["other"]
+    if text.endswith(address, 0, body) and not (spec and address in spec.offered.names):
+        address = _GLUED_TYPE.sub("", address)
+    end = next_header
+    if (result := text.find(address + _RESULT, body)) >= 0:
+        end = min(end, result)
+    try:  # The arguments may hold the words of a header.
+        closed = _DECODER.raw_decode(text, text.index("{", body))[1] if header["named"] else end
+    except (ValueError, RecursionError):
+        closed = end
+    if closed > end:
+        end = closed if text[closed:].strip() else len(text)
+    is_analysis = Channel.ANALYSIS in header[0].replace(address, "")
+    channel = Channel.ANALYSIS if is_analysis else Channel.COMMENTARY
+    written = next((name for name in CONTENT_TYPES if header[0].endswith(name)), None)
+    content_type = None if header[0].endswith(address) else written
+    return Span(Reading(channel, (address,), content_type), header.start(), body, end)
