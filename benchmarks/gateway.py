@@ -55,7 +55,7 @@ def serve_upstream(port):
         start = time.monotonic()
         for count, line in enumerate(lines[name], 1):
             await response.write(line)
-            if name == "long":
+            if name == "long" or count == 1:  # No engine has the rest ready with its first.
                 await asyncio.sleep(start + count / TOKENS_A_SECOND - time.monotonic())
         await response.write_eof(f"data: {json.dumps(event([], 'stop'))}\n\n".encode())
         return response

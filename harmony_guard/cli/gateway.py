@@ -66,9 +66,10 @@ def run(args: argparse.Namespace) -> int:
                 "harmony-guard: anyone who can reach it may use it; set %s", KEY_VARIABLE
             )
         log.logger.info(
-            "harmony-guard: serving %s from %s at http://%s:%d/v1, in mode %s",
+            "harmony-guard: serving %s from %s at http://%s:%d/v1, in mode %s (%s)",
             *(engine.adapter.model, engine.adapter.name),
             *(f"[{host}]" if ":" in host else host, port, settings.mode),
+            settings.describe(),
         )
         config = uvicorn.Config(create_app(engine, settings, key), log_level="warning", ws="none")
         uvicorn.Server(config).run([listener])

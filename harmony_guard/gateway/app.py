@@ -1,6 +1,5 @@
 """The routes."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -14,6 +13,7 @@ from harmony_guard.gateway import responses
 from harmony_guard.gateway.completion import Completion
 from harmony_guard.gateway.door import Door, refusal
 from harmony_guard.gateway.errors import GatewayError, explain
+from harmony_guard.gateway.planning import prepare
 from harmony_guard.gateway.request import ChatRequest
 from harmony_guard.gateway.startup import Engine
 from harmony_guard.gateway.upstream import expecting_shape
@@ -45,7 +45,11 @@ def create_app(engine: Engine, defaults: GuardSettings, key: str = "") -> FastAP
             settings = defaults.for_request(with_mode_flag(body.get("vllm_xargs"), body))
             if settings.mode is Mode.OFF:
                 return await _pass_on(engine, body, raw)
-            return await _complete(engine, settings, ChatRequest.read(body))
+            job = await prepare(ChatRequest.read(body), len(raw), settings, engine)
+            completion = Completion(job, engine.adapter)
+            if job.request.stream:
+                return await responses.stream(completion.chunks())
+            return _json(await completion.whole())
         except SpecError as error:
             metrics.REQUESTS.labels(settings.mode, TurnOutcome.REJECTED).inc()
             return refusal(GatewayError(400, str(error)))
@@ -103,14 +107,6 @@ async def _pass_on(engine: Engine, body: dict[str, Any], raw: bytes) -> Response
         for choice in reply["choices"]:
             choice["token_ids"] = adapter.ids_in(choice)
     return _json(reply)
-
-
-async def _complete(engine: Engine, settings: GuardSettings, request: ChatRequest) -> Response:
-    # A long prompt or a large schema must not hold up the other streams.
-    completion = await asyncio.to_thread(Completion, request, settings, *engine)
-    if request.stream:
-        return await responses.stream(completion.chunks())
-    return _json(await completion.whole())
 
 
 def _json(value: Any) -> Response:

@@ -1,4 +1,4 @@
-"""One request in mode `guard` or `repair`, from its plan to its reply and report."""
+"""One request in mode `guard` or `repair`, from its first generation to its reply and report."""
 
 import secrets
 import time
@@ -6,21 +6,17 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, NamedTuple
 
-from harmony_guard.decoding.bodies import validate
-from harmony_guard.gateway.adapters.base import Adapter, Draw
+from harmony_guard.gateway.adapters.base import Adapter
 from harmony_guard.gateway.deltas import DeltaWriter
-from harmony_guard.gateway.request import ChatRequest
+from harmony_guard.gateway.planning import Job
 from harmony_guard.gateway.sampler import Sampler
 from harmony_guard.parsing.events import Event
-from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.vocabulary import STOP_TOKENS
 from harmony_guard.serving import metrics
 from harmony_guard.serving.metrics import TurnOutcome
-from harmony_guard.serving.plan import plan
 from harmony_guard.serving.reader import TurnReader
-from harmony_guard.serving.report import Report
 from harmony_guard.serving.retry import Retry
-from harmony_guard.serving.settings import NAME, GuardSettings
+from harmony_guard.serving.settings import NAME
 
 _Json = dict[str, Any]
 
@@ -33,43 +29,11 @@ class _Piece(NamedTuple):
 
 
 class Completion:
-    """Making one renders and compiles, and raises SpecError if the request is at fault.
+    """Call either `whole` or `chunks`. Several choices are drawn one after the other."""
 
-    Args:
-        conflict: why this engine cannot mask, if it cannot.
-    """
-
-    def __init__(
-        self, request: ChatRequest, settings: GuardSettings, adapter: Adapter, conflict: str | None
-    ) -> None:
-        self._request, self._adapter = request, adapter
-        prompt, xargs = request.render(), request.engine_xargs(settings)
-        if xargs and not adapter.takes_xargs:
-            raise SpecError(f"{adapter.name} does not take vllm_xargs.{next(iter(xargs))[:100]}")
-        if (room := adapter.context - len(prompt)) < 1:
-            raise SpecError(
-                f"the prompt has {len(prompt)} tokens, and the model's maximum context length "
-                f"is {adapter.context} tokens"
-            )
-        room = min(room, request.max_completion_tokens or request.max_tokens or room)
-        defaults = adapter.sampling_defaults
-        asked = request.turn_request(settings, sampling_defaults=defaults, conflict=conflict)
-        planned = plan(asked).for_prompt(prompt, room)
-        if spec := planned.guarded_spec:
-            validate(spec)
-
-        self._first = Retry(planned, prompt, room)
-        self._draw = Draw(
-            request.model or adapter.model,
-            prompt,
-            room,
-            request.sampling(planned),
-            request.logit_bias,
-            cache_salt=request.cache_salt,
-            xargs=xargs,
-        )
-        self._report = Report(settings.mode)
-        self._report.add_sampling_changes(planned.sampling)
+    def __init__(self, job: Job, adapter: Adapter) -> None:
+        self._request, self._first, self._draw, self._report = job
+        self._adapter = adapter
         self._id, self._created = f"chatcmpl-{secrets.token_hex(12)}", int(time.time())
         self._sampled = 0
 

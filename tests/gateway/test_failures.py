@@ -16,6 +16,7 @@ from tests.gateway.fake import CONTEXT, CUT, EOF, HANG, FakeEngine
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello!"}]
 HALF = THOUGHT + "<|channel|>final<|message|>It is"
+REJECT = {"harmony_guard_unenforceable": "reject"}
 KEY = "sk-do-not-show"
 
 any_mode = pytest.mark.parametrize("mode", ["guard", "off"])
@@ -39,8 +40,8 @@ def problem(response):
         ({"messages": [{"content": "Hi"}]}, "cannot be rendered"),
         ({"messages": [{"role": "user", "content": "a " * CONTEXT}]}, "maximum context length"),
         ({"tools": [{"type": "web_search"}]}, 'type "function"'),
-        ({"tool_choice": "required"}, "no tools were offered"),
-        ({"structured_outputs": {"regex": "("}}, "response_format"),
+        ({"tool_choice": "required", "vllm_xargs": REJECT}, "no tools were offered"),
+        ({"structured_outputs": {"regex": "("}, "vllm_xargs": REJECT}, "response_format"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs takes"),
     ],
 )

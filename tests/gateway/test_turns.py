@@ -106,6 +106,13 @@ def test_a_strict_tool_holds(gateway, fake):
     assert kinds(reply.report) == ["schema_mismatch"]
 
 
+def test_what_no_mask_can_enforce_is_reported(gateway, fake):
+    fake.play(FINAL + "0.25<|return|>", ANSWER)
+    reply = gateway.chat(structured_outputs={"json": {"type": "number", "multipleOf": 0.01}})
+    assert reply["harmony_guard"]["unenforced"] == ["response_format"]
+    assert gateway.chat(tool_choice="required")["harmony_guard"]["stood_down"] == "tool_choice"
+
+
 def test_the_budget_closes_the_reasoning(gateway, fake):
     fake.play(
         "<|channel|>analysis<|message|>a b c d e f", "<|start|>assistant" + FINAL + "Hi<|return|>"

@@ -34,7 +34,8 @@ def vllm():
 
 def old_vllm():
     python, env = _python("OLD_VLLM"), environment() | _UNPATCHED
-    return launch([python, *command([], env)[1:]], env)
+    env["PYTHONPATH"] = os.pathsep.join([str(_HERE / "for_old_vllm"), str(_ROOT)])
+    return launch([python, *command(["--worker-cls", "standin_worker.Worker"], env)[1:]], env)
 
 
 @contextmanager
