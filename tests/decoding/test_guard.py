@@ -118,4 +118,4 @@ def test_a_response_format_constrains_only_the_answer(response_format, good, bad
 def test_a_turn_has_a_limit_on_its_compile_time(monkeypatch):
     monkeypatch.setattr("harmony_guard.decoding.bodies.MAX_COMPILE_SECONDS", -1)
     with pytest.raises(SpecError, match=r"tool 'f'.*make fewer tools strict"):
-        Guard(TurnSpec([{"name": "f", "parameters": CITY, "strict": True}]))
+        Guard(TurnSpec([{"name": "f", "parameters": {"not": CITY}, "strict": True}]))

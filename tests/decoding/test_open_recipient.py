@@ -50,7 +50,10 @@ def test_hostile_walks_break_nothing_but_the_address(arguments):
         calls += bool(turn.tool_calls)
         # With no spec the parser drops noise from an address, and may then expect another body.
         of_address = {"bad_header", "unclear_recipient", "no_answer", "invalid_arguments"}
-        assert {fault.kind for fault in turn.faults} <= {"truncated", *of_address}
+        kinds = {fault.kind for fault in turn.faults}
+        if {"bad_header", "no_answer"} <= kinds:  # The address was all noise, so it read no call.
+            kinds.discard("wrong_closer")
+        assert kinds <= {"truncated", *of_address}
     assert calls > 20
 
 
