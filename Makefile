@@ -4,7 +4,7 @@ BIN := .venv/bin
 UV := .tools/bin/uv
 READY := .venv/.installed
 
-.PHONY: demo test test-vllm lint bench soak grammars constraints
+.PHONY: demo test test-vllm test-engines lint bench soak grammars constraints
 
 demo: $(READY)
 	$(BIN)/harmony-guard demo
@@ -20,6 +20,12 @@ test-vllm: | $(UV)
 		--editable . --group dev
 	.venv-$(VLLM)/bin/pytest -m server --numprocesses 2 --dist loadgroup
 	.venv-$(VLLM)/bin/harmony-guard demo --out ab-results/demo-$(VLLM)
+
+# The gateway before the engines that need an environment of their own.
+test-engines: $(READY) .venv-sglang/.installed .venv-old-vllm/.installed
+	HARMONY_GUARD_TEST_SGLANG=$(CURDIR)/.venv-sglang/bin/python \
+	HARMONY_GUARD_TEST_OLD_VLLM=$(CURDIR)/.venv-old-vllm/bin/python \
+		$(BIN)/pytest tests/gateway/test_engines.py -k 'sglang or old_vllm'
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -46,6 +52,12 @@ $(READY): pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --allow-existing --python $(PYTHON) .venv
 	$(UV) pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt \
 		--editable '.[vllm]' --group dev
+	touch $@
+
+.venv-%/.installed: tests/gateway/engines/%.txt tests/gateway/engines/excluded.txt | $(UV)
+	$(UV) venv --allow-existing --python $(PYTHON) $(@D)
+	$(UV) pip install --python $(@D)/bin/python --requirements $< --excludes $(word 2,$^)
+	$(UV) pip install --python $(@D)/bin/python --no-deps --editable .
 	touch $@
 
 $(UV):

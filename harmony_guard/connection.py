@@ -101,6 +101,12 @@ class Connection:
                 return served
         raise UnusableServerError(f"{self.url}/v1/models lists no model")
 
+    def engine_behind_gateway(self) -> str | None:
+        """Its name, if the server is harmony-guard's gateway."""
+        with suppress(UnusableServerError, LookupError):
+            return self.redact(str(self.json(self.send("/health"))["upstream"]))
+        return None
+
     def error_message(self, response: httpx.Response) -> str:
         with suppress(ValueError, LookupError, TypeError):
             return self.redact(str(response.json()["error"]["message"]))

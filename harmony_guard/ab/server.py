@@ -47,6 +47,8 @@ class RemoteModel:
         self._salt = secrets.token_hex(8)
 
     def engine(self) -> str | None:
+        if name := self._server.engine_behind_gateway():
+            return f"{name} behind the gateway"
         with suppress(UnusableServerError, LookupError):
             return f"vLLM {self._server.json(self._server.send('/version'))['version']}"
         return None
@@ -143,7 +145,8 @@ class RemoteModel:
         if outcome.token_ids is None and outcome.replay is None:
             raise RunError(
                 "the server returns no token ids, so turns cannot be graded. "
-                "It must be vLLM, and a proxy must pass `return_token_ids` on"
+                "It must be vLLM or the gateway, and a proxy must pass `return_token_ids` on. "
+                "Before another engine than vLLM, the gateway's arm off needs --no-stream"
             )
 
 

@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what to measure").add_argument
-    add("--base-url", metavar="URL", help="a vLLM server, with or without /v1")
+    add("--base-url", metavar="URL", help="a vLLM server or a gateway, with or without /v1")
     add(
         "--model",
         metavar="PATH",
@@ -52,7 +52,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("how to run").add_argument
     add("--api", choices=("chat", "responses"), default="chat", help="(default: chat)")
-    add("--stream", action=argparse.BooleanOptionalAction, default=True, help="(default: on)")
+    add(
+        "--stream", action=argparse.BooleanOptionalAction, help="(default: on, if streams have ids)"
+    )
     add("--concurrency", metavar="N", type=count, default=8, help="(default: 8)")
     add("--timeout", metavar="SECONDS", type=_seconds, default=600, help="a request (default: 600)")
     add(
@@ -104,8 +106,12 @@ def _compare(args: argparse.Namespace) -> "Results":
     if args.base_url:
         client = Connection(args.base_url, args.timeout)
         model, checkpoint = find_model(client, args.model)
-        settings = Settings(model, client.url, args.api, args.stream, args.concurrency, **shared)
-        player, arms = RemoteModel(client, settings), list(Arm)
+        # Other engines have no strict tools like vLLM's, and no token ids in their chat streams.
+        is_vllm = client.engine_behind_gateway() in (None, "vllm")
+        arms = [arm for arm in Arm if is_vllm or arm is not Arm.STRICT_TOOLS]
+        stream = is_vllm if args.stream is None else args.stream
+        settings = Settings(model, client.url, args.api, stream, args.concurrency, **shared)
+        player = RemoteModel(client, settings)
     else:
         from harmony_guard.ab.local import LocalModel
 

@@ -13,6 +13,7 @@ from harmony_guard.serving.settings import NAME, Mode
 
 _TIMEOUT_SECONDS = 120
 _ENABLE = f"start vLLM with --structured-outputs-config.backend {NAME}, and no HARMONY_GUARD_MODE"
+_ENABLE_GATEWAY = "start the gateway with no HARMONY_GUARD_MODE"
 _TOOL = {
     "name": "get_weather",
     "description": "Get the current weather in a city.",
@@ -40,6 +41,8 @@ class _Probe(Connection):
     def __init__(self, url: str, model: str | None) -> None:
         super().__init__(url, _TIMEOUT_SECONDS)
         self.model = model or next(iter(self.models()))
+        self.is_gateway = self.engine_behind_gateway() is not None
+        self.enable = _ENABLE_GATEWAY if self.is_gateway else _ENABLE
 
     def chat(self, **fields: Any) -> httpx.Response:
         body = {
@@ -68,25 +71,28 @@ def _guard(server: _Probe, reply: dict[str, Any]) -> Finding:
             return Finding(Status.OK, "guard", "active for every request")
         case {"mode": mode}:
             message = f"requests run in mode {mode}, which has no mask"
-            return Finding(Status.PROBLEM, "guard", message, _ENABLE)
+            return Finding(Status.PROBLEM, "guard", message, server.enable)
 
     # vLLM ignores unknown `vllm_xargs`, so a refusal that names ours comes from this package.
     refused = server.chat(vllm_xargs={NAME: "doctor"})
     if refused.status_code != 400 or f"vllm_xargs.{NAME} is" not in refused.text:
-        fix = f"install harmony-guard beside vLLM, then {_ENABLE}"
+        fix = f"install harmony-guard beside vLLM, then {_ENABLE}; or run `harmony-guard gateway`"
         return Finding(Status.PROBLEM, "guard", "not loaded for this model", fix)
     asked = server.chat(vllm_xargs={NAME: Mode.GUARD})
     if not asked.is_success:
-        return Finding(Status.PROBLEM, "guard", "off, and requests may not turn it on", _ENABLE)
+        return Finding(
+            Status.PROBLEM, "guard", "off, and requests may not turn it on", server.enable
+        )
     if NAME in server.json(asked):
-        fix = f'{_ENABLE}; or send "vllm_xargs": {{"{NAME}": "guard"}}'
+        fix = f'{server.enable}; or send "vllm_xargs": {{"{NAME}": "guard"}}'
         return Finding(Status.PROBLEM, "guard", "installed, but off unless a request asks", fix)
     message = "only the logits processor is loaded, so nothing is repaired or reported"
-    return Finding(Status.WARNING, "guard", message, f"for those, {_ENABLE}")
+    return Finding(Status.WARNING, "guard", message, f"for those, {server.enable}")
 
 
 def _tool_calls(server: _Probe) -> Finding:
-    fix = f"{_ENABLE}; or add --enable-auto-tool-choice --tool-call-parser openai"
+    flags = "; or add --enable-auto-tool-choice --tool-call-parser openai"
+    fix = server.enable + ("" if server.is_gateway else flags)
     tools = [{"type": "function", "function": _TOOL}]
     response = server.chat(tools=tools, temperature=0, max_tokens=256)
     if not response.is_success:
@@ -98,7 +104,7 @@ def _tool_calls(server: _Probe) -> Finding:
             if name == _TOOL["name"]:
                 return Finding(Status.OK, "tool calls", "they come through")
             message = f"a call to {_TOOL['name']} came through as one to {name!r}"
-            return Finding(Status.PROBLEM, "tool calls", message, _ENABLE)
+            return Finding(Status.PROBLEM, "tool calls", message, server.enable)
         case {"choices": [{"token_ids": tokens}]} if parse(_token_ids(tokens)).tool_calls:
             message = "the model wrote a call, and the server dropped it"
             return Finding(Status.PROBLEM, "tool calls", message, fix)

@@ -70,7 +70,7 @@ def create_app(engine: Engine, defaults: GuardSettings, key: str = "") -> FastAP
                 await response.aread()
         except GatewayError:
             return refusal(GatewayError(503, "the upstream is not healthy"))
-        return _json({"status": "ok"})
+        return _json({"status": "ok", "upstream": engine.adapter.name})
 
     @app.get("/metrics")
     async def counters() -> Response:

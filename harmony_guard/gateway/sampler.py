@@ -16,7 +16,7 @@ from harmony_guard.decoding.guard import Guard
 from harmony_guard.gateway.adapters.base import Adapter, Draw
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, STOP_TOKENS, TOKENIZER_SIZE
-from harmony_guard.serving import log
+from harmony_guard.serving import log, metrics
 from harmony_guard.serving.checker import Note, TurnChecker
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.retry import Retry
@@ -44,8 +44,12 @@ class Sampler:
     async def generate(self, generation: Retry) -> AsyncGenerator[list[int], None]:
         """The tokens that may stand, up to a stop token or the end of the room."""
         plan, prompt, room = generation
-        guard = await _compile(plan, prompt)
+        guard = None
+        with metrics.contained("compile"):
+            guard = await _compile(plan, prompt)
         checker = TurnChecker(Follower(guard, self._warn), always=False, max_redraws=math.inf)
+        if guard is None and plan.guarded_spec:
+            checker.stand_down("internal_error")
         self._checker, tokens = checker, list(prompt)
         end, stray = len(prompt) + room, None
         limit = math.inf if plan.settings.mask is MaskPolicy.ALWAYS else MAX_REQUESTS
@@ -65,14 +69,14 @@ class Sampler:
                 continue
             async with aclosing(self._adapter.stream(self._next(tokens, end))) as steps:
                 async for step in steps:
-                    if not (step := _within_turn(step, tokens, end)):
-                        break
-                    if count := checker.check(step):
+                    length = _within_turn(step, tokens, end)
+                    if count := checker.check(step[:length]):
                         tokens += step[:count]
                         yield step[:count]
                     if checker.has_strayed:
                         stray = step[count]
                         checker.redraw(recomputed=0)
+                    if count < len(step):
                         break
             if not checker.has_strayed:
                 return
@@ -117,9 +121,9 @@ async def _compile(plan: Plan, prompt: Sequence[int]) -> Guard | None:
     return await asyncio.to_thread(build) if spec.is_constrained else build()
 
 
-def _within_turn(step: list[int], tokens: list[int], end: int) -> list[int]:
-    """An engine may run past a stop token, or past the room."""
+def _within_turn(step: list[int], tokens: list[int], end: int) -> int:
+    """How many of `step` belong to the turn. An engine may run past a stop token, or the room."""
     if tokens[-1] in STOP_TOKENS:
-        return []
+        return 0
     stops = (at + 1 for at, token in enumerate(step) if token in STOP_TOKENS)
-    return step[: min(next(stops, len(step)), end - len(tokens))]
+    return min(next(stops, len(step)), end - len(tokens))

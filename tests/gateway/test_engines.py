@@ -168,9 +168,11 @@ def test_a_turn_may_have_all_the_room_that_the_context_leaves(chat):
 def test_doctor_and_ab(gateway, monkeypatch, tmp_path):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     assert main(["doctor", gateway.url]) == 0
-    flags = "--arms off,repair,guard --no-stream --requests 6 --max-tokens 64"
-    assert main(["ab", "--base-url", gateway.url, "--out", str(tmp_path), *flags.split()]) == 0
-    assert json.loads((tmp_path / "results.json").read_text())["stand_in"]
+    flags = ["--out", str(tmp_path), "--requests", "6", "--max-tokens", "64"]
+    assert main(["ab", "--base-url", gateway.url, *flags]) == 0
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["stand_in"] and results["arms"].keys() >= {"off", "repair", "guard"}
+    assert (results["arms"]["guard"]["graded"], results["arms"]["guard"]["malformed"]) == (6, 0)
 
 
 @pytest.mark.parametrize("engine", ENGINES[1:2], indirect=True)

@@ -7,7 +7,7 @@ import pytest
 
 from harmony_guard.cli import main
 from harmony_guard.serving.settings import Mode
-from tests.engines.vllm.turns import BROKEN
+from tests.engines.vllm.turns import BROKEN, CALL
 from tests.gateway import hosting
 from tests.judge import plain
 
@@ -52,3 +52,10 @@ def test_mode_repair_runs_on_a_named_engine_that_cannot_mask(own_fake):
         assert "stood_down" not in gateway.chat()["harmony_guard"]
         report = gateway.chat(guided_decoding="guard")["harmony_guard"]
     assert (report["mode"], report["stood_down"]) == ("repair", "no_logit_bias")
+
+
+def test_doctor_says_how_to_turn_a_gateways_mask_on(own_fake, capsys):
+    with hosting.gateway(own_fake.url, Mode.REPAIR) as gateway:
+        own_fake.play(CALL, CALL)
+        assert main(["doctor", gateway.url]) == 1
+    assert "fix: start the gateway with no HARMONY_GUARD_MODE\n" in capsys.readouterr().out

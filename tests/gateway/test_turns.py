@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from harmony_guard.gateway import sse
 from harmony_guard.gateway.sampler import MAX_REQUESTS
 from harmony_guard.standin.topics import TOOLS
 from tests import judge
@@ -145,6 +146,15 @@ def test_redraws_are_bounded_unless_the_mask_is_always_on(gateway, fake, mask, i
         assert (report["mode"], report["faults"], len(kinds(report))) == ("guard", [], strays + 1)
 
 
+def test_a_guard_that_cannot_be_built_costs_only_the_mask(gateway, fake, monkeypatch):
+    monkeypatch.setattr("harmony_guard.gateway.sampler.Guard", lambda *_, **__: 1 / 0)
+    before = gateway.metric("harmony_guard_errors_total", hook="compile")
+    fake.play(BROKEN)
+    reply = ask(gateway, "chat")
+    assert (reply.content, reply.report["stood_down"]) == ("It is sunny. 🫙", "internal_error")
+    assert gateway.metric("harmony_guard_errors_total", hook="compile") == before + 1
+
+
 @both_ways
 def test_mode_repair_reads_what_comes(gateway, fake, stream):
     fake.play(BROKEN)
@@ -179,8 +189,10 @@ def test_a_cut_turn_says_so(gateway, fake, stream, turn):
     assert reply.cut and "truncated" in reply.report["faults"]
 
 
-def test_an_engine_that_runs_past_the_stop_token_is_cut_off(gateway, fake):
-    fake.play([CALL + "<|start|>assistant" + FINAL + "Made up.", HANG])
+@pytest.mark.parametrize("at_once", [False, True])
+def test_an_engine_that_runs_past_the_stop_token_is_cut_off(gateway, fake, at_once):
+    turn = CALL + "<|start|>assistant" + FINAL + "Made up."
+    fake.play([sse.write({"choices": [{"token_ids": ids(turn)}]}) if at_once else turn, HANG])
     choice = gateway.chat(tools=TOOLS)["choices"][0]
     assert (choice["token_ids"], choice["finish_reason"]) == (ids(CALL), "tool_calls")
 
