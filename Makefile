@@ -39,13 +39,13 @@ grammars: $(READY)
 
 constraints: $(UV)
 	$(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--extra vllm --group dev pyproject.toml --output-file constraints.txt
+		--extra vllm --group dev --group clients pyproject.toml --output-file constraints.txt
 
 # Without bytecode, every server start would compile torch and vLLM again.
 $(READY): pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --allow-existing --python $(PYTHON) .venv
 	$(UV) pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt \
-		--editable '.[vllm]' --group dev
+		--editable '.[vllm]' --group dev --group clients
 	touch $@
 
 $(UV):
