@@ -100,6 +100,8 @@ class RemoteModel:
                 f"arm {arm} has no effect: the server let a turn open with a plain word. "
                 f"Leave it out of --arms, or {_NO_MASK[arm]}"
             )
+        if not free and arm is Arm.GUARD:  # llama.cpp answers such a turn with a 500.
+            free = self._probe(Arm.REPAIR, forced).token_ids
         return bool(masked and free and free[0] == word)
 
     def _probe(self, arm: Arm, request: dict[str, Any]) -> Outcome:

@@ -39,6 +39,7 @@ def client(url):
 @contextmanager
 def gateway(upstream, mode=Mode.GUARD, key="", timeout=300, engine=None):
     """A client of a new gateway in front of the URL `upstream`."""
-    found = asyncio.run(connect(Upstream(upstream, timeout), engine, mode))
+    found = asyncio.run(connect(Upstream(upstream, 300), engine, mode))
+    found.adapter.upstream._timeout = timeout  # A short one must not cut the start-up checks.
     with hosted(create_app(found, GuardSettings(mode), key)) as url, client(url) as talker:
         yield talker

@@ -129,11 +129,13 @@ def test_a_client_that_leaves_cancels_its_request(gateway, fake, mode, stream, s
     assert fake.was_left.wait(60)
 
 
-def test_a_silent_upstream_gives_a_504(own_fake):
+@pytest.mark.parametrize("so_far", [[], [HALF]], ids=["at once", "later"])
+def test_a_silent_upstream_gives_a_504(own_fake, so_far):
     with hosting.gateway(own_fake.url, timeout=0.2) as gateway:
-        own_fake.play([HANG], [HALF, HANG])
-        assert problem(gateway.post(CHAT, messages=HELLO, stream=True))[0] == 504
-        assert list(gateway.stream(CHAT, messages=HELLO))[-1]["error"]["code"] == 504
+        own_fake.play([*so_far, HANG])
+        response = gateway.post(CHAT, messages=HELLO, stream=True)
+    assert so_far or response.status_code == 504
+    assert json.loads(response.text.rpartition("data: ")[2])["error"]["code"] == 504
 
 
 def test_an_upstream_that_goes_down_gives_a_502():
