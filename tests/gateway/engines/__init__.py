@@ -34,6 +34,7 @@ def vllm():
 
 def old_vllm():
     python, env = _python("OLD_VLLM"), environment() | _UNPATCHED
+    env["CUDA_VISIBLE_DEVICES"] = ""  # Or else it insists on a GPU driver for Triton.
     env["PYTHONPATH"] = os.pathsep.join([str(_HERE / "for_old_vllm"), str(_ROOT)])
     return launch([python, *command(["--worker-cls", "standin_worker.Worker"], env)[1:]], env)
 
@@ -45,7 +46,7 @@ def sglang():
         --attention-backend intel_amx --sampling-backend pytorch --skip-server-warmup
         --disable-radix-cache --disable-hybrid-swa-memory --disable-overlap-schedule
         --max-total-tokens 8192 --context-length 2048 --max-running-requests 8
-        --reasoning-parser gpt-oss --tool-call-parser gpt-oss"""
+        --mem-fraction-static 0.99 --reasoning-parser gpt-oss --tool-call-parser gpt-oss"""
     with TemporaryDirectory() as scratch:
         env = os.environ | {
             "PYTHONPATH": os.pathsep.join([str(_HERE / "for_sglang"), str(_ROOT)]),

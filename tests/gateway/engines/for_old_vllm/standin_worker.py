@@ -5,6 +5,9 @@ from types import SimpleNamespace
 
 from vllm.config import VllmConfig
 from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.output import NewRequestData
+
+NewRequestData.prompt_len = property(lambda new: len(new.prompt_token_ids))
 
 _COMPAT = "harmony_guard.engines.vllm.compat"
 sys.modules[f"{_COMPAT}.engine"] = SimpleNamespace(
