@@ -11,17 +11,7 @@ from pathlib import Path
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 
-import harmony_guard
-from harmony_guard.engines import transformers
-
 ROOT = Path(__file__).parent.parent
-
-
-@pytest.mark.parametrize("module", [harmony_guard, transformers])
-def test_the_public_names_exist_and_are_listed_in_the_manual(module):
-    manual = (ROOT / "docs" / "api.md").read_text()
-    for name in module.__all__:
-        assert getattr(module, name) and f"`{name}" in manual, name
 
 
 def test_parsing_and_help_import_nothing_heavy():

@@ -1,11 +1,11 @@
 """When reasoning must end, so that the turn still reaches its answer.
 
     0                      asides_end                        max_tokens
-    | asides ............. | closing | header | reserve ...... |
+    | reasoning, preambles | closing | header | reserve ...... |
 
-Positions count generated tokens. The budget only ever closes an aside and shortens a header.
-It never closes an answer or a call: one that is cut stays visibly cut. Wherever it is on, an
-aside that has fallen into a loop is closed too.
+Positions count generated tokens. The budget only closes reasoning and preambles, and shortens
+headers. It never closes an answer or a call: one that is cut stays visibly cut. Wherever it is
+on, reasoning that has fallen into a loop is closed too.
 """
 
 import math
@@ -43,15 +43,15 @@ class Budget:
         self.last_header_end = spec.max_tokens - min(reserve, _CHARACTER)
 
     def aside_end(self, start: int, spent: float) -> float:
-        """Where an aside that starts at `start` must close, after `spent` tokens in others."""
+        """Where reasoning that starts at `start` must close, after `spent` earlier tokens."""
         return min(self._asides_end, start + self._thinking - spent)
 
     def aside_header_end(self, spent: float) -> float:
-        """Where an aside's header must be finished, if the aside is to hold any text."""
+        """Where a reasoning header must be finished, if the message is to hold any text."""
         return self._asides_end - 1 if spent < self._thinking else -math.inf
 
     def fits_aside(self, start: int, spent: float) -> bool:
-        """Whether an aside can still open, if its `<|channel|>` stands at `start`."""
+        """Whether reasoning can still open, if its `<|channel|>` stands at `start`."""
         return start + _ASIDE_HEADER <= self.aside_header_end(spent)
 
     def first_cut(

@@ -67,7 +67,7 @@ class _Stage(NamedTuple):
     start: int
     asides: int = 0
     spent: float = 0
-    """Tokens of text in those asides. Infinite after a loop, which ends all reasoning."""
+    """Tokens of text in those messages. Infinite after a loop, which ends all reasoning."""
     is_aside: bool = False
     is_withheld: bool = False
 

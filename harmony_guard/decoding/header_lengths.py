@@ -48,7 +48,7 @@ class HeaderLengths:
         self.longest = max(
             sum(max(map(len, slot)) for slot in slots) for slots in self._asides + self._lasts
         )
-        """No header takes more tokens than this, its namespace member aside."""
+        """No header takes more tokens than this, not counting a namespace member."""
         # An answer's header is shorter than any call's, which spares measuring every name.
         self.shortest_last = int(
             min(_fewest(slots, b"") for slots in self._lasts[: 1 if may_answer else None])

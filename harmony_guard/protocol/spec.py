@@ -165,7 +165,7 @@ class TurnSpec:
         return self._with_choice("auto")
 
     def _continued(self, asides: Sequence[int], only_answer: bool) -> "TurnSpec":
-        """For the rest of a turn that has had asides of these lengths."""
+        """For the rest of a turn that has had reasoning or preambles of these lengths."""
         spec = copy.copy(self)
         spec._earlier_asides += len(asides)
         if self.thinking_budget is not None:

@@ -59,7 +59,7 @@ class Plan:
     unenforced: tuple[str, ...] = ()
     """The tools, and `response_format`, whose schemas a mask does not hold in full."""
     unguardable: str | None = None
-    """In mode `repair`: why mode `guard` would stand down, or `REJECTED`."""
+    """In mode `repair`: why mode `guard` would run without the mask, or `REJECTED`."""
     lead: Lead = field(default_factory=Lead)
     allowance: Allowance = field(default_factory=Allowance)
 

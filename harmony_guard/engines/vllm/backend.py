@@ -51,9 +51,7 @@ class Backend:
         """Each rank has a scheduler, and all must decide alike and in the same step."""
         if self._in_lockstep:
             stop_clock()
-        # Two queues, so that a request with nothing to compile never waits for another's schemas.
-        self._header_queue = ThreadPoolExecutor(1, "harmony-guard-headers")
-        self._schema_queue = ThreadPoolExecutor(4, "harmony-guard-schemas")
+        self._compiler = ThreadPoolExecutor(4, "harmony-guard")
         self._hooks: SchedulerHooks | None = None
         allocate_bitmask(manager, config)
         compat.wrap(manager, "grammar_init", _grammar_init)
@@ -88,8 +86,7 @@ class Backend:
         if (params := request.sampling_params) is None:
             return None
         prompt = () if request.prompt_token_ids is None else request.prompt_token_ids
-        ticket, spec, always, is_open = None, None, False, False
-        queue = self._header_queue
+        ticket, spec, always, is_open, is_slow = None, None, False, False, False
         try:
             ticket = Ticket.of(params)
             plan = plan_params(self._host, params, prompt, ticket)
@@ -100,13 +97,11 @@ class Backend:
             if (spec := plan.guarded_spec) is None:
                 return None
             always, is_open = plan.settings.mask is MaskPolicy.ALWAYS, plan.opens_recipient
-            queue = self._header_queue if is_quick(plan) else self._schema_queue
+            is_slow = not (is_quick(plan) and plan.lead.is_fresh)
         except SpecError as error:
             # vLLM answers an error from here with a 500, and one from a grammar with a 400.
             log.warn("refused", f"refused: {error}", request.request_id)
-            refused: Future[StructuredOutputGrammar] = Future()
-            refused.set_exception(error)
-            return refused
+            return _done(error)
         except Exception as error:
             log.warn_of_error("admit", error)
             if params.structured_outputs is not None:
@@ -128,7 +123,12 @@ class Backend:
             checker = TurnChecker(follower, always, reason, params.min_tokens)
             return Grammar(checker, ticket is not None and ticket.watcher is not None, reads_cache)
 
-        return queue.submit(build)
+        if is_slow:
+            return self._compiler.submit(build)
+        try:  # Most requests have nothing to compile, and must not queue behind those that do.
+            return _done(build())
+        except SpecError as error:
+            return _done(error)
 
     def _why_no_redraws(
         self, core: EngineCore, params: SamplingParams, is_dear: bool
@@ -145,6 +145,15 @@ class Backend:
             "no_prefix_cache": is_dear,
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def _done(outcome: Grammar | SpecError) -> Future[StructuredOutputGrammar]:
+    future: Future[StructuredOutputGrammar] = Future()
+    if isinstance(outcome, SpecError):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)
+    return future
 
 
 def _compile(

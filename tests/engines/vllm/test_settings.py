@@ -1,4 +1,4 @@
-"""The budget, the sampling policy, and the settings that fight a mask, on a real server."""
+"""The budget, the sampling policy, and the settings that conflict with the mask."""
 
 from collections import Counter
 
