@@ -15,6 +15,7 @@ NAMES = (
     "on_demand",
     "throughput",
     "neighbours",
+    "gateway",
 )
 
 failed = [
