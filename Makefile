@@ -21,7 +21,7 @@ test-vllm: | $(UV)
 	.venv-$(VLLM)/bin/pytest -m server --numprocesses 2 --dist loadgroup
 	.venv-$(VLLM)/bin/harmony-guard demo --out ab-results/demo-$(VLLM)
 
-# The gateway before the engines that need an environment of their own.
+# The gateway in front of the engines that need an environment of their own.
 test-engines: $(READY) .venv-sglang/.installed .venv-old-vllm/.installed
 	HARMONY_GUARD_TEST_SGLANG=$(CURDIR)/.venv-sglang/bin/python \
 	HARMONY_GUARD_TEST_OLD_VLLM=$(CURDIR)/.venv-old-vllm/bin/python \

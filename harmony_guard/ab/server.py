@@ -148,7 +148,7 @@ class RemoteModel:
             raise RunError(
                 "the server returns no token ids, so turns cannot be graded. "
                 "It must be vLLM or the gateway, and a proxy must pass `return_token_ids` on. "
-                "Before another engine than vLLM, the gateway's arm off needs --no-stream"
+                "With llama.cpp or SGLang behind the gateway, arm off needs --no-stream"
             )
 
 

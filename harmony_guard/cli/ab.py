@@ -106,10 +106,10 @@ def _compare(args: argparse.Namespace) -> "Results":
     if args.base_url:
         client = Connection(args.base_url, args.timeout)
         model, checkpoint = find_model(client, args.model)
-        # Other engines have no strict tools like vLLM's, and no token ids in their chat streams.
-        is_vllm = client.engine_behind_gateway() in (None, "vllm")
-        arms = [arm for arm in Arm if is_vllm or arm is not Arm.STRICT_TOOLS]
-        stream = is_vllm if args.stream is None else args.stream
+        # Only a recent vLLM has strict tools, and only vLLM has token ids in its chat streams.
+        engine = client.engine_behind_gateway()
+        arms = [arm for arm in Arm if not engine or arm is not Arm.STRICT_TOOLS]
+        stream = engine in (None, "vllm") if args.stream is None else args.stream
         settings = Settings(model, client.url, args.api, stream, args.concurrency, **shared)
         player = RemoteModel(client, settings)
     else:

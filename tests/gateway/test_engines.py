@@ -171,7 +171,7 @@ def test_doctor_and_ab(gateway, monkeypatch, tmp_path):
     flags = ["--out", str(tmp_path), "--requests", "6", "--max-tokens", "64"]
     assert main(["ab", "--base-url", gateway.url, *flags]) == 0
     results = json.loads((tmp_path / "results.json").read_text())
-    assert results["stand_in"] and results["arms"].keys() >= {"off", "repair", "guard"}
+    assert results["stand_in"] and results["arms"].keys() == {"off", "repair", "guard"}
     assert (results["arms"]["guard"]["graded"], results["arms"]["guard"]["malformed"]) == (6, 0)
     assert "could not be confirmed" not in (tmp_path / "report.html").read_text()
 

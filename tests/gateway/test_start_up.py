@@ -35,6 +35,10 @@ def test_an_unfit_engine_stops_it(own_fake, refusal, flaw, cause):
     assert cause in refusal(own_fake.url)
 
 
+def test_so_does_a_vllm_that_guards_by_itself(server, refusal):
+    assert "any guard of its own" in refusal(server.url)
+
+
 def test_so_does_a_bad_setting_or_port_or_a_missing_upstream(own_fake, refusal, monkeypatch):
     assert "cannot listen" in refusal(own_fake.url, "--port", str(httpx.URL(own_fake.url).port))
     with socket.socket() as unused:
