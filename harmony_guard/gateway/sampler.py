@@ -11,6 +11,8 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
 
+import numpy as np
+
 from harmony_guard.decoding.follower import Follower
 from harmony_guard.decoding.guard import Guard
 from harmony_guard.gateway.adapters.base import Adapter, Draw
@@ -20,6 +22,7 @@ from harmony_guard.serving import log, metrics
 from harmony_guard.serving.checker import Note, TurnChecker
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.retry import Retry
+from harmony_guard.serving.review import is_quick
 from harmony_guard.serving.settings import MaskPolicy
 
 MAX_REQUESTS = 256
@@ -83,9 +86,10 @@ class Sampler:
 
     async def _under(self, mask: rows.Bitmask, prompt: list[int], stray: int | None) -> int:
         """One token under the mask. `stray` is one that the model is known to want instead."""
-        legal, own, most = rows.tokens_in(mask), self._draw.bias, self._adapter.max_biases
+        own, most = self._draw.bias, self._adapter.max_biases
+        legal = np.flatnonzero(rows.unpack(mask))
         if len(legal) == 1:
-            return legal[0]
+            return int(legal[0])
         if len(legal) > most:
             specials = range(FIRST_SPECIAL, TOKENIZER_SIZE)
             banned = {token for token in (*specials, *own) if not rows.allows(mask, token)}
@@ -96,10 +100,11 @@ class Sampler:
                     return token
                 banned.add(token)
             # Keep the closer, and the lowest ids, which are the most common tokens.
-            legal = sorted(legal, key=lambda token: token < FIRST_SPECIAL)[:most]
+            legal = np.concatenate((legal[legal >= FIRST_SPECIAL], legal))[:most]
         # The same bias on all of them leaves their odds among themselves as they were.
-        lift = FULL_BIAS - max(own.get(token, 0) for token in legal)
-        return await self._one(prompt, {token: own.get(token, 0) + lift for token in legal})
+        bias = {token: own.get(token, 0) for token in legal.tolist()}
+        lift = FULL_BIAS - max(bias.values())
+        return await self._one(prompt, {token: value + lift for token, value in bias.items()})
 
     async def _one(self, prompt: list[int], bias: Mapping[int, float] | None = None) -> int:
         draw = self._next(prompt, len(prompt) + 1)
@@ -118,7 +123,7 @@ async def _compile(plan: Plan, prompt: Sequence[int]) -> Guard | None:
     if (spec := plan.guarded_spec) is None:
         return None
     build = partial(Guard, spec, prompt=prompt, open_recipient=plan.opens_recipient)
-    return await asyncio.to_thread(build) if spec.is_constrained else build()
+    return build() if is_quick(plan) else await asyncio.to_thread(build)
 
 
 def _within_turn(step: list[int], tokens: list[int], end: int) -> int:

@@ -63,3 +63,9 @@ def test_doctor_says_how_to_turn_a_gateways_mask_on(own_fake, capsys):
         own_fake.play(CALL, CALL)
         assert main(["doctor", gateway.url]) == 1
     assert "fix: start the gateway with no HARMONY_GUARD_MODE\n" in capsys.readouterr().out
+
+
+def test_the_stand_in_says_where_to_get_llama_cpp(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert main(["standin", "--engine", "llama.cpp"]) == 2
+    assert "llama-server is not on the PATH" in capsys.readouterr().err
