@@ -132,10 +132,10 @@ def test_characters_of_several_tokens_come_whole(chat, stream):
 
 
 def test_a_stream_has_the_ids_inside_a_character(engine):
-    """Each is drawn once, in this order: a bias ranks them and a penalty rules out repeats."""
+    """The stand-in rates them alike, so a bias sets their order and a penalty stops repeats."""
     jar = judge.plain("🫙")
-    bias = {token: 100 - 20 * rank for rank, token in enumerate(jar)}
-    sampling = {"temperature": 0, "repetition_penalty": 2}
+    bias = {token: 100 - rank / 2 for rank, token in enumerate(jar)}
+    sampling = {"temperature": 0, "presence_penalty": 2}
 
     async def stream():
         adapter, _ = await connect(Upstream(engine.url, 300), None, Mode.GUARD)

@@ -1,9 +1,20 @@
-"""In place of SGLang's kernels, which it imports even on the CPU. The stand-in calls none."""
+"""In place of SGLang's kernels, which it imports even on the CPU. Only one is ever called."""
 
 import sys
 from importlib.machinery import ModuleSpec
 
+import numpy as np
+import torch
+
 __path__ = []
+
+
+@torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", mutates_args=())
+def _noise(seeds: torch.Tensor, positions: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """For seeded sampling: 32 random bits a token, fixed by the row's seed and position."""
+    keys = zip(seeds.tolist(), positions.tolist(), strict=True)
+    rows = [np.random.default_rng(key).integers(2**32, size=len(columns)) for key in keys]
+    return torch.from_numpy(np.stack(rows))
 
 
 def __getattr__(name):
