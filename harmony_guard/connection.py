@@ -5,6 +5,7 @@ import ipaddress
 import json
 import os
 import re
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -34,10 +35,11 @@ class Connection:
         self.url = str(self._root.copy_with(userinfo=b"", query=None, fragment=None))
         """With no secret in it."""
 
-    def open(self) -> httpx.AsyncClient:
+    def open(self, verify: ssl.SSLContext | bool = True) -> httpx.AsyncClient:
         root = self._root
         return httpx.AsyncClient(
             base_url=self.url,
+            verify=verify,
             params=root.params,
             auth=(root.username, root.password) if root.userinfo else None,
             headers={"Authorization": f"Bearer {self._key}"} if self._key else None,

@@ -14,6 +14,7 @@ from harmony_guard.gateway.errors import GatewayError
 KEY_VARIABLE = "HARMONY_GUARD_UPSTREAM_KEY"
 
 _HEADERS = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+_MAX_IDLE = 128
 _CLIENTS_TO_KNOW = (400, 404, 413, 422, 429)
 """The statuses by which an engine refuses what a client asked for."""
 
@@ -25,21 +26,19 @@ class Upstream(Connection):
         super().__init__(address, timeout, KEY_VARIABLE)
 
     async def __aenter__(self) -> Self:
-        self._http = self.open()
-        self._http.timeout = httpx.Timeout(self._timeout, connect=min(self._timeout, 10))
-        self._http.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=()))
+        self._tls = httpx.create_ssl_context()
+        self._idle: list[httpx.AsyncClient] = []
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._http.aclose()
+        while self._idle:
+            await self._idle.pop().aclose()
 
     @asynccontextmanager
     async def relay(self, path: str, body: bytes | None = None) -> AsyncIterator[httpx.Response]:
         """POST `body`, or GET if there is none. Leaving early cancels the engine's work."""
-        method = "GET" if body is None else "POST"
-        request = self._http.build_request(method, path, content=body, headers=_HEADERS)
         try:
-            async with aclosing(await self._send(request)) as response:
+            async with self._lend() as http, aclosing(await _send(http, path, body)) as response:
                 if (status := response.status_code) in (401, 403):
                     raise failure(f"answered HTTP {status}; put its key in {KEY_VARIABLE}")
                 if 300 <= status < 400:
@@ -68,12 +67,37 @@ class Upstream(Connection):
         async with self.ask(path, body) as response:
             yield orjson.loads(await response.aread())
 
-    async def _send(self, request: httpx.Request) -> httpx.Response:
+    @asynccontextmanager
+    async def _lend(self) -> AsyncIterator[httpx.AsyncClient]:
+        """A client for one request at a time, which is closed if that ends early.
+
+        A shared pool would keep for ever a connection that is cancelled while it is being
+        released, and would scan all its connections for each request.
+        """
+        if self._idle:
+            http = self._idle.pop()
+        else:
+            http = self.open(self._tls)
+            http.timeout = httpx.Timeout(self._timeout, connect=min(self._timeout, 10))
+            http.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=()))
+        is_kept = False
         try:
-            return await self._http.send(request, stream=True)
-        except (httpx.RemoteProtocolError, httpx.ReadError):
-            # An engine may close an idle connection just as it is used again.
-            return await self._http.send(request, stream=True)
+            yield http
+            if is_kept := len(self._idle) < _MAX_IDLE:
+                self._idle.append(http)
+        finally:
+            if not is_kept:
+                await http.aclose()
+
+
+async def _send(http: httpx.AsyncClient, path: str, body: bytes | None) -> httpx.Response:
+    method = "GET" if body is None else "POST"
+    request = http.build_request(method, path, content=body, headers=_HEADERS)
+    try:
+        return await http.send(request, stream=True)
+    except (httpx.RemoteProtocolError, httpx.ReadError):
+        # An engine may close an idle connection just as it is used again.
+        return await http.send(request, stream=True)
 
 
 @contextmanager

@@ -5,13 +5,16 @@ import socket
 from contextlib import ExitStack
 
 import httpx
+import psutil
 import pytest
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
+from harmony_guard.gateway import sse
 from harmony_guard.gateway.door import MAX_BODY_MIB
 from tests.engines.vllm.turns import ANSWER, THOUGHT
 from tests.gateway import hosting
 from tests.gateway.fake import CONTEXT, CUT, EOF, HANG, FakeEngine
+from tests.judge import ids
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello!"}]
@@ -127,6 +130,17 @@ def test_a_client_that_leaves_cancels_its_request(gateway, fake, mode, stream, s
         client.sendall((head + body).encode())
         assert fake.hanging.wait(60) and not fake.was_left.is_set()
     assert fake.was_left.wait(60)
+
+
+def test_dropped_streams_leave_no_connection_behind(own_fake):
+    tokens = ids("<|channel|>analysis<|message|>Hm.<|start|>")
+    ends_at_its_stray = Response(sse.write({"choices": [{"token_ids": tokens}]}))
+    with hosting.gateway(own_fake.url) as gateway:
+        for _ in range(20):
+            own_fake.play(ends_at_its_stray, "<|start|>assistant" + HALF + "<|return|>")
+            assert gateway.chat()["harmony_guard"]["interventions"]
+        address = ("127.0.0.1", httpx.URL(own_fake.url).port)
+        assert sum(each.raddr == address for each in psutil.Process().net_connections()) <= 2
 
 
 @pytest.mark.parametrize("so_far", [[], [HALF]], ids=["at once", "later"])
