@@ -46,8 +46,8 @@ def test_any_ordinary_name_passes_and_a_strict_tool_keeps_its_schema(
 def test_hostile_walks_break_nothing_but_the_address(arguments):
     spec, calls = TurnSpec(**arguments), 0
     for seed in range(150):
-        turn = parse(walk(Guard(spec, open_recipient=True), seed))
-        calls += bool(turn.tool_calls)
+        turn = parse(tokens := walk(Guard(spec, open_recipient=True), seed))
+        calls += tokens[-1] == judge.CALL
         # With no spec the parser drops noise from an address, and may then expect another body.
         of_address = {"bad_header", "unclear_recipient", "no_answer", "invalid_arguments"}
         kinds = {fault.kind for fault in turn.faults}

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 
+from harmony_guard.protocol.faults import UNOFFERED
 from harmony_guard.standin.topics import FUNCTION_QUESTIONS, PLAIN_QUESTIONS, TOOLS
 from tests import judge
 from tests.engines.vllm.turns import ask
@@ -14,10 +15,10 @@ from tests.engines.vllm.turns import ask
 GOOD_OUTCOMES = {"well-formed", "cut by max_tokens", "invalid, and got a 400"}
 
 _XARGS = {"harmony_guard_sampling": "off"}
+_REJECT = {"vllm_xargs": {"harmony_guard_unenforceable": "reject"}}
 _INVALID = (
-    {"tools": [TOOLS[0], TOOLS[0]]},
-    {"tools": [{"type": "function", "function": {"name": "two words"}}]},
-    {"structured_outputs": {"json": {"type": "integer", "minimum": 2, "maximum": 1}}},
+    {"tools": [{"type": "function", "function": {"name": "two words"}}], **_REJECT},
+    {"structured_outputs": {"json": {"type": "integer", "minimum": 2, "maximum": 1}}, **_REJECT},
     {"structured_outputs": {"regex": "(unclosed"}},
     {"vllm_xargs": {"harmony_guard": "maybe"}},
 )
@@ -54,11 +55,15 @@ def _outcome(server, seed):
         body["response_format"] = {"type": "json_object"}
     if rng.random() < 0.5:
         chunks = server.stream("/v1/chat/completions", return_token_ids=True, **body)
-        tokens = [token for chunk in chunks for token in chunk["choices"][0].get("token_ids") or ()]
     else:
-        tokens = server.chat(**body)["choices"][0]["token_ids"]
+        chunks = [server.chat(**body)]
+    *_, last = chunks = list(chunks)
+    tokens = [token for chunk in chunks for token in chunk["choices"][0].get("token_ids") or ()]
     if not tokens or tokens[-1] not in (judge.RETURN, judge.CALL):
-        return "cut by max_tokens" if len(tokens) == body["max_tokens"] else "stopped early"
+        kinds = {each["kind"] for each in last["harmony_guard"].get("interventions", ())}
+        is_full = len(tokens) == body["max_tokens"] or kinds & UNOFFERED  # Withheld tokens count.
+        is_cut = is_full and last["choices"][0]["finish_reason"] == "length"
+        return "cut by max_tokens" if is_cut else "stopped early"
     functions = {tool["function"]["name"]: tool["function"] for tool in tools if choice != "none"}
     verdict = judge.verdict(tokens, functions, may_answer=choice != "required")
     return f"malformed: {verdict}" if verdict else _schema_outcome(tokens, functions)

@@ -59,7 +59,7 @@ def two_guarded_turns(server):
     assert clean() == before + 2
 
 
-def test_every_recorded_request_is_served_under_the_mask(server):
+def test_every_recorded_request_is_served_and_masked_but_for_a_name_with_a_space(server):
     def send(row):
         limit = {"/v1/responses": "max_output_tokens", "/v1/messages": "max_tokens"}
         body = {limit.get(row["path"], "max_completion_tokens"): 60, **row["body"]}
@@ -70,8 +70,9 @@ def test_every_recorded_request_is_served_under_the_mask(server):
 
     with ThreadPoolExecutor(8) as pool:
         reports = list(pool.map(send, data.load("client_requests")))
-    assert {report["mode"] for report in reports} == {"guard"}
-    assert {kind for r in reports for kind in r["faults"]} <= {"truncated", "schema_mismatch"}
+    masked = [report for report in reports if report["mode"] == "guard"]
+    assert [report["stood_down"] for report in reports if report not in masked] == ["tool_name"]
+    assert {kind for r in masked for kind in r["faults"]} <= {"truncated", "schema_mismatch"}
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -24,6 +24,7 @@ THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 ANSWER = THOUGHT + "<|channel|>final<|message|>Hello 🫙!<|return|>"
 MALFORMED = THOUGHT + "assistant<|channel|>final<|message|>Hello!<|return|>"
 NAMES = [tool["function"]["name"] for tool in topics.TOOLS]
+REJECT = {"harmony_guard_unenforceable": "reject"}
 STOOD_DOWN = "the logits processor stood down on a request: "
 
 
@@ -137,8 +138,8 @@ class TestAlone:
         [
             ({"harmony_guard": "maybe"}, "vllm_xargs.harmony_guard is 'maybe'"),
             ({"harmony_guard_spec": "{"}, "not valid JSON"),
-            (spec(tools=[{"name": "two words"}]), "cannot hold the tool name"),
-            (spec(tools=[strict("f", n={"$ref": "#/nowhere"})]), "tool 'f'"),
+            (spec(tools=[{"name": "two words"}]) | REJECT, "cannot hold the tool name"),
+            (spec(tools=[strict("f", n={"$ref": "#/nowhere"})]) | REJECT, "tool 'f'"),
             (spec(tools=[strict(f"f{n}", n={"const": n}) for n in range(33)]), "up to 32 schemas"),
         ],
     )

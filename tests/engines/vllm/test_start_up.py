@@ -156,7 +156,10 @@ found = {
 }
 for bad in (
     SamplingParams(extra_args={"harmony_guard": "on"}),
-    SamplingParams(structured_outputs=StructuredOutputsParams(json={"not": {}})),
+    SamplingParams(
+        structured_outputs=StructuredOutputsParams(json={"not": {}}),
+        extra_args={"harmony_guard_unenforceable": "reject"},
+    ),
 ):
     try:
         chat(bad)

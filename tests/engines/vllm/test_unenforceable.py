@@ -92,12 +92,12 @@ def test_allowed_tools_may_list_a_built_in_that_the_server_cannot_run(server):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ({"tools": [tool(parameters=PARTLY)]}, "tool 'forecast': contains"),
+        ({"tools": [tool(parameters=PARTLY)]}, "tool 'forecast': `contains`"),
         ({"tools": [tool(), tool(parameters=PARTLY)]}, "duplicate tool name 'forecast'"),
         ({"tools": [tool("a b", strict=False)]}, "cannot hold the tool name 'a b'"),
         ({"tools": [tool(parameters={"$ref": "http://localhost/a"})]}, "$ref"),
         ({"tools": [tool(parameters={"type": "string"})]}, "tool 'forecast'"),
-        ({"structured_outputs": {"json": json.dumps(PARTLY)}}, "response_format: contains"),
+        ({"structured_outputs": {"json": json.dumps(PARTLY)}}, "response_format: `contains`"),
         ({"structured_outputs": {"regex": "("}}, "response_format"),
     ],
 )
