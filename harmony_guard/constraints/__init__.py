@@ -14,8 +14,10 @@ from typing import Any
 from cachetools import LRUCache, cached
 
 from harmony_guard.constraints import export, grammar, lark, nodes, patterns, plain, schema, sets
+from harmony_guard.constraints.counting import WithMilestones
 from harmony_guard.constraints.guidance import Program
 from harmony_guard.constraints.interface import Compiled, Matcher
+from harmony_guard.constraints.lengths import Lengths, Milestones, MilestonesNeeded, ShortLengths
 from harmony_guard.constraints.limits import CACHE_BYTES, MAX_DEPTH
 from harmony_guard.constraints.refusal import Fuel, LimitError, Refusal
 from harmony_guard.constraints.sizes import excess
@@ -119,30 +121,36 @@ def _outcome(constraint: Constraint, lenient: bool) -> _Outcome:
 
 
 def _compile(constraint: Constraint, lenient: bool) -> Compiled:
-    fuel = Fuel(constraint.source)
     try:
-        start = _translate(constraint, fuel, lenient)
-        program = Program(start, fuel)
+        try:
+            return _build(constraint, lenient, ShortLengths())
+        except MilestonesNeeded:
+            return _build(constraint, lenient, Milestones())
     except RecursionError:
         raise Refusal(f"it is nested past the depth limit of {MAX_DEPTH}") from None
     except UnicodeError:
         raise Refusal("it holds a lone surrogate, which is not text") from None
-    # A schema's costly parts were rehearsed one by one. The other kinds are all of a piece.
-    if not program.rehearse(1 if constraint.kind in _SCHEMAS else 12):
-        raise Refusal("no text satisfies it, or only the empty one")
-    return sets.WithSets(program) if sets.MARK in lark.symbols(start) else program
 
 
-def _translate(constraint: Constraint, fuel: Fuel, lenient: bool) -> lark.Symbol:
+def _build(constraint: Constraint, lenient: bool, lengths: Lengths) -> Compiled:
     kind, source = constraint
+    fuel = Fuel(source)
+    start: lark.Symbol
     match kind:
         case ConstraintKind.REGEX:
-            return patterns.full_match(source, fuel)
+            start = patterns.full_match(source, fuel)
         case ConstraintKind.CHOICE:
-            return either(map(literal, json.loads(source)))
+            start = either(map(literal, json.loads(source)))
         case ConstraintKind.GRAMMAR:
-            return grammar.translate(source, fuel)
-    return schema.translate(_roots(constraint, lenient), fuel)
+            start = grammar.translate(source, fuel)
+        case _:
+            start = schema.translate(_roots(constraint, lenient), fuel, lengths)
+    program = Program(start, fuel)
+    # A schema's costly parts were rehearsed one by one. The other kinds are all of a piece.
+    if not program.rehearse(1 if kind in _SCHEMAS else 12):
+        raise Refusal("no text satisfies it, or only the empty one")
+    compiled = WithMilestones(program) if isinstance(lengths, Milestones) else program
+    return sets.WithSets(compiled) if sets.MARK in lark.symbols(start) else compiled
 
 
 def _roots(constraint: Constraint, lenient: bool = False) -> list[nodes.Node]:

@@ -46,6 +46,7 @@ class _Cover:
     def _expand(self, node: Node) -> list[Shape]:
         self._fuel.spend(5 + node.weight)
         shapes = [Shape.of(node) if node.keywords.keys() - _LOGIC else _ANYTHING]
+        shapes = [shape for shape in shapes if shape.types]
         for keyword in node.keywords:
             with node.waivable(keyword):
                 for options in self._choices(node, keyword, shapes):

@@ -11,6 +11,7 @@ Ranges = tuple[tuple[int, int], ...]
 """Code points, as sorted and separate inclusive ranges. Surrogates are never among them."""
 
 ALL: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
+QUOTE = literal('"')
 
 _UNESCAPED: Ranges = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0x10FFFF))
 _NUMBERED: Ranges = ((0, 0x1F), (0x7F, 0xFFFF))

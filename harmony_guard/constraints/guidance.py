@@ -131,15 +131,20 @@ class _Matcher:
         row &= _ORDINARY
 
     def accept(self, token: int) -> bool:
-        if not 0 <= token < FIRST_SPECIAL:
-            return False
+        return 0 <= token < FIRST_SPECIAL and self._consume([token])
+
+    def accept_text(self, text: bytes) -> bool:
+        """Advance by a token for each byte, or not at all."""
+        return self.would_take(text) and self._consume([_byte_tokens()[byte] for byte in text])
+
+    def _consume(self, tokens: list[int]) -> bool:
         started = cpu_seconds()
         # llguidance keeps its last mask through a rollback, and would serve it again at the
         # same depth of a different text. Computing one here replaces it.
         if self._stale_mask:
             self._engine.compute_bitmask()
             self._stale_mask = False
-        accepted = self._engine.try_consume_tokens([token]) == 1
+        accepted = self._engine.try_consume_tokens(tokens) == len(tokens)
         self._allowance += _SECONDS_PER_TOKEN if accepted else 0
         self._charge(started)
         return accepted

@@ -18,6 +18,12 @@ class Production(NamedTuple):
     parts: Sequence["Symbol"]
     template: str | None = None
     """Lark syntax with a `{}` for each part. None puts the parts in a row."""
+    needs: Sequence["Symbol"] = ()
+    """It is not written, but the production is of no use unless each of these can be finished."""
+
+    @property
+    def mentions(self) -> Sequence["Symbol"]:
+        return [*self.parts, *self.needs] if self.needs else self.parts
 
 
 class Rule:
@@ -29,8 +35,10 @@ class Rule:
         self.productions = [Production(parts) for parts in sequences]
         self.parameter = parameter
 
-    def add(self, *parts: "Symbol", template: str | None = None) -> "Rule":
-        self.productions.append(Production(parts, template))
+    def add(
+        self, *parts: "Symbol", template: str | None = None, needs: Sequence["Symbol"] = ()
+    ) -> "Rule":
+        self.productions.append(Production(parts, template, needs))
         return self
 
 
@@ -44,13 +52,21 @@ def repeated(symbol: Symbol, least: int = 0, most: int | None = None) -> Rule:
     return rule
 
 
+def separated(item: Symbol, comma: Symbol, least: int = 1, most: int | None = None) -> Rule:
+    """At least one item, and from `least` to `most`."""
+    more = repeated(Rule([comma, item]), max(least - 1, 0), most and most - 1)
+    return Rule() if most == 0 else Rule([item, more])
+
+
 def symbols(start: Symbol) -> dict[Symbol, None]:
     """`start`, and the rules and terms that its rules name."""
     found = {start: None}
     for symbol in (queue := [start]):
         for production in symbol.productions if isinstance(symbol, Rule) else ():
-            queue += (part for part in dict.fromkeys(production.parts) if part not in found)
-            found |= dict.fromkeys(production.parts)
+            for part in production.mentions:
+                if part not in found:
+                    found[part] = None
+                    queue.append(part)
     return found
 
 
@@ -64,7 +80,7 @@ def prune(start: Rule) -> bool:
     ready = []
     for rule in rules:
         for production in rule.productions:
-            needs = {part for part in production.parts if isinstance(part, Rule) or part is NOTHING}
+            needs = {p for p in production.mentions if isinstance(p, Rule) or p is NOTHING}
             if not needs:
                 ready.append(rule)
             for part in needs:
@@ -81,7 +97,7 @@ def prune(start: Rule) -> bool:
 
     dead = users.keys() - finite
     for rule in rules:
-        rule.productions = [each for each in rule.productions if dead.isdisjoint(each.parts)]
+        rule.productions = [each for each in rule.productions if dead.isdisjoint(each.mentions)]
     return start in finite
 
 
@@ -114,7 +130,7 @@ def write(start: Symbol, fuel: Fuel) -> str:
             continue
         path.pop()
         if isinstance(symbol, Rule):
-            body = " | ".join(render(*production) for production in symbol.productions)
+            body = " | ".join(render(each.parts, each.template) for each in symbol.productions)
             lines.append(f"{names[symbol]}{'::_ ' if symbol.parameter else ''}: {body}")
         else:
             body = render(symbol.parts, symbol.template)

@@ -21,7 +21,17 @@ MAX_ALTERNATIVES = 1024
 """The cases that `anyOf`, `oneOf`, `if` and their like may multiply out to, for one value."""
 
 MAX_OPEN_KEYS = 512
-"""The optional properties of one object, over all its cases. Each adds to the cost of a key."""
+"""The keys that could come next in one object, over all its cases. Each adds to a key's cost."""
+
+RULE_BITS = 64
+"""The memory that llguidance gives a rule: a bit for each key of an object, or item of a set."""
+
+MAX_COUNTED = 10_000
+"""The characters of a string that the lexer may count one by one. Each takes some of its states."""
+
+MAX_DECIMALS = 20
+MAX_REMAINDERS = 6000
+"""The decimal places of a `multipleOf`, and the states that track one schema's remainders."""
 
 BASE_STEPS = 30_000
 MAX_STEPS = 400_000

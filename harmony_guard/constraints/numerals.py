@@ -6,19 +6,18 @@ spelling gets its own inclusive range, within which both the written and the rea
 
 import json
 import math
-import sys
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from itertools import groupby
 from typing import NamedTuple
 
-from harmony_guard.constraints.lark import Rule
 from harmony_guard.constraints.terms import NOTHING, Term, either, literal, regex
 
 Number = int | float
 
-_LARGEST = sys.float_info.max
+_LARGEST = 1.79e308
+"""A double, with few digits: each one of a bound costs terms."""
 LARGEST_EXACT = 2**53 - 1
 _INTEGER = regex("-?(0|[1-9][0-9]{0,307})")
 _FINITE = regex(
@@ -71,7 +70,7 @@ def spellings(number: Number, *, integer: bool) -> Term:
 def within(interval: Interval, *, integer: bool) -> Term:
     if not any(interval):
         return _INTEGER if integer else _INTEGER | _FINITE
-    low, high = map(Decimal, interval.integers(int(_LARGEST)))
+    low, high = map(Decimal, interval.integers(int(exact(_LARGEST))))
     integers = _signed(low, high, integer=True)
     return integers if integer else integers | _signed(*interval.doubles(), integer=False)
 
@@ -81,28 +80,6 @@ def unending(interval: Interval) -> Term:
     if not interval.lower:
         return regex("0|-?[1-9][0-9]*")
     return (within(interval, integer=True) + regex("[0-9]*")) & regex("0|[1-9][0-9]*")
-
-
-def multiples(interval: Interval, step: int) -> Rule:
-    """The integers in `interval` that `step` divides, as far as a double holds them exactly."""
-    rule = Rule()
-    least, most = interval.integers(LARGEST_EXACT)
-    for sign, low, high in ([], max(least, 0), most), ([_MINUS], max(-most, 1), -least):
-        if high // step * step >= low:
-            schema = {"type": "integer", "multipleOf": step, "minimum": low, "maximum": high}
-            options = {"x-guidance": {"whitespace_flexible": False}}
-            # Divisibility is not a regex of workable size, and only `%json` offers it. That
-            # leaves out negative multiples, so the sign stands apart.
-            digits = Rule().add(template="%json " + json.dumps(schema | options))
-            rule.add(*sign, digits)
-    return rule
-
-
-def fractions(interval: Interval, denominator: int) -> Term:
-    """The multiples of 1/2, 1/4 or another power of two, as far as a double holds them exactly."""
-    tails = (f"{Decimal(n) / denominator:f}"[2:] for n in range(1, denominator))
-    shape = regex(rf"-?(0|[1-9][0-9]{{0,11}})(\.(0|{'|'.join(tails)})0{{0,16}})?")
-    return shape & within(interval, integer=False)
 
 
 def _least_integer(bound: Bound) -> int:

@@ -15,10 +15,10 @@ from string import ascii_letters, digits
 from typing import Any
 
 from harmony_guard.constraints import characters
-from harmony_guard.constraints.characters import ALL, Ranges, complement, of, union
+from harmony_guard.constraints.characters import ALL, QUOTE, Ranges, complement, of, union
 from harmony_guard.constraints.limits import MAX_COUNT, MAX_DEPTH, MAX_GRAMMAR_BYTES
 from harmony_guard.constraints.refusal import Fuel, Refusal
-from harmony_guard.constraints.terms import EMPTY, NOTHING, Term, concat, either
+from harmony_guard.constraints.terms import EMPTY, EVERYTHING, NOTHING, Term, concat, either
 
 _Item = tuple[Any, Any]
 """An operator and its argument, as `re` parses them."""
@@ -35,6 +35,9 @@ _POSSIBLY: dict[str, Callable[[str], bool]] = {
 }
 _RESPELLABLE = re.compile(r"\\.|(?P<group>\(\?<\w+>)|\[\^?+(?P<members>(?:\\.|[^\]])+)?\]?")
 _SPELLINGS = {"[^]": r"[\s\S]", "[]": "(?!)", r"\z": r"\Z"}
+_STARTS = [(_parser.AT, _parser.AT_BEGINNING), (_parser.AT, _parser.AT_BEGINNING_STRING)]
+_ENDS = [(_parser.AT, _parser.AT_END), (_parser.AT, _parser.AT_END_STRING)]
+_REPEATS = ("MAX_REPEAT", "MIN_REPEAT")
 _UNSUPPORTED = {
     "ASSERT": "a lookbehind, or a lookahead inside a repeat",
     "ASSERT_NOT": "a lookbehind, or a lookahead inside a repeat",
@@ -46,22 +49,14 @@ _UNSUPPORTED = {
 
 def full_match(pattern: str, fuel: Fuel) -> Term:
     """Plain texts that surely match from end to end."""
-    reader = _PatternReader(pattern, characters.as_text, fuel)
+    reader = _PatternReader(Pattern(pattern, fuel), characters.as_text, fuel, EMPTY)
     return reader.sequence(reader.items, EMPTY, sure=True, at_start=True)
 
 
-def search(pattern: str, fuel: Fuel, *, sure: bool = True) -> Term:
-    """The insides of JSON strings that hold a match anywhere."""
-    reader = _PatternReader(pattern, characters.as_json, fuel)
-    from_start = reader.sequence(reader.items, reader.anything, sure, at_start=True)
-    if not reader.anchored:
-        return reader.anything + from_start
-    later = reader.sequence(reader.items, reader.anything, sure, at_start=False)
-    return from_start | (characters.as_json(ALL).repeat(1) + later)
+class Pattern:
+    """A regex, parsed."""
 
-
-class _PatternReader:
-    def __init__(self, pattern: str, spell: Callable[[Ranges], Term], fuel: Fuel) -> None:
+    def __init__(self, pattern: str, fuel: Fuel) -> None:
         if len(pattern) > MAX_GRAMMAR_BYTES:
             raise Refusal(f"it is longer than the limit of {MAX_GRAMMAR_BYTES} characters")
         if re.search(r"\[\^?\[:", pattern):
@@ -78,9 +73,64 @@ class _PatternReader:
         if parsed.getwidth()[0] > MAX_COUNT:
             raise Refusal(f"its shortest match is longer than {MAX_COUNT} characters")
         self.items: list[_Item] = list(parsed)
-        self.anything = spell(ALL).repeat()
+        self.state, self._fuel = parsed.state, fuel
+
+    @property
+    def reach(self) -> int:
+        """The longest match that takes each endless loop only once more than it must.
+
+        No begun match needs more characters to end, and one that can take more can take any number.
+        """
+        return _reach(self.items)
+
+    def take_length(self, threshold: int) -> tuple[int, int | None]:
+        """Where a count of `threshold` or more only bounds the length, take it out and return it.
+
+        `^#.{1,500}$` becomes `^#.*$`, and has from 2 to 501 characters.
+        """
+        items = self.items
+        widths = [_parser.SubPattern(self.state, [item]).getwidth() for item in items]
+        loose = [index for index, (least, most) in enumerate(widths) if least != most]
+        if len(loose) == 1 and items[0] in _STARTS and items[-1] in _ENDS:
+            operator, argument = items[loose[0]]
+            if operator.name in _REPEATS and len(set(argument[2].getwidth())) == 1:
+                least, most = (sum(each) for each in zip(*widths, strict=True))
+                endless = argument[1] is _parser.MAXREPEAT
+                if (least if endless else most) >= threshold:
+                    items[loose[0]] = operator, (0, _parser.MAXREPEAT, argument[2])
+                    return least, None if endless else most
+        return 0, None
+
+    def search(
+        self, spell: Callable[[Ranges], Term], *, sure: bool = True, whole: bool = True
+    ) -> Term:
+        """JSON strings that hold a match anywhere.
+
+        Args:
+            whole: if false, any bytes may follow the match, so another term must end the string.
+        """
+        reader = _PatternReader(self, spell, self._fuel, QUOTE, whole)
+        skipped = spell(ALL)
+        from_start = reader.sequence(self.items, reader.anything, sure, at_start=True)
+        if not reader.anchored:
+            return QUOTE + skipped.repeat() + from_start
+        later = reader.sequence(self.items, reader.anything, sure, at_start=False)
+        return QUOTE + (from_start | (skipped.repeat(1) + later))
+
+
+class _PatternReader:
+    def __init__(
+        self,
+        pattern: Pattern,
+        spell: Callable[[Ranges], Term],
+        fuel: Fuel,
+        end: Term,
+        whole: bool = True,
+    ) -> None:
+        self.items = pattern.items
+        self.anything = spell(ALL).repeat() + end if whole else EVERYTHING
         self.anchored = False
-        self._flags, self._spell, self._fuel = parsed.state.flags, spell, fuel
+        self._flags, self._spell, self._fuel, self._end = pattern.state.flags, spell, fuel, end
 
     def sequence(self, items: Sequence[_Item], rest: Term, sure: bool, at_start: bool) -> Term:
         """`items`, then `rest` to the end of the text. An assertion narrows all that follows it."""
@@ -104,7 +154,7 @@ class _PatternReader:
                 self.anchored = True
                 return rest if at_start else NOTHING
             case "AT", _parser.AT_END | _parser.AT_END_STRING:
-                end = EMPTY if sure else self._spell(of("\n")).repeat(0, 1)
+                end = self._end if sure else self._spell(of("\n")).repeat(0, 1) + self._end
                 return end if rest is self.anything else end & rest
             case "ASSERT", (1, items):
                 return rest & self.sequence(items, self.anything, sure, at_start)
@@ -219,12 +269,22 @@ def _asserts(item: _Item) -> bool:
 
 
 def _anchors(item: _Item) -> bool:
-    starts = [(_parser.AT, _parser.AT_BEGINNING), (_parser.AT, _parser.AT_BEGINNING_STRING)]
-    return _contains(item, starts.__contains__)
+    return _contains(item, _STARTS.__contains__)
 
 
 def _consumes(item: _Item) -> bool:
     return item[0] not in (_parser.AT, _parser.ASSERT, _parser.ASSERT_NOT)
+
+
+def _reach(items: Sequence[_Item]) -> int:
+    total = 0
+    for item in items:
+        reach = max(map(_reach, _groups(item)), default=int(_consumes(item)))
+        if item[0].name in _REPEATS:
+            least, most, _ = item[1]
+            reach *= least + 1 if most is _parser.MAXREPEAT else most
+        total += reach
+    return total
 
 
 def _depth(items: Sequence[_Item]) -> int:

@@ -22,6 +22,10 @@ class Fuel:
     def __init__(self, source: str) -> None:
         self._left = min(BASE_STEPS + 10 * len(source), MAX_STEPS)
 
+    def grant(self, steps: int) -> None:
+        """For work that has a limit of its own."""
+        self._left += steps
+
     def spend(self, steps: int) -> None:
         self._left -= steps
         if self._left < 0:

@@ -1,23 +1,23 @@
 """A JSON Schema as a grammar, all of whose texts are valid instances."""
 
 from collections.abc import Sequence
-from itertools import product
 
 from harmony_guard.constraints import guidance, lark, sets
 from harmony_guard.constraints.cases import Cases
-from harmony_guard.constraints.lark import Rule, Symbol, repeated
-from harmony_guard.constraints.limits import MAX_DEPTH, MAX_OPEN_KEYS, MAX_WHITESPACE
+from harmony_guard.constraints.lark import Rule, separated
+from harmony_guard.constraints.lengths import Lengths
+from harmony_guard.constraints.limits import MAX_DEPTH, MAX_OPEN_KEYS, MAX_WHITESPACE, RULE_BITS
 from harmony_guard.constraints.nodes import Node
+from harmony_guard.constraints.objects import Members
 from harmony_guard.constraints.refusal import Fuel, Refusal
-from harmony_guard.constraints.scalars import KEY, Scalars
+from harmony_guard.constraints.scalars import Scalars
 from harmony_guard.constraints.shapes import Shape
+from harmony_guard.constraints.strings import KEY, Strings
 from harmony_guard.constraints.terms import NOTHING, Term, either, literal, regex
 
 _SPACE = regex(r"[ \t\n\r]").repeat(1, MAX_WHITESPACE)
-_COMMA, _COLON, _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = map(literal, ",:{}[]")
+_COMMA, _COLON, _OPEN_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = map(literal, ",:{[]")
 _UNSUPPORTED = {"contains": "array", "unevaluatedItems": "array", "unevaluatedProperties": "object"}
-_MAX_SET = 64
-"""llguidance gives a rule 64 bits of memory."""
 
 _Classes = list[tuple[Term, list[Node]]]
 """Sets of names, each with the schemas that hold for its values."""
@@ -25,25 +25,23 @@ _Classes = list[tuple[Term, list[Node]]]
 _Pattern = tuple[Term, Term, Node]
 """The names that surely match a pattern, those that possibly do, and the schema of their values."""
 
-_Runs = dict[int, Symbol | None]
-"""Runs of members, by how many they hold. The run of none has no symbol."""
 
-
-def translate(nodes: Sequence[Node], fuel: Fuel) -> Rule:
+def translate(nodes: Sequence[Node], fuel: Fuel, lengths: Lengths) -> Rule:
     """The rule for a body whose value satisfies all of `nodes`."""
-    return _Translator(fuel).document(nodes)
+    return _Translator(fuel, lengths).document(nodes)
 
 
 class _Translator:
     """A value's rule takes in the whitespace after it, so that two runs of it never meet."""
 
-    def __init__(self, fuel: Fuel) -> None:
+    def __init__(self, fuel: Fuel, lengths: Lengths) -> None:
         self._fuel = fuel
-        self._cases, self._scalars = Cases(fuel), Scalars(fuel)
+        self._cases, self._scalars = Cases(fuel), Scalars(fuel, lengths)
+        self._keys = Strings(fuel, Lengths())
         self._space = Rule([], [_SPACE])
         self._comma = Rule([_COMMA, self._space])
-        self._rules: dict[tuple[Node, ...], Rule] = {}
-        self._pending: list[tuple[Shape, Rule]] = []
+        self._rules: dict[tuple[tuple[Node, ...], bool], Rule] = {}
+        self._pending: list[tuple[Shape, bool, Rule]] = []
 
     def document(self, nodes: Sequence[Node]) -> Rule:
         start = Rule([self._space, self._value(nodes)])
@@ -53,7 +51,7 @@ class _Translator:
             raise Refusal(f"no value satisfies the schema at {self._culprit(nodes).place}")
         return start
 
-    def _define(self, shape: Shape, rule: Rule) -> None:
+    def _define(self, shape: Shape, ordered: bool, rule: Rule) -> None:
         self._fuel.spend(20 + 10 * len(shape.nodes))
         for keyword, kind in _UNSUPPORTED.items():
             if kind in shape.types and (found := shape.having(keyword)):
@@ -62,7 +60,9 @@ class _Translator:
         for scalar in self._scalars.of(shape):
             rule.add(scalar, space)
         if "object" in shape.types:
-            rule.add(_OPEN_OBJECT, space, self._members(shape), _CLOSE_OBJECT, space)
+            members = self._members(shape)
+            inside = None if ordered else members.in_any_order(self._fuel)
+            rule.add(_OPEN_OBJECT, space, inside or members.in_order(self._fuel), space)
         if "array" in shape.types:
             rule.add(_OPEN_ARRAY, space, self._items(shape), _CLOSE_ARRAY, space)
 
@@ -77,7 +77,7 @@ class _Translator:
         return nodes[0]
 
     def _is_impossible(self, nodes: Sequence[Node]) -> bool:
-        rules = (self._rules.get(shape.nodes) for shape in self._cases.of(nodes))
+        rules = (self._rules.get((shape.nodes, False)) for shape in self._cases.of(nodes))
         return all(rule is not None and not rule.productions for rule in rules)
 
     def _value(self, nodes: Sequence[Node]) -> Rule:
@@ -90,17 +90,15 @@ class _Translator:
             nodes[0].waive("properties", reason)
             types = sorted({kind for shape in shapes for kind in shape.types})
             return self._value([nodes[0].derive({"type": types})])
+        # In any order, the required keys could come next as well.
+        ordered = len(objects) > 1 and sum(len(shape.names) for shape in objects) > MAX_OPEN_KEYS
+        rules = []
         for shape in shapes:
-            if shape.nodes not in self._rules:
-                self._rules[shape.nodes] = Rule()
-                self._pending.append((shape, self._rules[shape.nodes]))
-        rules = [self._rules[shape.nodes] for shape in shapes]
+            if (shape.nodes, ordered) not in self._rules:
+                self._rules[shape.nodes, ordered] = rule = Rule()
+                self._pending.append((shape, ordered, rule))
+            rules.append(self._rules[shape.nodes, ordered])
         return rules[0] if len(rules) == 1 else Rule(*([rule] for rule in rules))
-
-    def _list(self, item: Symbol, least: int, most: int | None) -> Rule:
-        """At least one item, and from `least` to `most`."""
-        more = repeated(Rule([self._comma, item]), max(least - 1, 0), most and most - 1)
-        return Rule() if most == 0 else Rule([item, more])
 
     def _items(self, shape: Shape) -> Rule:
         least, most = shape.counts("Items")
@@ -116,7 +114,9 @@ class _Translator:
             with unique[0].waivable("uniqueItems"):
                 items = self._set([] if length else rest, least, most)
         if items is None:
-            items = self._list(self._value(rest), least - length, most and most - length)
+            items = separated(
+                self._value(rest), self._comma, least - length, most and most - length
+            )
         self._fuel.spend(length * len(tuples))
         for index in reversed(range(length)):
             item = self._value(
@@ -141,12 +141,12 @@ class _Translator:
                 "no maximum, pattern or format"
             )
         item = either(filter(None, terms))
-        return self._list(Rule([item, self._space], [item, sets.MARK]), least, most)
+        return separated(Rule([item, self._space], [item, sets.MARK]), self._comma, least, most)
 
     def _subset(self, values: list[Term], least: int, most: int | None) -> Rule:
         """Distinct values, in any order. The rules remember each one used as a bit."""
-        if len(values) > _MAX_SET:
-            raise Refusal(f"the items must come from at most {_MAX_SET} values")
+        if len(values) > RULE_BITS:
+            raise Refusal(f"the items must come from at most {RULE_BITS} values")
         most = len(values) if most is None else min(most, len(values))
         if most < max(least, 1):
             return Rule()
@@ -158,49 +158,23 @@ class _Translator:
         after.add(template=f'"" %if bit_count_ge(_, {least})')
         return Rule().add(item, template="{}::0x0")
 
-    def _members(self, shape: Shape) -> Rule:
-        """Declared and required names in the schema's order, then any others."""
+    def _members(self, shape: Shape) -> Members:
         least, most = shape.counts("Properties")
-        keys = {name: self._scalars.spelled(name) for name in shape.names}
+        keys = {name: self._keys.name(name) for name in shape.names}
         allowed = self._allowed_keys(shape)
-        members: list[_Runs] = []
+        named = []
         for name, key in keys.items():
             self._fuel.spend(5 + len(shape.nodes))
             if allowed is not KEY:
                 key = guidance.settle(key & allowed, self._fuel)
             member = self._member(key, self._property(shape, name, key))
-            members.append({1: member} if name in shape.required else {0: None, 1: member})
+            named.append((member, name in shape.required))
         other = self._other_member(shape, allowed - either(keys.values()))
-
-        # Other names may repeat, so however many there are, they count once towards the minimum.
         if other.productions and least > len(shape.required) + 1:
             reason = "where names are free, it can be at most one more than the required ones"
             shape.having("minProperties")[0].waive("minProperties", reason)
             least = 0
-        rule = Rule()
-        for count, run in self._runs(members, max(least, 1) if most is None else most + 1).items():
-            if most is not None and count > most:
-                continue
-            if count >= least:
-                rule.add(*[run] if run else [])
-            if count + 1 >= least:
-                others = self._list(other, 1, most and most - count)
-                rule.add(*[run, self._comma] if run else [], others)
-        return rule
-
-    def _runs(self, members: Sequence[_Runs], enough: int) -> _Runs:
-        """Join members by halves, which keeps the rules shallow. Counts stop at `enough`."""
-        if len(members) <= 1:
-            return members[0] if members else {0: None}
-        half = len(members) // 2
-        left, right = self._runs(members[:half], enough), self._runs(members[half:], enough)
-        self._fuel.spend(len(left) * len(right))
-        runs: dict[int, Rule] = {}
-        for (a, first), (b, second) in product(left.items(), right.items()):
-            parts = [first, self._comma, second] if first and second else [first or second]
-            if a + b:
-                runs.setdefault(min(a + b, enough), Rule()).add(*filter(None, parts))
-        return {0: None, **runs} if 0 in left and 0 in right else {**runs}
+        return Members(named, other, least, most, self._comma)
 
     def _member(self, key: Term, nodes: Sequence[Node]) -> Rule:
         return Rule([key, self._space, _COLON, self._space, self._value(nodes)])
@@ -209,14 +183,14 @@ class _Translator:
         if not (nodes := shape.having("propertyNames")):
             return KEY
         shapes = self._cases.of(node.child("propertyNames") for node in nodes)
-        return KEY & either(map(self._scalars.strings, shapes))
+        return KEY & either(map(self._keys.of, shapes))
 
     def _patterns(self, node: Node) -> tuple[list[_Pattern], list[Node]]:
         """What `patternProperties` holds, and the schema for the names that nothing else covers."""
         patterns, sources = [], node.keywords.get("patternProperties", ())
         for source in sources:
             with node.waivable("patternProperties"):
-                surely, possibly = (self._scalars.matching(source, sure=s) for s in (True, False))
+                surely, possibly = (self._keys.matching(source, sure=s) for s in (True, False))
                 patterns.append((surely, possibly, node.child("patternProperties", source)))
         has_rest = "additionalProperties" in node.keywords and len(patterns) == len(sources)
         return patterns, [node.child("additionalProperties")] if has_rest else []

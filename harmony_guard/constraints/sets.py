@@ -7,10 +7,12 @@ these items can always be made longer.
 """
 
 import json
+from bisect import bisect_left, insort
 from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
 
+from harmony_guard.constraints.counting import WithMilestones
 from harmony_guard.constraints.guidance import Program
 from harmony_guard.constraints.terms import literal
 from harmony_guard.protocol import rows
@@ -30,8 +32,9 @@ class _Mode(Enum):
 
 
 class _State(NamedTuple):
-    seen: frozenset[bytes] = frozenset()
-    """The items of the current set. They are scalars, so sets do not nest."""
+    first: int = 0
+    last: int = 0
+    """The items of the current set, as a span of all the items so far. Sets do not nest."""
     mode: _Mode = _Mode.BETWEEN
     start: int = 0
     """Where in the text the unfinished scalar starts."""
@@ -57,7 +60,7 @@ def _tokens() -> _Tokens:
 
 
 class WithSets:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program | WithMilestones) -> None:
         self._program, self._tokens, self.size = program, _tokens(), program.size
 
     def matcher(self) -> "_SetMatcher":
@@ -65,10 +68,13 @@ class WithSets:
 
 
 class _SetMatcher:
-    def __init__(self, program: Program, tokens: _Tokens) -> None:
+    def __init__(self, program: Program | WithMilestones, tokens: _Tokens) -> None:
         self._grammar, self._tokens = program.matcher(), tokens
         self._text = bytearray()
         self._states = [_State()]
+        self._items: list[bytes] = []
+        self._seen: list[bytes] = []
+        """The items of the current set, sorted."""
 
     def fill(self, row: rows.Bitmask) -> None:
         self._grammar.fill(row)
@@ -82,17 +88,30 @@ class _SetMatcher:
     def accept(self, token: int) -> bool:
         if not rows.allows(self._tokens.unmarked, token):
             return False
-        state = self._after(token)
-        if state is None or not self._grammar.accept(token):
+        step = self._after(token)
+        if step is None or not self._grammar.accept(token):
             return False
+        state, items = step
+        if state.first != self._states[-1].first:
+            self._seen.clear()
+        self._items += items
+        for item in self._items[max(state.first, self._states[-1].last) :]:
+            insort(self._seen, item)
         self._states.append(state)
         self._text += ordinary_tokens()[token]
         return True
 
     def rollback(self, count: int) -> None:
         self._grammar.rollback(count)
+        before = self._states[-1]
         del self._states[len(self._states) - count :]
-        del self._text[self._states[-1].length :]
+        first, last, _, _, length = self._states[-1]
+        if first == before.first:
+            for item in self._items[last:]:
+                del self._seen[bisect_left(self._seen, item)]
+        else:
+            self._seen = sorted(self._items[first:last])
+        del self._text[length:], self._items[last:]
 
     @property
     def complete(self) -> bool:
@@ -100,21 +119,27 @@ class _SetMatcher:
 
     def _suspects(self, allowed: rows.Bitmask) -> rows.Bitmask:
         """The tokens that might repeat an item. Trying each one is what takes the time."""
-        seen, mode, start, _ = self._states[-1]
-        if not seen:
+        *_, mode, start, _ = self._states[-1]
+        if not self._seen:
             return self._tokens.spanning
         if mode is _Mode.BETWEEN:
             return self._tokens.finishing
         begun = bytes(self._text[start:])
         if mode is _Mode.INTEGER:
-            return allowed if begun in seen else self._tokens.finishing
+            return allowed if self._from(begun) == begun else self._tokens.finishing
         before_escapes = begun.partition(b"\\")[0]
-        may_repeat = any(item.startswith(before_escapes) for item in seen)
+        may_repeat = self._from(before_escapes).startswith(before_escapes)
         return self._tokens.finishing if may_repeat else self._tokens.spanning
 
-    def _after(self, token: int) -> _State | None:
-        """The state that `token` leads to, or None if it repeats an item."""
-        seen, mode, start, length = self._states[-1]
+    def _from(self, item: bytes) -> bytes:
+        """The first item of the current set that does not sort before `item`, or nothing."""
+        index = bisect_left(self._seen, item)
+        return self._seen[index] if index < len(self._seen) else b""
+
+    def _after(self, token: int) -> tuple[_State, list[bytes]] | None:
+        """The state that `token` leads to and the items that it finishes, or None on a repeat."""
+        first, last, mode, start, length = self._states[-1]
+        items: list[bytes] = []
         piece = ordinary_tokens()[token]
         for index, byte in enumerate(piece):
             end = None
@@ -136,12 +161,13 @@ class _SetMatcher:
 
             if end is not None and self._grammar.would_take(piece[:end] + _MARK):
                 item = _canonical(bytes(self._text[start:]) + piece[max(start - length, 0) : end])
-                if item in seen:
+                in_token = item in items[max(first - last, 0) :]
+                if in_token or (first < last and self._from(item) == item):
                     return None
-                seen |= {item}
+                items.append(item)
             if mode is _Mode.BETWEEN and byte in b"[]":
-                seen = frozenset()
-        return _State(seen, mode, start, length + len(piece))
+                first = last + len(items)
+        return _State(first, last + len(items), mode, start, length + len(piece)), items
 
 
 def _canonical(item: bytes) -> bytes:

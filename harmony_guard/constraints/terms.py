@@ -41,6 +41,8 @@ class Term:
 
 EMPTY = Term('""')
 NOTHING = Term(r"/[^\s\S]/")
+EVERYTHING = Term("~{}", (NOTHING,))
+"""Any bytes. It vanishes from an intersection, which keeps masks cheap."""
 
 
 def quantifier(least: int, most: int | None) -> str:
@@ -67,7 +69,7 @@ def concat(terms: Iterable[Term]) -> Term:
 def either(terms: Iterable[Term]) -> Term:
     parts, literals = [], []
     for term in terms:
-        if term.template.startswith('"'):
+        if term.template.startswith('"') and not term.parts:
             literals.append(term.template)
         elif term is not NOTHING:
             parts.append(term)

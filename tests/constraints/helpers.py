@@ -26,6 +26,18 @@ def accepts(compiled, text):
     return all(map(matcher.accept, encode_text(text))) and matcher.complete
 
 
+def follows(compiled, text):
+    """Like `accepts`, under a mask at every step, which must agree."""
+    matcher, row = compiled.matcher(), rows.blank()
+    for token in encode_text(text):
+        matcher.fill(row)
+        accepted = matcher.accept(token)
+        assert accepted == rows.allows(row, token)
+        if not accepted:
+            return False
+    return matcher.complete
+
+
 def spellings(value):
     yield json.dumps(value)
     yield json.dumps(value, ensure_ascii=False, separators=(",", ":"))

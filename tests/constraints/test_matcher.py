@@ -22,6 +22,7 @@ SCHEMA = {
 CONSTRAINTS = [
     ("arguments", json.dumps(SCHEMA)),
     ("json_schema", '{"type":"array","items":{"type":["string","integer"]},"uniqueItems":true}'),
+    ("json_schema", '{"type":"string","minLength":200,"maxLength":400}'),
     ("regex", r"(yes|no)+ \d{2}é?"),
     ("choice", json.dumps(["yes", "yes, please", "😀"])),
     ("grammar", 'root ::= "(" root ")" | "[" root "]" | [a-c]+'),

@@ -1,6 +1,8 @@
 import json
 import math
 import random
+from decimal import Decimal
+from fractions import Fraction
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -51,3 +53,25 @@ def test_a_numeral_that_rounds_onto_an_exclusive_bound_is_not_accepted():
     assert accepts(compiled, "0.9999999999999999")
     assert not accepts(compiled, "0.99999999999999999")
     assert not accepts(compiled, "1e-400")
+
+
+@pytest.mark.parametrize(
+    "step", ["0.01", "0.1", "0.05", "0.375", "1.5", "1e-8", "1", "60", "4096", "65536", "86400"]
+)
+def test_multiples_are_exact_in_decimal(step):
+    rng, unit = random.Random(step), Decimal(step)
+    low, high = sorted(rng.randrange(-999, 999) * unit / 2 for _ in range(2))
+    for bounds in {}, {"exclusiveMinimum": float(low), "maximum": float(high)}:
+        compiled = compile_schema({"type": "number", "multipleOf": float(step), **bounds})
+
+        def is_valid(text, bounds=bounds):
+            return Fraction(text) % Fraction(step) == 0 and (
+                not bounds or low < Decimal(text) <= high
+            )
+
+        counts = [rng.randrange(-(10**n), 10**n) for n in (1, 2, 3, 6, 10) for _ in range(6)]
+        for number in low, high, *(count * unit for count in counts):
+            for near in number, number + unit / 2, number + unit / 10, number - 1:
+                for text in f"{near.normalize() + 0:f}", f"{near + 0:.12f}":
+                    assert accepts(compiled, text) == is_valid(text), (bounds, text)
+        assert all(is_valid(walk(compiled, seed, wander=8).strip()) for seed in range(3))

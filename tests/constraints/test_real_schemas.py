@@ -1,5 +1,6 @@
 """Other people's schemas. HARMONY_GUARD_TEST_WALKS=N takes N walks over each, not a sample."""
 
+import json
 import os
 import random
 
@@ -34,14 +35,10 @@ def taken(records, field, kind):
             continue
 
 
-def in_schema_order(value, schema):
-    if isinstance(value, list):
-        return [in_schema_order(item, schema.get("items", {})) for item in value]
-    if not isinstance(value, dict):
-        return value
-    declared = schema.get("properties", {})
-    names = dict.fromkeys([*declared, *schema.get("required", ()), *value])
-    return {n: in_schema_order(value[n], declared.get(n, {})) for n in names if n in value}
+def reverse_keys(value):
+    if isinstance(value, dict):
+        return {name: reverse_keys(value[name]) for name in reversed(value)}
+    return list(map(reverse_keys, value)) if isinstance(value, list) else value
 
 
 def test_the_official_suite_has_no_wrong_accept_and_keeps_its_baseline():
@@ -53,6 +50,7 @@ def test_the_official_suite_has_no_wrong_accept_and_keeps_its_baseline():
             verdicts = [accepts(compiled, text) for text in spellings(case["data"])]
             assert case["valid"] or not any(verdicts), (record["schema"], case)
             wrong_rejects += case["valid"] and not all(verdicts)
+    print(refusals, wrong_rejects)
     assert refusals <= SUITE_REFUSALS
     assert wrong_rejects <= SUITE_WRONG_REJECTS
 
@@ -63,7 +61,7 @@ def test_real_tools_are_taken_as_strict_and_lose_no_valid_call():
     assert len(records) - len(tools) <= TOOL_REFUSALS
     for record, compiled in tools:
         for arguments in record.get("valid_arguments", ()):
-            for text in spellings(in_schema_order(arguments, record["parameters"])):
+            for text in *spellings(arguments), json.dumps(reverse_keys(arguments)):
                 assert accepts(compiled, text), (record["name"], text)
 
 

@@ -48,10 +48,19 @@ CASES = {
         ['{"a":1,"b":"x"}', r'{"\u00e9":1}', '{"ab":"x"}'],
         ['{"a":1,"a":"x"}', r'{"\u0061":"x"}', r'{"\u00E9":"x"}', '{"b":1,"é":"x"}'],
     ),
-    "keys come in schema order": (
+    "keys come in any order": (
         {"properties": {"b": {}, "a": {}}, "required": ["c"]},
-        ['{"b":1,"a":1,"c":1}', '{"c":1}'],
-        ['{"a":1,"b":1,"c":1}', '{"b":1}'],
+        ['{"b":1,"a":1,"c":1}', '{"c":1}', '{"x":1,"c":1,"y":1,"a":1,"z":1}'],
+        ['{"a":1,"c":1,"a":1}', '{"b":1}'],
+    ),
+    "a tag may come last": (
+        {
+            "anyOf": [
+                {"properties": {"t": {"const": t}, "v": v}} for t, v in enumerate([INTEGER, STRING])
+            ]
+        },
+        ['{"v":1,"t":0}', '{"v":"a","t":1}'],
+        ['{"v":1,"t":1}', '{"v":"a","t":0}'],
     ),
     "names that the dialects read differently": (
         {"patternProperties": {r"^\d$": INTEGER}, "additionalProperties": STRING},

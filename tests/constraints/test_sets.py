@@ -1,9 +1,11 @@
+import json
 import random
 
 import pytest
 
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import encode_text, ordinary_tokens
+from tests.constraints import random_schemas
 from tests.constraints.helpers import accepts, assert_valid, compile_schema, spellings
 from tests.constraints.random_schemas import ROUNDS
 
@@ -27,6 +29,24 @@ def test_no_spelling_hides_a_duplicate(text):
     assert not accepts(compile_schema(SET), text)
 
 
+def test_a_rollback_brings_back_the_items_of_its_set():
+    compiled = compile_schema({"items": SET})
+    text = '[["a","b"],["c","d"]]'
+    for kept, unused, used in ('[["a",', '"b"]', '"a"]'), ('[["a","b"],["c",', '"d","a"]', '"c"]'):
+        for more, verdict in (unused, True), (used, False):
+            matcher = compiled.matcher()
+            assert all(map(matcher.accept, map(random_schemas.token, text[: len(kept) + 4])))
+            matcher.rollback(4)
+            assert all(map(matcher.accept, map(random_schemas.token, more))) == verdict
+
+
+def test_long_items_are_counted_and_compared():
+    compiled = compile_schema({"items": {"type": "string", "minLength": 300}, "uniqueItems": True})
+    assert accepts(compiled, json.dumps(["a" * 300, "a" * 301]))
+    assert not accepts(compiled, json.dumps(["a" * 300, "a" * 300]))
+    assert not accepts(compiled, json.dumps(["a" * 300, "b" * 299]))
+
+
 def test_only_sets_are_held_to_it_and_each_on_its_own():
     compiled = compile_schema({"prefixItems": [SET, SET, LIST, {"const": "a"}]})
     assert accepts(compiled, '[["a",1],["a",1],["a","a",1,1],"a"]')
@@ -37,7 +57,7 @@ def test_a_model_that_keeps_repeating_itself_is_steered_round(seed):
     """It has only a few characters, so nearly every item that it begins is one that it has."""
     rng, row, tokens = random.Random(seed), rows.blank(), ordinary_tokens()
     pool = rows.of(
-        i for i, token in enumerate(tokens) if len(token) < 5 and not token.strip(b'[",.01 ')
+        i for i, text in enumerate(tokens) if len(text) < 5 and not text.strip(b'[",.01 ')
     )
     (closer,), (quote,) = encode_text("]"), encode_text('"')
     matcher, text = compile_schema(SET).matcher(), b""

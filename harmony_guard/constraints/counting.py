@@ -1,0 +1,95 @@
+"""Counts the characters of each JSON string, and feeds the grammar the milestones of `lengths`."""
+
+from functools import cache
+from typing import NamedTuple
+
+from harmony_guard.constraints.guidance import Program
+from harmony_guard.constraints.lengths import LEAD, STRIDE, milestone
+from harmony_guard.protocol import rows
+from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, ordinary_tokens
+
+_QUOTE, _BACKSLASH, _LEAD = ord('"'), ord("\\"), ord(LEAD)
+_OUTSIDE = -1
+_HIGH_SURROGATES = (b"\\ud8", b"\\ud9", b"\\uda", b"\\udb")
+
+
+class _State(NamedTuple):
+    length: int = _OUTSIDE
+    """The characters begun in the open string."""
+    escape: bytes = b""
+    """The last of them, if it is an unfinished escape."""
+    fed: int = 0
+    """The tokens that the grammar has had."""
+
+
+@cache
+def _unmarked() -> rows.Bitmask:
+    return rows.frozen(~rows.where(lambda text: _LEAD in text))
+
+
+class WithMilestones:
+    def __init__(self, program: Program) -> None:
+        self._program, self._unmarked, self.size = program, _unmarked(), program.size
+
+    def matcher(self) -> "_CountingMatcher":
+        return _CountingMatcher(self._program, self._unmarked)
+
+
+class _CountingMatcher:
+    def __init__(self, program: Program, unmarked: rows.Bitmask) -> None:
+        self._grammar, self._unmarked = program.matcher(), unmarked
+        self._states = [_State()]
+
+    def fill(self, row: rows.Bitmask) -> None:
+        self._grammar.fill(row)
+        row &= self._unmarked
+
+    def accept(self, token: int) -> bool:
+        if token >= FIRST_SPECIAL or not rows.allows(self._unmarked, token):
+            return False
+        piece = ordinary_tokens()[token]
+        text, length, escape = self._marked(piece)
+        if not (self._grammar.accept(token) if text is piece else self._grammar.accept_text(text)):
+            return False
+        fed = self._states[-1].fed + (1 if text is piece else len(text))
+        self._states.append(_State(length, escape, fed))
+        return True
+
+    def would_take(self, text: bytes) -> bool:
+        return self._grammar.would_take(self._marked(text)[0])
+
+    def rollback(self, count: int) -> None:
+        self._grammar.rollback(self._states[-1].fed - self._states[-1 - count].fed)
+        del self._states[len(self._states) - count :]
+
+    @property
+    def complete(self) -> bool:
+        return self._grammar.complete
+
+    def _marked(self, piece: bytes) -> tuple[bytes, int, bytes]:
+        """`piece` with the milestones that fall in it, and the length and escape after it."""
+        length, escape, _ = self._states[-1]
+        text = piece
+        for index, byte in enumerate(piece):
+            if escape:
+                escape += bytes([byte])
+                if len(escape) == _size(escape):
+                    escape = b""
+            elif byte == _QUOTE:
+                length = 0 if length == _OUTSIDE else _OUTSIDE
+            elif length != _OUTSIDE and not 0x80 <= byte < 0xC0:
+                if length and length % STRIDE == 0:
+                    before = text[: len(text) - len(piece) + index]
+                    # A key has no room for one.
+                    if self._grammar.would_take(before + LEAD.encode()):
+                        text = before + milestone(length).encode() + piece[index:]
+                length += 1
+                if byte == _BACKSLASH:
+                    escape = b"\\"
+        return text, length, escape
+
+
+def _size(escape: bytes) -> int:
+    if not escape.startswith(b"\\u"):
+        return 2
+    return 12 if escape.lower().startswith(_HIGH_SURROGATES) else 6

@@ -1,0 +1,101 @@
+"""Bounds on the length of a JSON string, at a cost that does not grow with them.
+
+A lexer counts by having a state for each count, so a long string would exhaust its states, and no
+mask could be used twice. Instead, `counting` slips a *milestone* into the text that the grammar
+reads, after every `STRIDE` characters of a string. Each names its position. A bound ignores all
+of them but one, shortly before the limit, and counts single characters only from there.
+"""
+
+from harmony_guard.constraints import characters
+from harmony_guard.constraints.limits import MAX_COUNT, MAX_COUNTED
+from harmony_guard.constraints.refusal import Refusal
+from harmony_guard.constraints.terms import NOTHING, Term, concat, literal, regex
+
+STRIDE = 64
+LONGEST_TOKEN = 128
+"""Counting starts at least this early, so a mask need not foresee the milestones in a token."""
+
+LONG = LONGEST_TOKEN + STRIDE
+"""The shortest bound that a milestone can serve."""
+
+LEAD = "\x01"
+"""A milestone's first character, which no JSON text holds."""
+
+_FIRST_NAME, _LAST_NAME = 0x10000, 0x10FFFF
+_ANY_MILESTONE = regex(r"(\x01[\x{10000}-\x{10ffff}])?")
+
+
+def milestone(position: int) -> str:
+    return LEAD + chr(min(_FIRST_NAME + position // STRIDE, _LAST_NAME))
+
+
+class MilestonesNeeded(Exception):
+    """A bound is long, and the strings so far were spelled with no room for milestones."""
+
+
+class Lengths:
+    """Spells strings with no room for milestones, and counts every character."""
+
+    def character(self, spellings: Term) -> Term:
+        return spellings
+
+    def text(self, pieces: list[str]) -> Term:
+        """A fixed text, in pieces of `STRIDE` characters."""
+        return literal("".join(pieces))
+
+    def between(self, character: Term, least: int, most: int | None, reach: int = 0) -> Term:
+        """From `least` to `most` characters.
+
+        Args:
+            reach: of the patterns that the string must match as well. See `Pattern.reach`.
+        """
+        return character.repeat(least, most)
+
+
+class ShortLengths(Lengths):
+    """Raises `MilestonesNeeded` where they would help."""
+
+    def between(self, character: Term, least: int, most: int | None, reach: int = 0) -> Term:
+        if max(least, most or 0) >= min(LONG + reach, MAX_COUNTED):
+            raise MilestonesNeeded
+        return super().between(character, least, most)
+
+
+class Milestones(Lengths):
+    def character(self, spellings: Term) -> Term:
+        return _ANY_MILESTONE + spellings
+
+    def text(self, pieces: list[str]) -> Term:
+        first, *others = map(literal, pieces)
+        return concat([first, *map(self.character, others)])
+
+    def between(self, character: Term, least: int, most: int | None, reach: int = 0) -> Term:
+        if most is not None and most < least:
+            return NOTHING
+        most = most and min(most, MAX_COUNT)
+
+        def last_milestone(limit: int) -> int:
+            return max(limit - LONGEST_TOKEN - reach, 0) // STRIDE * STRIDE
+
+        def counted(fewest: int, limit: int | None) -> Term:
+            if max(fewest, limit or 0) > MAX_COUNTED:
+                raise Refusal(f"with its length, it would count over {MAX_COUNTED} characters")
+            return self.character(character).repeat(fewest, limit)
+
+        def before(position: int) -> Term:
+            others = characters.complement(
+                ((0, _FIRST_NAME - 1), *characters.of(milestone(position)[1]))
+            )
+            return ((literal(LEAD) + characters.as_text(others)).repeat(0, 1) + character).repeat()
+
+        def at(position: int) -> Term:
+            return literal(milestone(position)) + character
+
+        # Whether a pattern can end between close bounds may hang on the very first character.
+        start = 0 if most is not None and most - least < reach else last_milestone(least)
+        head = before(start) + at(start) if start else concat([])
+        passed = start and start + 1
+        if most is None or (end := last_milestone(most)) < max(least, 1):
+            return head + counted(least - passed, most and most - passed)
+        tail = before(end) + (at(end) + counted(0, most - end - 1)).repeat(0, 1)
+        return head + counted(least - passed, least - passed) + tail

@@ -1,0 +1,139 @@
+"""The strings that a shape admits, quotes included."""
+
+import json
+from functools import reduce
+from operator import and_
+from typing import NamedTuple
+
+from harmony_guard.constraints import characters, guidance
+from harmony_guard.constraints.characters import ALL, QUOTE, Ranges
+from harmony_guard.constraints.formats import FORMATS
+from harmony_guard.constraints.lengths import LONG, STRIDE, Lengths, Milestones
+from harmony_guard.constraints.limits import MAX_COUNTED
+from harmony_guard.constraints.patterns import Pattern
+from harmony_guard.constraints.refusal import Fuel, Refusal
+from harmony_guard.constraints.shapes import Exclusion, Shape
+from harmony_guard.constraints.terms import NOTHING, Term, concat, either, regex
+
+_CHARACTER = characters.as_json(ALL)
+_ANY_CHARACTER = regex(
+    r'[^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u([0-9a-cefA-CEF][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2})'
+    r"|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+)
+_REHEARSAL = 6
+
+KEY = concat([QUOTE, _CHARACTER.repeat(), QUOTE])
+"""Any string, spelled so that a pattern or a declared name cannot be dodged by an escape."""
+
+
+class _Filter(NamedTuple):
+    term: Term
+    reach: int
+    least: int = 0
+    most: int | None = None
+
+
+class Strings:
+    def __init__(self, fuel: Fuel, lengths: Lengths) -> None:
+        self._fuel, self._lengths = fuel, lengths
+        self._searches: dict[tuple[str, bool], Term] = {}
+        self._filters: dict[tuple[str, bool], _Filter] = {}
+
+    def of(self, shape: Shape) -> Term:
+        if "string" not in shape.types:
+            return NOTHING
+        if shape.scalars is not None:
+            return either(self.listed(shape).values())
+        filters, least, most = self._read(shape)
+        if filters:
+            terms, reach = [each.term for each in filters], sum(each.reach for each in filters)
+            keyword = "pattern" if shape.having("pattern") else "format"
+            with (shape.having(keyword) or shape.nodes)[0].waivable(keyword):
+                if (least, most) != (0, None):
+                    terms.append(_quoted(self._lengths.between(_CHARACTER, least, most, reach)))
+                if len(terms) == 1 and keyword == "format":
+                    return terms[0]
+                return guidance.settle(reduce(and_, terms), self._fuel, _REHEARSAL)
+        return _quoted(self._lengths.between(_ANY_CHARACTER, least, most))
+
+    def listed(self, shape: Shape) -> dict[str, Term]:
+        """The strings of `enum` that the shape's other keywords allow."""
+        if not (texts := [value for kind, value in shape.scalars or () if kind == "string"]):
+            return {}
+        filters, least, most = self._read(shape)
+        texts = [
+            each for each in texts if len(each) >= least and (most is None or len(each) <= most)
+        ]
+        if filters:
+            wanted = reduce(and_, (each.term for each in filters), KEY)
+            program = guidance.Program(wanted, self._fuel)
+            texts = [
+                t for t in texts if program.matches(json.dumps(t, ensure_ascii=False), self._fuel)
+            ]
+        return {text: self._fixed(text) for text in texts}
+
+    def is_filtered(self, shape: Shape) -> bool:
+        return bool(self._read(shape)[0])
+
+    def name(self, text: str) -> Term:
+        self._fuel.spend(len(text) // 20 if text.isascii() else 2 * len(text))
+        return characters.json_string(text)
+
+    def matching(self, source: str, *, sure: bool) -> Term:
+        if (source, sure) not in self._searches:
+            pattern = Pattern(source, self._fuel)
+            self._searches[source, sure] = pattern.search(self._spell, sure=sure)
+        return self._searches[source, sure]
+
+    def _spell(self, ranges: Ranges) -> Term:
+        return self._lengths.character(characters.as_json(ranges))
+
+    def _fixed(self, text: str) -> Term:
+        """Raw, or as `json.dumps` escapes it."""
+        spellings = []
+        for escaped in (False,) if text.isascii() and text.isprintable() else (False, True):
+            starts = range(0, len(text) or 1, STRIDE)
+            pieces = [json.dumps(text[i : i + STRIDE], ensure_ascii=escaped)[1:-1] for i in starts]
+            pieces[0] = '"' + pieces[0]
+            pieces[-1] += '"'
+            spellings.append(self._lengths.text(pieces))
+        return spellings[0] if len(spellings) == 1 else either(spellings)
+
+    def _read(self, shape: Shape) -> tuple[list[_Filter], int, int | None]:
+        """What a string must match, and the least and the most characters that it may have."""
+        least, most = shape.counts("Length")
+        bounded = (least, most) != (0, None)
+        names = (name for name in shape.each("format") if name in FORMATS)
+        filters = [self._filter(FORMATS[name], bounded) for name in names]
+        for node in shape.having("pattern"):
+            with node.waivable("pattern"):
+                filters.append(self._filter(node.keywords["pattern"], bounded))
+        for node in shape.nodes:
+            if isinstance(node, Exclusion) and node.value:
+                filters.append(self._excluding(node.value))
+        limits = [each for each in (most, *(each.most for each in filters)) if each is not None]
+        return filters, max([least, *(each.least for each in filters)]), min(limits, default=None)
+
+    def _filter(self, source: str, bounded: bool) -> _Filter:
+        if (source, bounded) not in self._filters:
+            pattern = Pattern(source, self._fuel)
+            counts = pattern.take_length(LONG)
+            term = pattern.search(self._spell, whole=not bounded)
+            if pattern.reach > MAX_COUNTED:
+                raise Refusal(f"it counts over {MAX_COUNTED} characters; use `maxLength` for that")
+            self._filters[source, bounded] = _Filter(term, pattern.reach, *counts)
+        return self._filters[source, bounded]
+
+    def _excluding(self, texts: list[str]) -> _Filter:
+        if isinstance(self._lengths, Milestones):
+            self._fuel.spend(sum(map(len, texts)))
+            spelled = (_quoted(concat(self._spell(characters.of(c)) for c in t)) for t in texts)
+        else:
+            spelled = (self.name(text) for text in texts)
+        return _Filter(
+            _quoted(self._spell(ALL).repeat()) - either(spelled), max(map(len, texts)) + 1
+        )
+
+
+def _quoted(inside: Term) -> Term:
+    return concat([QUOTE, inside, QUOTE])
