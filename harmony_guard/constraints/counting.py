@@ -1,7 +1,6 @@
 """Counts the characters of each JSON string, and feeds the grammar the milestones of `lengths`."""
 
 from functools import cache
-from typing import NamedTuple
 
 from harmony_guard.constraints.guidance import Program
 from harmony_guard.constraints.lengths import LEAD, STRIDE, milestone
@@ -13,13 +12,9 @@ _OUTSIDE = -1
 _HIGH_SURROGATES = (b"\\ud8", b"\\ud9", b"\\uda", b"\\udb")
 
 
-class _State(NamedTuple):
-    length: int = _OUTSIDE
-    """The characters begun in the open string."""
-    escape: bytes = b""
-    """The last of them, if it is an unfinished escape."""
-    fed: int = 0
-    """The tokens that the grammar has had."""
+_State = tuple[int, bytes, int]
+"""The characters begun in the open string, the last of them if it is an unfinished escape, and
+the tokens that the grammar has had. The garbage collector skips a plain tuple of these."""
 
 
 @cache
@@ -38,7 +33,7 @@ class WithMilestones:
 class _CountingMatcher:
     def __init__(self, program: Program, unmarked: rows.Bitmask) -> None:
         self._grammar, self._unmarked = program.matcher(), unmarked
-        self._states = [_State()]
+        self._states: list[_State] = [(_OUTSIDE, b"", 0)]
 
     def fill(self, row: rows.Bitmask) -> None:
         self._grammar.fill(row)
@@ -51,15 +46,15 @@ class _CountingMatcher:
         text, length, escape = self._marked(piece)
         if not (self._grammar.accept(token) if text is piece else self._grammar.accept_text(text)):
             return False
-        fed = self._states[-1].fed + (1 if text is piece else len(text))
-        self._states.append(_State(length, escape, fed))
+        fed = self._states[-1][-1] + (1 if text is piece else len(text))
+        self._states.append((length, escape, fed))
         return True
 
     def would_take(self, text: bytes) -> bool:
         return self._grammar.would_take(self._marked(text)[0])
 
     def rollback(self, count: int) -> None:
-        self._grammar.rollback(self._states[-1].fed - self._states[-1 - count].fed)
+        self._grammar.rollback(self._states[-1][-1] - self._states[-1 - count][-1])
         del self._states[len(self._states) - count :]
 
     @property

@@ -26,7 +26,11 @@ MAX_OPEN_KEYS = 512
 RULE_BITS = 64
 """The memory that llguidance gives a rule: a bit for each key of an object, or item of a set."""
 
-MAX_COUNTED = 10_000
+MAX_COUNTED_MEMBERS = 256
+"""The optional members that `maxProperties` counts by recursion, each of which slows the next.
+Only undeclared names can follow them."""
+
+MAX_COUNTED = 5000
 """The characters of a string that the lexer may count one by one. Each takes some of its states."""
 
 MAX_DECIMALS = 20

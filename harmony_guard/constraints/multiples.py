@@ -6,6 +6,7 @@ bounds that still bind. So the terms form a small graph, unless the remainders a
 """
 
 import math
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from fractions import Fraction
@@ -18,6 +19,7 @@ from harmony_guard.constraints.terms import EMPTY, NOTHING, Term, either, litera
 _MINUS, _POINT = literal("-"), literal(".")
 _ZEROS, _ZERO_FRACTION = regex("0{0,16}"), regex(r"(\.0{1,16})?")
 _STEPS_TO_WRITE = 16
+_LARGEST_KEPT = 10**sys.float_info.dig - 1
 
 _Terms = dict[tuple[int, int, int], Term]
 
@@ -37,8 +39,10 @@ class Multiples:
         if places is None:
             raise Refusal(f"it has more than {MAX_DECIMALS} decimal places")
         scale, (least, most) = 10**places, interval.doubles()
-        low = max(math.ceil(Fraction(least) * scale), -LARGEST_EXACT * scale)
-        high = min(math.floor(Fraction(most) * scale), LARGEST_EXACT * scale)
+        # Rounded to a double, a long numeral loses digits. Only a power of ten still divides it.
+        largest = _LARGEST_KEPT if places and step * scale != 1 else LARGEST_EXACT * scale
+        low = max(math.ceil(Fraction(least) * scale), -largest)
+        high = min(math.floor(Fraction(most) * scale), largest)
 
         known = self._graphs.get((step, integer), {})
         terms = dict(known)

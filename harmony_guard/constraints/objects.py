@@ -5,11 +5,15 @@ from itertools import product
 from typing import NamedTuple
 
 from harmony_guard.constraints.lark import Rule, Symbol, separated
-from harmony_guard.constraints.limits import RULE_BITS
+from harmony_guard.constraints.limits import MAX_COUNTED_MEMBERS, RULE_BITS
 from harmony_guard.constraints.refusal import Fuel
 from harmony_guard.constraints.terms import literal
 
 _CLOSE = literal("}")
+
+_ALWAYS = "ge(_, 0)"
+"""llguidance needs a condition in two places. It refuses a rule that ignores its memory, and it
+takes a rule of one symbol for an alias, which drops that symbol's argument."""
 
 _Runs = dict[int, Symbol | None]
 """Runs of members, by how many they hold. The run of none has no symbol."""
@@ -30,50 +34,55 @@ class Members(NamedTuple):
         The memory has a bit for each name, the required ones first, and then a count of the
         members that are not required.
         """
+        comma, other = self.comma, self.other
         required = [member for member, needed in self.named if needed]
-        members = required + [member for member, needed in self.named if not needed]
+        optional = [member for member, needed in self.named if not needed]
         fewest = max(self.least - len(required), 0)
         room = None if self.most is None else self.most - len(required)
         if room is not None and room < fewest:
             return Rule()
-        if not self.other.productions and room and room >= len(members) - len(required):
+        if not other.productions and room and room >= len(optional):
             room = None
-        width = max(fewest, 0 if room is None else room + 1).bit_length()
-        if not members or len(members) + width > RULE_BITS:
+        turns = room and min(room, MAX_COUNTED_MEMBERS)
+        bits, width = len(self.named), max(fewest, turns or 0).bit_length()
+        if not bits or bits + width > RULE_BITS:
             return None
-        fuel.spend(5 * len(members))
-        count = f"[{len(members)}:{len(members) + width}]"
-        has_room = [] if room is None else [f"lt({count}, {room})"]
-        # Never no condition: llguidance refuses a rule that, once pruned, ignores its memory.
-        may_close = [f"is_ones([0:{len(required)}])" if required else "ge(_, 0)"]
-        may_close += [f"ge({count}, {fewest})"] if fewest else []
+        fuel.spend(5 * bits)
+        count = f"[{bits}:{bits + width}]"
+        has_room = [f"lt({count}, {turns})"] if turns else []
 
         # The brace is inside the recursion, so that its rules are completed only once.
         first, rest = Rule(), Rule(parameter=True)
         if not required and not fewest:
             first.add(_CLOSE)
+        is_whole = f"is_ones([0:{len(required)}])" if required else _ALWAYS
+        may_close = [is_whole, f"ge({count}, {fewest})"] if fewest else [is_whole]
         needs = [self.in_order(fuel)] if fewest else required
-        rest.add(_CLOSE, template="{}" + _provided(may_close), needs=needs)
+        rest.add(_CLOSE, template="{}" + _provided(*may_close), needs=needs)
 
         # Unless they are counted, other members come in a loop, which costs less than recursion.
         after = rest
-        if self.other.productions and room is None:
-            others = separated(self.other, self.comma)
+        if other.productions and room is None:
+            others = separated(other, comma)
             bump = f"incr({count})" if width else "_"
             after = Rule(parameter=True).add(rest, template="{}::_")
-            after.add(self.comma, others, rest, template=f"{{}} {{}} {{}}::{bump}")
-            first.add(others, rest, template=f"{{}} {{}}::{bool(width) << len(members):#x}")
-        counted = Rule(parameter=True).add(after, template=f"{{}}::incr({count})")
-        if self.other.productions and room:
-            first.add(self.other, counted, template="{} {}::0x0")
-            rest.add(self.comma, self.other, counted, template="{} {} {}::_" + _provided(has_room))
+            after.add(comma, others, rest, template=f"{{}} {{}} {{}}::{bump}")
+            first.add(others, rest, template=f"{{}} {{}}::{bool(width) << bits:#x}")
+        counted = Rule(parameter=True)
+        counted.add(after, template=f"{{}}::incr({count})" + _provided(_ALWAYS))
+        if other.productions and room and turns:
+            first.add(other, counted, template="{} {}::0x0")
+            rest.add(comma, other, counted, template="{} {} {}::_" + _provided(*has_room))
+            provided = _provided(is_whole, f"ge({count}, {turns})")
+            surplus = separated(other, comma, 1, room - turns)
+            rest.add(comma, surplus, _CLOSE, template="{} {} {}" + provided, needs=needs)
 
-        for bit, member in enumerate(members if room != 0 else required):
+        for bit, member in enumerate(required if room == 0 else required + optional):
             is_counted = width and bit >= len(required)
             then, conditions = (counted, has_room) if is_counted else (after, [])
             first.add(member, then, template=f"{{}} {{}}::{1 << bit:#x}")
-            provided = _provided([f"bit_clear({bit})", *conditions])
-            rest.add(self.comma, member, then, template=f"{{}} {{}} {{}}::set_bit({bit}){provided}")
+            provided = _provided(f"bit_clear({bit})", *conditions)
+            rest.add(comma, member, then, template=f"{{}} {{}} {{}}::set_bit({bit}){provided}")
         return first
 
     def in_order(self, fuel: Fuel) -> Rule:
@@ -107,7 +116,5 @@ class Members(NamedTuple):
         return {0: None, **runs} if 0 in left and 0 in right else {**runs}
 
 
-def _provided(conditions: list[str]) -> str:
-    if len(conditions) == 2:
-        return " %if and({}, {})".format(*conditions)
-    return f" %if {conditions[0]}" if conditions else ""
+def _provided(condition: str, second: str | None = None) -> str:
+    return f" %if and({condition}, {second})" if second else f" %if {condition}"

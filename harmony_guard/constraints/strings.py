@@ -49,6 +49,10 @@ class Strings:
             terms, reach = [each.term for each in filters], sum(each.reach for each in filters)
             keyword = "pattern" if shape.having("pattern") else "format"
             with (shape.having(keyword) or shape.nodes)[0].waivable(keyword):
+                if most is not None and most > reach > STRIDE:
+                    # The dearest steps come as the room runs out, so rehearse those as well.
+                    cramped = _quoted(self._spell(ALL).repeat(0, reach))
+                    guidance.settle(reduce(and_, terms, cramped), self._fuel, _REHEARSAL)
                 if (least, most) != (0, None):
                     terms.append(_quoted(self._lengths.between(_CHARACTER, least, most, reach)))
                 if len(terms) == 1 and keyword == "format":

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 from functools import cache
 
 import numpy as np
@@ -10,7 +11,7 @@ from harmony_guard.constraints import compile_constraint
 from harmony_guard.decoding.guard import Guard
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.constraint import Constraint, ConstraintKind
-from harmony_guard.protocol.vocabulary import Marker, encode_text, ordinary_tokens
+from harmony_guard.protocol.vocabulary import Marker, encode_text, ordinary_tokens, token_bytes
 
 
 def compile_schema(schema, kind=ConstraintKind.JSON_SCHEMA):
@@ -74,16 +75,38 @@ def pick(row, rng, *, hurry):
     return None
 
 
-def walk(compiled, seed, *, wander=40, limit=1500):
+def _keys(schema):
+    """Each string of `schema` that may be a required name, as JSON."""
+    if isinstance(schema, dict):
+        return [key for value in schema.values() for key in _keys(value)]
+    if isinstance(schema, list):
+        names = [json.dumps(name).encode() for name in schema if isinstance(name, str)]
+        return names + [key for value in schema for key in _keys(value)]
+    return []
+
+
+def _towards_a_key(row, rng, text, keys):
+    """The next byte of one of `keys`. An open object needs them, and chance never spells one."""
+    if not (begun := re.search(rb'[{,]\s*("[^"]*)\Z', text[-200:])):
+        return None
+    fitting = [key for key in keys if key.startswith(begun[1])]
+    if unused := [key for key in fitting if key not in text]:
+        fitting = rng.choice([unused, unused, fitting])
+    tokens = [ordinary_tokens().index(bytes([key[len(begun[1])]])) for key in fitting]
+    return rng.choice([token for token in tokens if rows.allows(row, token)] or [None])
+
+
+def walk(compiled, seed, *, schema=None, wander=40, limit=1500):
     """The text of a random walk under the mask, or None if it did not end within `limit`."""
-    rng = random.Random(seed)
+    rng, keys = random.Random(seed), _keys(schema)
     matcher, row, text = compiled.matcher(), rows.blank(), b""
     wander = rng.randrange(wander)
     for step in range(limit):
         if matcher.complete and step > wander:
             return text.decode()
         matcher.fill(row)
-        token = pick(row, rng, hurry=step > wander)
+        token = _towards_a_key(row, rng, text, keys) if step > wander else None
+        token = pick(row, rng, hurry=step > wander) if token is None else token
         if token is None:
             assert matcher.complete, f"dead end after {text!r}"
             return text.decode()
@@ -107,18 +130,20 @@ def finished_walks(compiled, seeds, **options):
     return texts
 
 
-def walk_turn(spec, seed, *, limit=3000):
+def walk_turn(spec, seed, *, schema=None, limit=3000):
     """The tokens of a whole turn under the guard, or None if it did not end within `limit`."""
     rng, guard, row, tokens = random.Random(seed), Guard(spec), rows.blank(), []
-    wander = 10 + rng.randrange(40)
+    wander, keys, text = 10 + rng.randrange(40), _keys(schema), b""
     for step in range(limit):
         guard.fill_mask(row)
         markers = [marker.value for marker in Marker if rows.allows(row, marker)]
-        token = pick(row, rng, hurry=step > wander)
+        token = _towards_a_key(row, rng, text, keys) if step > wander else None
+        token = pick(row, rng, hurry=step > wander) if token is None else token
         if token is None or (markers and (step > wander or rng.random() < 0.5)):
             token = rng.choice(markers)
         assert guard.accept(token)
         tokens.append(token)
+        text += token_bytes(token)
         if guard.finished:
             return tokens
     return None

@@ -106,5 +106,5 @@ def test_a_generated_schema_is_taken_and_held(field, helper):
 
     for text in spellings(model(value=example).model_dump(mode="json")):
         assert accepts(compiled, text), text
-    for text in finished_walks(compiled, range(4)):
+    for text in finished_walks(compiled, range(4), schema=schema):
         assert_valid(text, schema)

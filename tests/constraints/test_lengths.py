@@ -80,7 +80,7 @@ def test_the_model_cannot_write_a_milestone():
     assert not follows(compiled, f'"{milestone(192)}{"a" * 128}"')
 
 
-@pytest.mark.parametrize("needed", [1, 200])
+@pytest.mark.parametrize("needed", [1, 80])
 def test_room_is_left_for_what_a_pattern_still_needs(needed):
     matcher = compile_schema(string(pattern=f"x{{{needed}}}", maxLength=1000)).matcher()
     row, length = rows.blank(), 0

@@ -60,7 +60,7 @@ def test_a_numeral_that_rounds_onto_an_exclusive_bound_is_not_accepted():
 )
 def test_multiples_are_exact_in_decimal(step):
     rng, unit = random.Random(step), Decimal(step)
-    low, high = sorted(rng.randrange(-999, 999) * unit / 2 for _ in range(2))
+    low, high = sorted(half * unit / 2 for half in rng.sample(range(-999, 999, 3), 2))
     for bounds in {}, {"exclusiveMinimum": float(low), "maximum": float(high)}:
         compiled = compile_schema({"type": "number", "multipleOf": float(step), **bounds})
 
@@ -75,3 +75,10 @@ def test_multiples_are_exact_in_decimal(step):
                 for text in f"{near.normalize() + 0:f}", f"{near + 0:.12f}":
                     assert accepts(compiled, text) == is_valid(text), (bounds, text)
         assert all(is_valid(walk(compiled, seed, wander=8).strip()) for seed in range(3))
+
+
+def test_a_multiple_is_still_one_when_it_is_read_as_a_double():
+    compiled, text = compile_schema({"multipleOf": 0.03}), "900719925474099.03"
+    assert Fraction(text) % Fraction("0.03") == 0 != Fraction(repr(float(text))) % Fraction("0.03")
+    assert not accepts(compiled, text)
+    assert accepts(compiled, "9999999999999.99")

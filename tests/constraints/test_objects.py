@@ -5,7 +5,7 @@ import random
 import pytest
 from jsonschema import Draft202012Validator
 
-from harmony_guard.constraints.limits import RULE_BITS
+from harmony_guard.constraints.limits import MAX_COUNTED_MEMBERS, RULE_BITS
 from harmony_guard.protocol.errors import SpecError
 from tests.constraints.helpers import accepts, assert_valid, compile_schema, walk
 from tests.constraints.random_schemas import ROUNDS
@@ -44,7 +44,7 @@ def test_an_object_is_accepted_in_every_order_exactly_if_it_is_valid(seed):
         for keys in valid[-5:]:
             for again in set(keys) & set("abc"):
                 assert not accepts(compiled, text_of([*keys, again])), (schema, keys)
-        if text := walk(compiled, rng.random(), wander=15, limit=100):
+        if text := walk(compiled, rng.random(), schema=schema, wander=15, limit=100):
             assert_valid(text, schema)
     assert taken > 15
 
@@ -56,3 +56,12 @@ def test_the_order_is_fixed_above_the_stated_size(count):
     assert accepts(compiled, json.dumps(dict.fromkeys(names)))
     assert accepts(compiled, json.dumps(dict.fromkeys(names[::-1]))) == (count == RULE_BITS)
     assert not accepts(compiled, json.dumps(dict.fromkeys(names[:-1])))
+
+
+@pytest.mark.parametrize("room", [MAX_COUNTED_MEMBERS, MAX_COUNTED_MEMBERS + 1, 600])
+def test_a_large_maximum_is_exact(room):
+    schema = {"properties": {"a": {}}, "required": ["b"], "maxProperties": room + 1}
+    compiled, others = compile_schema(schema), [f"x{index}" for index in range(room - 1)]
+    assert accepts(compiled, text_of(["y", "b", "a", *others[1:]]))
+    assert not accepts(compiled, text_of(["y", "b", "a", *others]))
+    assert not accepts(compiled, text_of(["a", *others]))

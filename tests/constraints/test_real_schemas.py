@@ -86,7 +86,7 @@ def test_hostile_turns_hold_their_schema(data, field, kind, spec):
     schemas = [record[field] for record, _ in taken(records, field, kind)] * (WALKS or 1)
     finished = 0
     for seed, schema in enumerate(schemas):
-        if tokens := walk_turn(spec(schema), seed):
+        if tokens := walk_turn(spec(schema), seed, schema=schema):
             body = tokens[len(tokens) - tokens[::-1].index(Marker.MESSAGE) : -1]
             value = assert_valid(b"".join(map(token_bytes, body)).decode(), schema)
             assert kind is ConstraintKind.JSON_SCHEMA or isinstance(value, dict)
