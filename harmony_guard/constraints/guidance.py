@@ -20,18 +20,12 @@ from harmony_guard.protocol.vocabulary import (
     ordinary_tokens,
 )
 
-# These cap the work of each step, which runs on the scheduler's thread, and a matcher's memory.
-_LIMITS = LLParserLimits(
-    max_items_in_row=20_000,
-    step_max_items=200_000,
-    step_lexer_fuel=500_000,
-    max_lexer_states=100_000,
-    precompute_large_lexemes=False,
-    verbose_errors=False,
-)
 _ORDINARY = rows.frozen(rows.of(range(FIRST_SPECIAL)))
 _MASK_STEPS = 60
 """The fuel that a mask costs."""
+
+_TOKENS_PER_MASK = 64
+"""Only a mask renews the lexer's own allowance of work. Without any, it would reject all text."""
 
 # Its counts miss the cost of an ambiguous grammar, which grows with the text. So a matcher also
 # has an allowance of CPU time: each token adds a little to it, up to the full amount.
@@ -55,6 +49,19 @@ class _Vocabulary:
 
 
 @cache
+def _limits(margin: int) -> LLParserLimits:
+    """These cap each step's work, which runs on the scheduler's thread, and a matcher's memory."""
+    return LLParserLimits(
+        max_items_in_row=20_000,
+        step_max_items=200_000,
+        step_lexer_fuel=500_000 // margin,
+        max_lexer_states=100_000,
+        precompute_large_lexemes=False,
+        verbose_errors=False,
+    )
+
+
+@cache
 def _tokenizer() -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Vocabulary()))
 
@@ -67,13 +74,13 @@ def _byte_tokens() -> dict[int, int]:
 class Program:
     """A compiled grammar, left at its start. Matchers are copies, so it never grows."""
 
-    def __init__(self, start: lark.Symbol, fuel: Fuel) -> None:
+    def __init__(self, start: lark.Symbol, fuel: Fuel, margin: int = 1) -> None:
         source = lark.write(start, fuel)
         # Encoding also raises on a lone surrogate, which llguidance would report obscurely.
         self.size = 60_000 + 100 * len(source.encode())
         with _tokenizer_lock:
             tokenizer = _tokenizer()
-        self._start = LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
+        self._start = LLMatcher(tokenizer, source, log_level=0, limits=_limits(margin))
         if self._start.is_error():
             raise Refusal(_failure(self._start))
 
@@ -103,12 +110,16 @@ class Program:
         return True
 
 
-def settle(term: Term, fuel: Fuel, steps: int = 1) -> Term:
-    """`term`, or `NOTHING` if a rehearsal finds that it matches no text that is not empty."""
+def settle(term: Term, fuel: Fuel, steps: int = 1, margin: int = 1) -> Term:
+    """`term`, or `NOTHING` if a rehearsal finds that it matches no text that is not empty.
+
+    Args:
+        margin: refuse it unless a step could cost this many times as much.
+    """
     if term is NOTHING:
         return term
     fuel.spend(_MASK_STEPS * (1 + steps))
-    return term if Program(term, fuel).rehearse(steps) else NOTHING
+    return term if Program(term, fuel, margin).rehearse(steps) else NOTHING
 
 
 def _failure(engine: LLMatcher) -> str:
@@ -118,7 +129,7 @@ def _failure(engine: LLMatcher) -> str:
 class _Matcher:
     def __init__(self, engine: LLMatcher) -> None:
         self._engine = engine
-        self._stale_mask = False
+        self._mask_due_in = _TOKENS_PER_MASK
         self._allowance = _FULL_ALLOWANCE
 
     def fill(self, row: rows.Bitmask) -> None:
@@ -126,7 +137,7 @@ class _Matcher:
             raise ValueError(f"a row must be {rows.WORDS} contiguous, writable words")
         started = cpu_seconds()
         self._engine.unsafe_compute_mask_ptr(row.ctypes.data, row.nbytes)
-        self._stale_mask = False
+        self._mask_due_in = _TOKENS_PER_MASK
         self._charge(started)
         row &= _ORDINARY
 
@@ -139,11 +150,10 @@ class _Matcher:
 
     def _consume(self, tokens: list[int]) -> bool:
         started = cpu_seconds()
-        # llguidance keeps its last mask through a rollback, and would serve it again at the
-        # same depth of a different text. Computing one here replaces it.
-        if self._stale_mask:
+        if not self._mask_due_in:
             self._engine.compute_bitmask()
-            self._stale_mask = False
+            self._mask_due_in = _TOKENS_PER_MASK
+        self._mask_due_in -= 1
         accepted = self._engine.try_consume_tokens(tokens) == len(tokens)
         self._allowance += _SECONDS_PER_TOKEN if accepted else 0
         self._charge(started)
@@ -162,7 +172,9 @@ class _Matcher:
     def rollback(self, count: int) -> None:
         if count:
             self._engine.rollback(count)
-            self._stale_mask = True
+            # llguidance keeps its last mask through a rollback, and would serve it again at the
+            # same depth of a different text. A new one replaces it.
+            self._mask_due_in = 0
 
     @property
     def complete(self) -> bool:

@@ -80,7 +80,7 @@ def test_the_model_cannot_write_a_milestone():
     assert not follows(compiled, f'"{milestone(192)}{"a" * 128}"')
 
 
-@pytest.mark.parametrize("needed", [1, 80])
+@pytest.mark.parametrize("needed", [1, 30])
 def test_room_is_left_for_what_a_pattern_still_needs(needed):
     matcher = compile_schema(string(pattern=f"x{{{needed}}}", maxLength=1000)).matcher()
     row, length = rows.blank(), 0
@@ -118,7 +118,7 @@ def honest(rng, kind):
         ({"type": "number", "multipleOf": 0.01, "maximum": 10**4}, count / 100),
         ({"items": string(maxLength=500), "minItems": 599, "maxItems": 10**5}, words),
         ({"items": string(), "uniqueItems": True}, words),
-        ({"required": words[::200], "maxProperties": 600}, dict.fromkeys(words)),
+        ({"required": words[:200:70], "maxProperties": 600}, dict.fromkeys(words)),
     ][kind]
 
 

@@ -78,7 +78,7 @@ def test_multiples_are_exact_in_decimal(step):
 
 
 def test_a_multiple_is_still_one_when_it_is_read_as_a_double():
-    compiled, text = compile_schema({"multipleOf": 0.03}), "900719925474099.03"
+    compiled, text = compile_schema({"multipleOf": 0.03}), "900719925474098.01"
     assert Fraction(text) % Fraction("0.03") == 0 != Fraction(repr(float(text))) % Fraction("0.03")
     assert not accepts(compiled, text)
     assert accepts(compiled, "9999999999999.99")
