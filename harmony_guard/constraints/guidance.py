@@ -2,7 +2,10 @@
 
 import random
 import threading
+from array import array
+from collections.abc import Callable
 from functools import cache
+from typing import TypeVar
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -24,7 +27,7 @@ _ORDINARY = rows.frozen(rows.of(range(FIRST_SPECIAL)))
 _MASK_STEPS = 60
 """The fuel that a mask costs."""
 
-_TOKENS_PER_MASK = 64
+_TOKENS_PER_MASK, _TOKENS_PER_REPLAYED_MASK = 64, 512
 """Only a mask renews the lexer's own allowance of work. Without any, it would reject all text."""
 
 # Its counts miss the cost of an ambiguous grammar, which grows with the text. So a matcher also
@@ -32,6 +35,10 @@ _TOKENS_PER_MASK = 64
 _SECONDS_PER_TOKEN = 0.02
 _FULL_ALLOWANCE = 1.0
 
+_UNREAD = rows.blank()
+"""For the masks that are computed only for their effect."""
+
+_T = TypeVar("_T")
 _tokenizer_lock = threading.Lock()
 
 
@@ -72,20 +79,27 @@ def _byte_tokens() -> dict[int, int]:
 
 
 class Program:
-    """A compiled grammar, left at its start. Matchers are copies, so it never grows."""
+    """A compiled grammar, left at its start.
+
+    Matchers are copies of it, but copies share their lexer. That builds its states as they are
+    needed, and fails for all of them once it is past a limit. They then move to a new one.
+    """
 
     def __init__(self, start: lark.Symbol, fuel: Fuel, margin: int = 1) -> None:
-        source = lark.write(start, fuel)
+        self._source, self._limits = lark.write(start, fuel), _limits(margin)
         # Encoding also raises on a lone surrogate, which llguidance would report obscurely.
-        self.size = 60_000 + 100 * len(source.encode())
+        self.size = 60_000 + 100 * len(self._source.encode())
+        if self.renew().is_error():
+            raise Refusal(_failure(self.start))
+
+    def renew(self) -> LLMatcher:
         with _tokenizer_lock:
             tokenizer = _tokenizer()
-        self._start = LLMatcher(tokenizer, source, log_level=0, limits=_limits(margin))
-        if self._start.is_error():
-            raise Refusal(_failure(self._start))
+        self.start = LLMatcher(tokenizer, self._source, log_level=0, limits=self._limits)
+        return self.start
 
     def matcher(self) -> "_Matcher":
-        return _Matcher(self._start.deep_copy())
+        return _Matcher(self)
 
     def matches(self, text: str, fuel: Fuel) -> bool:
         fuel.spend(10 + len(text))
@@ -97,7 +111,7 @@ class Program:
 
         Returns whether it matches any text that is not empty.
         """
-        engine, row, choices = self._start.deep_copy(), rows.blank(), random.Random(0)
+        engine, row, choices = self.start.deep_copy(), rows.blank(), random.Random(0)
         for step in range(steps):
             engine.unsafe_compute_mask_ptr(row.ctypes.data, row.nbytes)
             if engine.is_error() and not engine.get_error().startswith("NoExtension"):
@@ -127,51 +141,33 @@ def _failure(engine: LLMatcher) -> str:
 
 
 class _Matcher:
-    def __init__(self, engine: LLMatcher) -> None:
-        self._engine = engine
+    def __init__(self, program: Program) -> None:
+        self._program, self._start = program, program.start
+        self._engine = self._start.deep_copy()
+        self._tokens = array("I")
         self._mask_due_in = _TOKENS_PER_MASK
         self._allowance = _FULL_ALLOWANCE
 
     def fill(self, row: rows.Bitmask) -> None:
         if row.shape != (rows.WORDS,) or not row.flags.carray:
             raise ValueError(f"a row must be {rows.WORDS} contiguous, writable words")
-        started = cpu_seconds()
-        self._engine.unsafe_compute_mask_ptr(row.ctypes.data, row.nbytes)
-        self._mask_due_in = _TOKENS_PER_MASK
-        self._charge(started)
+        self._ask(self._mask, row)
         row &= _ORDINARY
 
     def accept(self, token: int) -> bool:
-        return 0 <= token < FIRST_SPECIAL and self._consume([token])
+        return 0 <= token < FIRST_SPECIAL and self._accept([token])
 
     def accept_text(self, text: bytes) -> bool:
         """Advance by a token for each byte, or not at all."""
-        return self.would_take(text) and self._consume([_byte_tokens()[byte] for byte in text])
-
-    def _consume(self, tokens: list[int]) -> bool:
-        started = cpu_seconds()
-        if not self._mask_due_in:
-            self._engine.compute_bitmask()
-            self._mask_due_in = _TOKENS_PER_MASK
-        self._mask_due_in -= 1
-        accepted = self._engine.try_consume_tokens(tokens) == len(tokens)
-        self._allowance += _SECONDS_PER_TOKEN if accepted else 0
-        self._charge(started)
-        return accepted
-
-    def _charge(self, started: float) -> None:
-        self._allowance = min(self._allowance, _FULL_ALLOWANCE) - (cpu_seconds() - started)
-        if self._engine.is_error():
-            raise RuntimeError(_failure(self._engine))
-        if self._allowance < 0:
-            raise RuntimeError("it is too complex to match: each token takes too long")
+        return self.would_take(text) and self._accept([_byte_tokens()[byte] for byte in text])
 
     def would_take(self, text: bytes) -> bool:
-        return self._engine.validate_tokens([_byte_tokens()[byte] for byte in text]) == len(text)
+        return self._ask(self._validate, [_byte_tokens()[byte] for byte in text])
 
     def rollback(self, count: int) -> None:
         if count:
             self._engine.rollback(count)
+            del self._tokens[-count:]
             # llguidance keeps its last mask through a rollback, and would serve it again at the
             # same depth of a different text. A new one replaces it.
             self._mask_due_in = 0
@@ -179,3 +175,56 @@ class _Matcher:
     @property
     def complete(self) -> bool:
         return self._engine.is_accepting()
+
+    def _accept(self, tokens: list[int]) -> bool:
+        if accepted := self._ask(self._consume, tokens):
+            self._tokens.extend(tokens)
+            self._allowance = min(self._allowance + _SECONDS_PER_TOKEN, _FULL_ALLOWANCE)
+        return accepted
+
+    def _ask(self, step: Callable[[_T], bool], argument: _T) -> bool:
+        """Take one step. If the lexer is spent, take it again with a later one, or a new one."""
+        started, is_new = cpu_seconds(), False
+        answer = step(argument)
+        while self._engine.is_error():
+            if is_new or self._allowance < 0 or "lexer error" not in self._engine.get_error():
+                self._allowance = -1
+                raise RuntimeError(_failure(self._engine))
+            is_new = self._start is self._program.start
+            self._start = self._program.renew() if is_new else self._program.start
+            self._replay()
+            answer = step(argument)
+        self._allowance -= cpu_seconds() - started
+        if self._allowance < 0:
+            raise RuntimeError("it is too complex to match: each token takes too long")
+        return answer
+
+    def _replay(self) -> None:
+        """This builds the states of the text alone, which are far fewer than those of its masks."""
+        self._engine = self._start.deep_copy()
+        for index in range(0, len(self._tokens), _TOKENS_PER_REPLAYED_MASK):
+            tokens = self._tokens[index : index + _TOKENS_PER_REPLAYED_MASK].tolist()
+            is_taken = self._engine.try_consume_tokens(tokens) == len(tokens)
+            self._mask(_UNREAD)
+            if not is_taken and not self._engine.is_error():
+                raise RuntimeError("the text so far could not be replayed")
+
+    def _mask(self, row: rows.Bitmask) -> bool:
+        self._engine.unsafe_compute_mask_ptr(row.ctypes.data, row.nbytes)
+        self._mask_due_in = _TOKENS_PER_MASK
+        return True
+
+    def _consume(self, tokens: list[int]) -> bool:
+        if not self._mask_due_in:
+            self._mask(_UNREAD)
+        self._mask_due_in -= 1
+        return self._confirmed(self._engine.try_consume_tokens(tokens) == len(tokens))
+
+    def _validate(self, tokens: list[int]) -> bool:
+        return self._confirmed(self._engine.validate_tokens(tokens) == len(tokens))
+
+    def _confirmed(self, answer: bool) -> bool:
+        """A spent lexer says no to anything new, and only a mask brings out the error."""
+        if not answer:
+            self._mask(_UNREAD)
+        return answer

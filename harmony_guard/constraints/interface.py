@@ -27,7 +27,7 @@ class Matcher(Protocol):
 
 
 class Compiled(Protocol):
-    """Immutable, so requests and threads share it."""
+    """Requests and threads share it. What one matcher does never changes another's answers."""
 
     @property
     def size(self) -> int:

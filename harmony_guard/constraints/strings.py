@@ -20,7 +20,7 @@ _ANY_CHARACTER = regex(
     r'[^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u([0-9a-cefA-CEF][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2})'
     r"|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 )
-_REHEARSAL, _MARGIN, _SHORT_REACH = 6, 4, 32
+_REHEARSAL, _MARGIN, _SHORT_REACH = 6, 2, 32
 
 KEY = concat([QUOTE, _CHARACTER.repeat(), QUOTE])
 """Any string, spelled so that a pattern or a declared name cannot be dodged by an escape."""

@@ -98,6 +98,7 @@ def nearly_plain(rng):
             lambda: {"const": rng.choice(_SCALARS)},
             lambda: {bound: rng.choice(numbers), "maximum": rng.choice(numbers)},
             lambda: {"minLength": rng.choice([0, 2, 10**7]), "maxLength": rng.choice([0, 3, 1e9])},
+            lambda: {"minLength": rng.randrange(400), "maxLength": rng.choice([300, 20_000])},
             lambda: {"minItems": rng.randrange(3), "maxItems": rng.randrange(3)},
             lambda: {"format": rng.choice(["date", "uuid", "email", "int32"])},
             lambda: {"$ref": rng.choice(["#/$defs/a", "#/$defs/a", "#/$defs/b", "#"])},

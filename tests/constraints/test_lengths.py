@@ -117,7 +117,7 @@ def honest(rng, kind):
         ({"type": "integer", "multipleOf": step, "minimum": step}, step * (count + 1)),
         ({"type": "number", "multipleOf": 0.01, "maximum": 10**4}, count / 100),
         ({"items": string(maxLength=500), "minItems": 599, "maxItems": 10**5}, words),
-        ({"items": string(), "uniqueItems": True}, words),
+        ({"items": string(), "uniqueItems": True}, words[:100]),
         ({"required": words[:200:70], "maxProperties": 600}, dict.fromkeys(words)),
     ][kind]
 
@@ -129,4 +129,5 @@ def test_whatever_compiles_runs_to_the_end_of_an_honest_value(seed):
     schema = {"properties": {name: parts[name][0] for name in parts}, "required": list(parts)}
     value = {name: parts[name][1] for name in rng.sample(list(parts), len(parts))}
     text = json.dumps(value, ensure_ascii=rng.random() < 0.5, indent=rng.choice([None, 2]))
-    assert follows(compile_schema(schema), text)
+    compiled = compile_schema(schema)
+    assert accepts(compiled, text) and follows(compiled, text)

@@ -3,10 +3,12 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from llguidance import LLParserLimits
 
+from harmony_guard.constraints import guidance
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, LOGITS_WIDTH, encode_text
-from tests.constraints.helpers import accepts, compile_schema, compile_text, pick
+from tests.constraints.helpers import accepts, compile_schema, compile_text, follows, pick
 from tests.constraints.random_schemas import token
 
 SCHEMA = {
@@ -98,3 +100,36 @@ def test_a_request_of_1024_tools_stays_cached_and_threads_share_it():
         first = list(pool.map(compiled, range(1024)))
         assert all(pool.map(lambda each: accepts(each, '{"name": "a"}'), first[:4] * 20))
     assert all(compiled(index) is each for index, each in enumerate(first))
+
+
+@pytest.fixture
+def renewals(monkeypatch):
+    """Lexers hold 3,000 states here. This lists each program that gets a new one."""
+    limits = LLParserLimits(max_lexer_states=3000, precompute_large_lexemes=False)
+    renew, programs = guidance.Program.renew, []
+    monkeypatch.setattr(guidance, "_limits", lambda margin: limits)
+    monkeypatch.setattr(guidance.Program, "renew", lambda it: programs.append(it) or renew(it))
+    return programs
+
+
+def test_a_body_outlives_its_lexer(renewals):
+    compiled = compile_text("regex", "[^!]{1,900}!")
+    assert follows(compiled, "information " * 75 + "!")
+    assert len(renewals) > 1
+    assert not accepts(compiled, "information " * 75 + "s!")
+
+
+def test_a_request_that_fails_leaves_the_others_their_constraint(renewals):
+    compiled = compile_text("regex", "a[ a-z]{9000}|b[0-9]{3}")
+    under_way = compiled.matcher()
+    assert under_way.accept(token("b"))
+    with pytest.raises(RuntimeError, match="too many states"):
+        follows(compiled, "a" + " information" * 750)
+    assert under_way.accept(token("123")) and under_way.complete
+    assert accepts(compiled, "b456") and not accepts(compiled, "b45")
+
+
+def test_a_body_that_is_only_checked_does_not_wear_out_its_lexer(monkeypatch):
+    compiled, rng = compile_schema({"items": {"multipleOf": 65536}}), random.Random(0)
+    monkeypatch.delattr(guidance.Program, "renew")
+    assert accepts(compiled, json.dumps([65536 * rng.randrange(10**9) for _ in range(600)]))

@@ -20,8 +20,8 @@ from tests.constraints.helpers import (
 from tests.data import load
 
 # These may only fall. When one does, lower it here and in docs/schemas.md.
-SUITE_REFUSALS = 151
-SUITE_WRONG_REJECTS = 18
+SUITE_REFUSALS = 148
+SUITE_WRONG_REJECTS = 12
 TOOL_REFUSALS = 1
 
 WALKS = int(os.environ.get("HARMONY_GUARD_TEST_WALKS", 0))
@@ -50,7 +50,6 @@ def test_the_official_suite_has_no_wrong_accept_and_keeps_its_baseline():
             verdicts = [accepts(compiled, text) for text in spellings(case["data"])]
             assert case["valid"] or not any(verdicts), (record["schema"], case)
             wrong_rejects += case["valid"] and not all(verdicts)
-    print(refusals, wrong_rejects)
     assert refusals <= SUITE_REFUSALS
     assert wrong_rejects <= SUITE_WRONG_REJECTS
 

@@ -22,7 +22,7 @@ from tests.constraints.helpers import accepts, compile_schema, compile_text
         ("multipleOf", {"multipleOf": 999_983}),
         ("pattern", {"pattern": "^a+.{1,20000}$"}),
         ("pattern", {"pattern": "^(aa)+$", "minLength": 20_001, "maxLength": 20_002}),
-        ("pattern", {"pattern": "x{80}", "maxLength": 1000}),
+        ("pattern", {"pattern": "x{200}", "maxLength": 1000}),
         ("minProperties", {"minProperties": 2}),
         ("$ref", {"$ref": "https://example.invalid/schema.json"}),
         ("$ref", {"$ref": "#/$defs/missing"}),

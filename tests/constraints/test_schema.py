@@ -169,7 +169,7 @@ def test_random_schemas_admit_only_valid_instances(seed):
         for value in (random_schemas.value(rng) for _ in range(30)):
             if accepts(compiled, json.dumps(value)):
                 assert Draft202012Validator(schema).is_valid(value), (schema, value)
-        if text := walk(compiled, rng.random(), wander=15, limit=200):
+        if text := walk(compiled, rng.random(), schema=schema, wander=15, limit=200):
             assert_valid(text, schema)
     assert taken > 30
 
