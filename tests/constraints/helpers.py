@@ -45,6 +45,12 @@ def spellings(value):
     yield "\n" + json.dumps(value, ensure_ascii=False, indent=2) + "\n"
 
 
+def reverse_keys(value):
+    if isinstance(value, dict):
+        return {name: reverse_keys(value[name]) for name in reversed(value)}
+    return list(map(reverse_keys, value)) if isinstance(value, list) else value
+
+
 @cache
 def _pools():
     """Sets of tokens that a walk leans towards: all, single bytes, JSON's syntax, closers."""

@@ -14,6 +14,7 @@ from tests.constraints.helpers import (
     accepts,
     assert_valid,
     compile_schema,
+    reverse_keys,
     spellings,
     walk_turn,
 )
@@ -33,12 +34,6 @@ def taken(records, field, kind):
             yield record, compile_schema(record[field], kind)
         except SpecError:
             continue
-
-
-def reverse_keys(value):
-    if isinstance(value, dict):
-        return {name: reverse_keys(value[name]) for name in reversed(value)}
-    return list(map(reverse_keys, value)) if isinstance(value, list) else value
 
 
 def test_the_official_suite_has_no_wrong_accept_and_keeps_its_baseline():
