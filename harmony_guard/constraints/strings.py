@@ -20,7 +20,7 @@ _ANY_CHARACTER = regex(
     r'[^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u([0-9a-cefA-CEF][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2})'
     r"|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 )
-_REHEARSAL, _MARGIN, _SHORT_REACH = 6, 2, 32
+_REHEARSAL, _MARGIN = 6, 3
 
 KEY = concat([QUOTE, _CHARACTER.repeat(), QUOTE])
 """Any string, spelled so that a pattern or a declared name cannot be dodged by an escape."""
@@ -49,7 +49,7 @@ class Strings:
             terms, reach = [each.term for each in filters], sum(each.reach for each in filters)
             keyword = "pattern" if shape.having("pattern") else "format"
             with (shape.having(keyword) or shape.nodes)[0].waivable(keyword):
-                if most is not None and most > reach > _SHORT_REACH:
+                if most is not None and most > reach:
                     # The dearest steps come as the room runs out, so rehearse those as well.
                     cramped = _quoted(self._spell(ALL).repeat(0, reach))
                     guidance.settle(reduce(and_, terms, cramped), self._fuel, margin=_MARGIN)
