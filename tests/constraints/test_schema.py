@@ -48,10 +48,19 @@ CASES = {
         ['{"a":1,"b":"x"}', r'{"\u00e9":1}', '{"ab":"x"}'],
         ['{"a":1,"a":"x"}', r'{"\u0061":"x"}', r'{"\u00E9":"x"}', '{"b":1,"é":"x"}'],
     ),
-    "keys come in schema order": (
+    "keys come in any order": (
         {"properties": {"b": {}, "a": {}}, "required": ["c"]},
-        ['{"b":1,"a":1,"c":1}', '{"c":1}'],
-        ['{"a":1,"b":1,"c":1}', '{"b":1}'],
+        ['{"b":1,"a":1,"c":1}', '{"c":1}', '{"x":1,"c":1,"y":1,"a":1,"z":1}'],
+        ['{"a":1,"c":1,"a":1}', '{"b":1}'],
+    ),
+    "a tag may come last": (
+        {
+            "anyOf": [
+                {"properties": {"t": {"const": t}, "v": v}} for t, v in enumerate([INTEGER, STRING])
+            ]
+        },
+        ['{"v":1,"t":0}', '{"v":"a","t":1}'],
+        ['{"v":1,"t":1}', '{"v":"a","t":0}'],
     ),
     "names that the dialects read differently": (
         {"patternProperties": {r"^\d$": INTEGER}, "additionalProperties": STRING},
@@ -160,7 +169,7 @@ def test_random_schemas_admit_only_valid_instances(seed):
         for value in (random_schemas.value(rng) for _ in range(30)):
             if accepts(compiled, json.dumps(value)):
                 assert Draft202012Validator(schema).is_valid(value), (schema, value)
-        if text := walk(compiled, rng.random(), wander=15, limit=200):
+        if text := walk(compiled, rng.random(), schema=schema, wander=15, limit=200):
             assert_valid(text, schema)
     assert taken > 30
 
