@@ -2,9 +2,11 @@
 
 import codecs
 import io
+import re
 import sys
 from collections.abc import Iterator
 from os import PathLike, fspath
+from pathlib import PurePath
 
 import chardet
 
@@ -12,6 +14,22 @@ STDIN = "-"
 
 _UNICODE = ["utf-8", *(f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be"))]
 _ARCHIVES = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip", b"(\xb5/\xfd": "zstd", b"\xfd7zXZ": "xz"}
+
+# What a format is called: its suffixes, and how such a file starts.
+_FORMATS = {
+    "RTF": (".rtf", r"\{\\rtf"),
+    "a PDF": (".pdf", "%PDF-"),
+    "HTML or XML": (".html .htm .xml", r"(?i:<\?xml|<!doctype|<html)"),
+    "YAML": (".yaml .yml", r"%YAML|---\n|\w+:\n\s*- |- \w+:.*\n(?:  |- )\w+:"),
+    "a table": (
+        ".csv .tsv .tab .psv",
+        r"""sep=.\n|(?:"?\w*"?[,;\t|])+"?\w+"?\n(?s:.*)[,;\t|]|\|.*\|\n\| ?:?-"""
+        r"""|"?(?i:prompt|text|completion|output|response)"?\n""",
+    ),
+    "a marked-up document": (".md .markdown .rst .tex .org .adoc .doc .eml", r"\\documentclass"),
+    "a settings file": (".toml .ini .cfg .conf .properties", r"\[+\w+\]+\n\w+ ?="),
+    "source code": (".py .js .ts .sh .sql .http", "#!/"),
+}
 
 # A decoder works in blocks, so its own error cannot name the line. It leaves this mark instead,
 # a lone surrogate, which no valid file decodes to.
@@ -53,6 +71,14 @@ def read_lines(path: str | PathLike[str]) -> Iterator[str]:
 def read_text(path: str | PathLike[str]) -> str:
     """The whole of what `read_lines` streams."""
     return "".join(read_lines(path))
+
+
+def other_format(path: str | PathLike[str], head: str) -> str | None:
+    """What kind of file this is, by its name or its start, if it would be misread as plain text."""
+    suffix, head = PurePath(path).suffix.lower(), head.lstrip()[:1000]
+    by_name = (kind for kind, (suffixes, _) in _FORMATS.items() if suffix in suffixes.split())
+    by_start = (kind for kind, (_, start) in _FORMATS.items() if re.match(start, head))
+    return next(by_name, None) or next(by_start, None)
 
 
 def display_name(path: str | PathLike[str]) -> str:

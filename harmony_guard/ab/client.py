@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import httpx
@@ -19,22 +19,36 @@ _TRY_AGAIN = (408, 429, 502, 503, 504)
 
 
 async def generate(
-    server: Connection, http: httpx.AsyncClient, path: str, body: dict[str, Any]
+    attempt: Callable[[], Awaitable[Received]], is_up: Callable[[], Awaitable[bool]]
 ) -> Received:
-    """Send a request until a whole reply comes, be it an error, or the retries run out."""
+    """Send a request until a whole reply comes, be it an error, or the retries run out.
+
+    An error is the request's own only if the server still answers others.
+    """
     always_cut = True
     for retries, wait in enumerate((0, *BACKOFF_SECONDS)):
         await asyncio.sleep(wait)
-        reply, start = Received(), time.perf_counter()
-        try:
-            async with server.stream(http, path, body) as response:
-                await _read(server, response, reply, start)
-        except NoReplyError as error:
-            always_cut &= reply.started and not isinstance(error.__cause__, TimeoutError)
-            reply = Received(Outcome(error=str(error)), always_cut=always_cut)
+        reply = await attempt()
+        if reply.outcome.status is not None and not await is_up():
+            reply = Received(Outcome(error=f"HTTP {reply.outcome.status}: {reply.outcome.error}"))
+        reply.always_cut = always_cut = always_cut and reply.always_cut
         reply.outcome.retries = retries
         if not reply.outcome.undelivered:
             break
+    return reply
+
+
+async def send_once(
+    server: Connection, http: httpx.AsyncClient, path: str, body: dict[str, Any]
+) -> Received:
+    reply, start = Received(), time.perf_counter()
+    try:
+        async with server.stream(http, path, body) as response:
+            await _read(server, response, reply, start)
+    except NoReplyError as error:
+        cut = reply.started and not isinstance(error.__cause__, TimeoutError)
+        return Received(Outcome(error=str(error)), always_cut=cut)
+    reply.outcome = reply.outcome.unless_outage()
     return reply
 
 

@@ -6,6 +6,13 @@ from typing import Any
 STOP_STRING = "stop_string"
 """The `finish_reason` of a turn that a stop string cut, which a server reports as `stop`."""
 
+_ABORTED = ("abort", "error")
+_ENGINE_DIED = (
+    "EngineCore encountered an issue",
+    "The server had an error while processing your request",
+)
+"""What vLLM answers once its engine is dead, in older and in newer releases."""
+
 
 @dataclass
 class Outcome:
@@ -15,6 +22,7 @@ class Outcome:
     finish_reason: str | None = None
     replay: str | None = None
     """Set if the ids come from a second request: `same` if it matched the first, or `different`."""
+    replay_error: str | None = None
 
     content: str = ""
     calls: list[dict[str, str]] = field(default_factory=list)
@@ -46,6 +54,14 @@ class Outcome:
     def undelivered(self) -> bool:
         """No reply came, so this says nothing about the model."""
         return self.error is not None and self.status is None
+
+    def unless_outage(self) -> "Outcome":
+        """Itself, or no reply at all if it shows that the engine died or was shutting down."""
+        if self.error is None and self.finish_reason in _ABORTED:
+            return Outcome(error="the server aborted the request", retries=self.retries)
+        if any(message in (self.error or "") for message in _ENGINE_DIED):
+            return Outcome(error=self.error, retries=self.retries)
+        return self
 
 
 def holds(text: str, part: str) -> bool:

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 from harmony_guard.ab.workload import Case
 
+BUILT_IN = "built-in"
+"""The name of the workload that comes with the package."""
+
 
 class Arm(StrEnum):
     """From the least guarded to the most."""
@@ -68,6 +71,8 @@ class Run:
     date: str | None = None
     notes: list[str] = field(default_factory=list)
     """What the checks before the run could not establish."""
+    skipped_lines: int = 0
+    """How many lines of the workload were bad."""
 
     @cached_property
     def trials(self) -> list[Trial]:

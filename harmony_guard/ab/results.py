@@ -108,6 +108,7 @@ class Results:
             "engine": run.engine,
             "date": run.date,
             "workload": run.workload,
+            "skipped_lines": run.skipped_lines,
             "settings": asdict(run.settings),
             "complete": not self.missing,
             "baseline": self.baseline,
@@ -140,6 +141,7 @@ class Results:
             for o in outcomes
             if o.error is not None
         )
+        errors.update(f"In the replay, {o.replay_error}" for o in outcomes if o.replay_error)
         rates = {m: found for m in Measure if (found := _rate(grades, m))}
         if not interventions.keys() - {BUDGET, FaultKind.LOOP}:
             # A mask that is always on, as in the first release, reports none however many it made.

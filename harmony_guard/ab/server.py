@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 
 from harmony_guard.ab import wire
-from harmony_guard.ab.client import generate
+from harmony_guard.ab.client import generate, send_once
 from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.outcome import Outcome, holds
 from harmony_guard.ab.plan import Arm, Settings, Trial
@@ -21,6 +21,7 @@ from harmony_guard.files import printable
 from harmony_guard.parsing.tokens import spell
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, encode_text
 
+_CHAT = "/v1/chat/completions"
 _PROBE_TOOL = {"name": "wave", "description": "Wave.", "parameters": {"type": "object"}}
 _PROBE = ask(
     "Hello!", tools=[{"type": "function", "function": _PROBE_TOOL}], max_tokens=16, temperature=0
@@ -45,6 +46,7 @@ class RemoteModel:
     def __init__(self, server: Connection, settings: Settings) -> None:
         self._server, self._settings = server, settings
         self._salt = secrets.token_hex(8)
+        self._is_checked = False
 
     def engine(self) -> str | None:
         with suppress(UnusableServerError, LookupError):
@@ -59,6 +61,7 @@ class RemoteModel:
                 raise RunError(f"a test request in arm {arm} failed: {printable(error)}{hint}")
             if max(outcome.token_ids or [0]) < FIRST_SPECIAL:
                 raise RunError("this model writes no Harmony markers; is it gpt-oss?")
+        self._is_checked = True
         return [
             f"The mask in {arm} could not be confirmed: the test for it needs logit_bias, "
             "which this server refuses, ignores, or overrules even in mode off."
@@ -77,6 +80,11 @@ class RemoteModel:
                 if outcome.error is None:
                     self._verify(arm, outcome)
                 record(trial, outcome)
+                if outcome.undelivered and not await self._is_up(http, arm):
+                    raise RunError(
+                        f"the server is down ({printable(outcome.error or '')}). No arm is "
+                        "blamed for that. Once it is up again, the same command resumes"
+                    )
 
         async def play() -> None:
             async with self._server.open() as http, asyncio.TaskGroup() as workers:
@@ -105,14 +113,27 @@ class RemoteModel:
         self.play(arm, [Trial(0, Case(request), request)], lambda _, got: outcomes.append(got))
         return outcomes[0]
 
-    async def _send(self, http: httpx.AsyncClient, arm: Arm, request: dict[str, Any]) -> Outcome:
-        settings, post = self._settings, partial(generate, self._server, http)
-        body = wire.in_arm(request, arm, settings.sampling_policy)
+    async def _is_up(self, http: httpx.AsyncClient, arm: Arm) -> bool:
+        """Whether the test request, which worked before the run, still does."""
+        if not self._is_checked:
+            return True
+        reply = await send_once(self._server, http, _CHAT, self._body(arm, _PROBE))
+        return reply.outcome.error is None
+
+    def _body(self, arm: Arm, request: dict[str, Any]) -> dict[str, Any]:
+        body = wire.in_arm(request, arm, self._settings.sampling_policy)
         # Without a salt, later arms would find each prompt in the prefix cache, and seem faster.
-        body |= {"model": settings.model, "cache_salt": f"{self._salt}-{arm}"}
+        return body | {"model": self._settings.model, "cache_salt": f"{self._salt}-{arm}"}
+
+    async def _send(self, http: httpx.AsyncClient, arm: Arm, request: dict[str, Any]) -> Outcome:
+        async def post(path: str, body: dict[str, Any]) -> wire.Received:
+            attempt = partial(send_once, self._server, http, path, body)
+            return await generate(attempt, partial(self._is_up, http, arm))
+
+        settings, body = self._settings, self._body(arm, request)
         chat = body | {"return_token_ids": True, "stream": settings.stream}
         if settings.api == "chat":
-            return (await post("/v1/chat/completions", chat)).outcome
+            return (await post(_CHAT, chat)).outcome
 
         body = wire.to_responses(body) | {"stream": settings.stream}
         first = await post("/v1/responses", body)
@@ -122,7 +143,7 @@ class RemoteModel:
             first.outcome.error, first.outcome.status = "the server broke off the stream", 200
         if first.outcome.undelivered:
             return first.outcome
-        second = await post("/v1/chat/completions", chat | {"stream": False})
+        second = await post(_CHAT, chat | {"stream": False})
         return _with_replayed_ids(first, second)
 
     def _verify(self, arm: Arm, outcome: Outcome) -> None:
@@ -155,6 +176,8 @@ def _with_replayed_ids(first: wire.Received, second: wire.Received) -> Outcome:
     retries = first.outcome.retries + second.outcome.retries
     if second.outcome.undelivered:
         return replace(second.outcome, retries=retries)
+    if first.outcome.error is None and second.outcome.error is not None:
+        first.outcome.replay_error = f"HTTP {second.outcome.status}: {second.outcome.error}"
     ids = second.outcome.token_ids
     same = (
         ids is not None

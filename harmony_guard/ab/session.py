@@ -25,7 +25,7 @@ def compare(run: Run, player: Player, folder: Path, samples: int = 0) -> Results
         samples: how many malformed turns to print before the table.
     """
     with Store(folder).locked() as store:
-        store.check_resumable(run)
+        run = store.resumed(run)
         notes = player.check(run.arms)
         run = replace(run, engine=player.engine(), date=date.today().isoformat(), notes=notes)
         store.begin(run)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +11,8 @@ from filelock import FileLock, Timeout
 
 from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.outcome import Outcome
-from harmony_guard.ab.plan import Arm, Run, Settings
+from harmony_guard.ab.plan import BUILT_IN, Arm, Run, Settings
+from harmony_guard.ab.shapes import to_chat
 from harmony_guard.ab.workload import Case
 from harmony_guard.files import display_name
 
@@ -60,19 +61,24 @@ class Store:
                 f"{display_name(self._run)} is damaged, or is not from `ab`: {error!r}"
             ) from None
 
-    def check_resumable(self, run: Run) -> None:
-        """Raises RunError if the folder holds a run whose results would not mix with these."""
+    def resumed(self, run: Run) -> Run:
+        """The run, with the requests as they are stored, since another release may make others.
+
+        Raises RunError if the folder holds a run whose results would not mix with these.
+        """
         if not self.exists():
-            return
+            return run
         stored = self.load_run()
         was, now = asdict(stored.settings), asdict(run.settings)
         changes = [f"{key} was {was[key]!r}" for key in now if was[key] != now[key]]
-        changes += ["the workload differs"] if stored.cases != run.cases else []
+        if not stored.workload == run.workload == BUILT_IN:
+            changes += [] if _same_cases(stored.cases, run.cases) else ["the workload differs"]
         if changes:
             raise RunError(
                 f"{display_name(self.folder)} holds another run ({'; '.join(changes)}). "
                 "Repeat its settings to resume it, or choose another --out"
             )
+        return replace(run, cases=stored.cases)
 
     def begin(self, run: Run) -> None:
         """Start a run, or go on with the stored one."""
@@ -97,7 +103,7 @@ class Store:
             with suppress(*_DAMAGE):
                 fields = _unversioned(json.loads(line), self._outcomes)
                 key = Arm(fields.pop("arm")), fields.pop("trial")
-                outcome = Outcome(**fields)
+                outcome = Outcome(**fields).unless_outage()
                 if earlier := outcomes.get(key):
                     outcome.retries += earlier.retries + 1
                 outcomes[key] = outcome
@@ -115,6 +121,13 @@ class Store:
     def _append(self, line: str) -> None:
         with self._outcomes.open("a", encoding="ascii") as file:
             file.write(line + "\n")
+
+
+def _same_cases(stored: list[Case], given: list[Case]) -> bool:
+    """The first release stored an Anthropic request as it came."""
+    with suppress(ValueError):
+        return given == [replace(case, request=to_chat(case.request)) for case in stored]
+    return False
 
 
 def _unversioned(fields: dict[str, Any], path: Path) -> dict[str, Any]:

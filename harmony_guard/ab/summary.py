@@ -184,6 +184,8 @@ def cautions(results: Results) -> Iterator[str]:
             f"The run is incomplete: {results.missing:,} of {run.requests * len(run.arms):,} "
             "requests have had no reply. The same command sends them."
         )
+    if run.skipped_lines:
+        yield f"Bad lines skipped in the workload: {run.skipped_lines:,}."
     yield from run.notes
     if run.settings.api == "responses":
         yield (
@@ -205,7 +207,7 @@ def cautions(results: Results) -> Iterator[str]:
             "had a replay that differed, so their turn and reply are graded apart": (
                 figures.replays_different
             ),
-            "ran without the mask, because the guard stood down": figures.stood_down,
+            "ran without the mask": figures.stood_down,
             "had a strict tool whose schema could not be enforced": figures.unenforced,
             "had their sampling changed by the policy": figures.sampling_changed,
             "were refused by the strict parser, but not counted as malformed": (

@@ -19,7 +19,6 @@ _STYLES = {
     "fault": "bold white on red",
     "intervention": "bold white on green",
 }
-_MAX_ERRORS = 2
 
 
 def print_sample(console: Console, sample: Sample) -> None:
@@ -55,7 +54,7 @@ def print_results(console: Console, results: Results, page: Path) -> None:
     for sentence in summary.cautions(results):
         console.print(_text(sentence, "yellow"))
     for arm, figures in results.arms.items():
-        for error, count in list(figures.errors.items())[:_MAX_ERRORS]:
+        for error, count in figures.errors.items():
             console.print(_text(f"{arm}: {count} x {error}", "red"))
     console.print(_text(f"\nReport: {page}", keep="\n"), soft_wrap=True)
 

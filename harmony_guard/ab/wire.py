@@ -120,6 +120,8 @@ class Received:
                 self.outcome.content += text
             elif item["type"] == "function_call":
                 self.outcome.calls.append({part: item[part] for part in ("name", "arguments")})
+        if response.get("status") == "cancelled":
+            self.outcome.finish_reason = "abort"
         self.prompt_tokens = response["usage"]["input_tokens"]
         self.outcome.output_tokens = response["usage"]["output_tokens"]
         self.finished = True

@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from harmony_guard.ab.errors import RunError
-from harmony_guard.files import display_name, printable, read_text
+from harmony_guard.ab.records import files_at, json_records
+from harmony_guard.ab.shapes import to_chat, unwrap
+from harmony_guard.files import display_name, other_format, printable, read_text
 from harmony_guard.protocol.spec import TurnSpec
-from harmony_guard.streams import Unreadable, json_values
+from harmony_guard.protocol.vocabulary import Marker
+from harmony_guard.streams import Unreadable
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _SET_BY_THE_RUN = (
@@ -20,9 +23,9 @@ _SET_BY_THE_RUN = (
     "include_reasoning",  # vLLM withholds the token ids when this is false
 )
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_TABLE_SUFFIXES = (".csv", ".tsv")
-_LOOKS_LIKE_JSON = re.compile(
-    r"""\A\s*(?:\{\s*["']|\[\s*[\[\]{"])|^\s*\{.*"(?:messages|body)"\s*:""", re.MULTILINE
+_STARTS_AS_JSON = re.compile(r"""\s*(?:\{\s*["']|\[\s*[\[\]{"])""")
+_HOLDS_REQUEST = re.compile(
+    r'^[ \t]*\{.*"(?:messages|body|request|input|prompt)"\s*:|"messages":\s*\[\s*\{', re.MULTILINE
 )
 _REMARK = re.compile(r"^[ \t]*(?:#|//|```).*", re.MULTILINE)
 """A comment or a Markdown fence. No line of JSON can start like one."""
@@ -59,68 +62,70 @@ def tool_exchange(call_id: str, name: str, arguments: Any, result: str) -> list[
     ]
 
 
-def read_workload(path: str) -> list[Case]:
-    """Read JSON Lines, a JSON array, an OpenAI batch file, or one prompt a line.
+def read_workload(path: str, skipped: list[str] | None = None) -> list[Case]:
+    """Read JSON Lines, a JSON array, a batch file, a capture folder, or one prompt a line.
+
+    Args:
+        skipped: if given, bad lines are named there, and are no error.
 
     Raises:
         UnreadableFileError: the file cannot be read.
         RunError: it is empty, or has bad lines, which it names.
     """
-    name, suffix = display_name(path), Path(path).suffix.lower()
-    if suffix in _TABLE_SUFFIXES:
-        raise RunError(f"{name} is a table; save its prompts as a .txt file, one a line")
-    text = read_text(path)
-    is_json = suffix in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.search(text)
     cases, problems = [], []
-    for line, value in _requests(text) if is_json else _prompts(text):
-        try:
-            cases.append(_case(value))
-        except ValueError as error:
-            problems.append(f"{name}, line {line}: {printable(str(error))}")
-    if len(problems) > _MAX_PROBLEMS_SHOWN:
-        problems[_MAX_PROBLEMS_SHOWN:] = [f"and {len(problems) - _MAX_PROBLEMS_SHOWN} more lines"]
-    if problems:
-        raise RunError("\n".join(problems))
+    for file in files_at(path):
+        for line, value in _entries(file):
+            try:
+                cases.append(_case(value))
+            except ValueError as error:
+                problems.append(f"{display_name(file)}, line {line}: {printable(str(error))}")
+    if skipped is not None and cases:
+        skipped += problems
+    elif problems:
+        if (more := len(problems) - _MAX_PROBLEMS_SHOWN) > 0:
+            problems[-more:] = [f"and {more} more lines"]
+        hint = ["--skip-bad-lines leaves them out"] if cases else []
+        raise RunError("\n".join(problems + hint))
     if not cases:
-        raise RunError(f"{name} holds no requests")
+        raise RunError(f"{display_name(path)} holds no requests")
     return cases
 
 
-def _prompts(text: str) -> Iterator[tuple[int, str]]:
-    lines = enumerate(map(str.strip, text.split("\n")), 1)
-    return ((number, line) for number, line in lines if line)
-
-
-def _requests(text: str) -> Iterator[tuple[int, Any]]:
-    """Each value and its line, with or without an array around them. An error ends the list."""
-    text, line = _REMARK.sub("", text), 1
-    for line, value in json_values(text, between=r"[\s,\[\]]*"):
-        yield line, value
-        if isinstance(value, Unreadable):
-            return
-    if text.lstrip().startswith("[") and not text.rstrip().endswith("]"):
-        yield line, Unreadable(line, "the array is not closed after this request; is the file cut?")
+def _entries(path: str) -> Iterator[tuple[int, Any]]:
+    """Each request or prompt, with its line."""
+    text = read_text(path)
+    named_json = Path(path).suffix.lower() in _JSON_SUFFIXES
+    if not named_json and not _STARTS_AS_JSON.match(text) and (kind := other_format(path, text)):
+        raise RunError(
+            f"{display_name(path)} is {kind}; save its requests as JSON Lines, "
+            "or its prompts as plain text in a .txt file, one a line"
+        )
+    if not (named_json or _STARTS_AS_JSON.match(text) or _HOLDS_REQUEST.search(text)):
+        lines = enumerate(map(str.strip, text.split("\n")), 1)
+        yield from ((number, line) for number, line in lines if line)
+        return
+    numbered = enumerate((line + "\n" for line in _REMARK.sub("", text).split("\n")), 1)
+    for line, value in json_records(numbered):
+        yield from ((line, each) for each in (value if type(value) is list else [value]))
 
 
 def _case(value: Any) -> Case:
     request: dict[str, Any]
-    match value:
+    match value := unwrap(value):
         case Unreadable():
             raise ValueError(value.cause)
-        case {"body": dict(body), **outer}:
-            request = body | {key: outer[key] for key in ("group", "expect") if key in outer}
         case str(prompt):
             request = ask(prompt)
-        case {"prompt": str()} if "messages" not in value:
+        case {"prompt": prompt} if "messages" not in value and "input" not in value:
+            if not isinstance(prompt, str) or Marker.START.text in prompt:
+                raise ValueError("`prompt` must be a user's text; a raw prompt cannot be sent")
             request = ask(**value)
         case dict():
             request = value
         case _:
             raise ValueError("expected a chat request, or a prompt in quotes")
 
-    request = {k: v for k, v in request.items() if v is not None and k not in _SET_BY_THE_RUN}
-    if "max_completion_tokens" in request:
-        request["max_tokens"] = request.pop("max_completion_tokens")
+    request = to_chat({key: v for key, v in request.items() if key not in _SET_BY_THE_RUN})
     if isinstance(limit := request.get("max_tokens"), float) and limit.is_integer():
         request["max_tokens"] = int(limit)  # as pandas writes a column that has gaps
     group, expect = request.pop("group", None), request.pop("expect", None)
@@ -133,7 +138,7 @@ def _case(value: Any) -> Case:
 def _check_request(request: dict[str, Any]) -> None:
     messages = request.get("messages")
     if not isinstance(messages, list) or not messages:
-        raise ValueError("expected a chat request, with a list of `messages`, or a `prompt`")
+        raise ValueError("expected a request with a list of `messages`, an `input` or a `prompt`")
     for index, message in enumerate(messages):
         if problem := _message_problem(message):
             raise ValueError(f"messages[{index}] {problem}")

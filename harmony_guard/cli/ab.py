@@ -2,14 +2,15 @@
 
 import argparse
 import math
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from harmony_guard.ab.errors import RunError
-from harmony_guard.ab.plan import Arm, Run, Settings, one_pass
-from harmony_guard.cli.errors import CommandError
+from harmony_guard.ab.plan import BUILT_IN, Arm, Run, Settings, one_pass
+from harmony_guard.cli.errors import CommandError, fails_with_2
 from harmony_guard.files import printable
 from harmony_guard.standin import MODEL_NAME
 
@@ -43,8 +44,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--workload",
         metavar="FILE",
-        help="chat requests as JSON Lines or a JSON array, a batch file, or one prompt a line",
+        help="chat, Responses or Anthropic requests as JSON Lines or a JSON array, a batch file, "
+        "a capture file or folder, or one prompt a line",
     )
+    add("--skip-bad-lines", action="store_true", help="count a workload's bad lines, and go on")
     add("--temperature", metavar="LIST", **_sweep(_temperature))
     add("--max-tokens", metavar="LIST", **_sweep(count))
     add("--sampling-policy", action="store_true", help="let the guard change sampling values")
@@ -71,6 +74,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "A server's key is read from OPENAI_API_KEY."
 
 
+@fails_with_2
 def run(args: argparse.Namespace) -> int:
     if bool(args.rebuild) == bool(args.base_url or args.model):
         raise CommandError("give one of --base-url URL, --model PATH and --rebuild DIR")
@@ -97,7 +101,13 @@ def _compare(args: argparse.Namespace) -> "Results":
     from harmony_guard.ab.workload import read_workload
     from harmony_guard.connection import Connection
 
-    cases = read_workload(args.workload) if args.workload else builtin_workload()
+    skipped: list[str] = []
+    if args.workload:
+        cases = read_workload(args.workload, skipped if args.skip_bad_lines else None)
+    else:
+        cases = builtin_workload()
+    for problem in skipped:
+        print(f"skipped {problem}", file=sys.stderr)
     names = ("temperature", "max_tokens", "sampling_policy", "seed")
     shared = {name: getattr(args, name) for name in names}
     player: Player
@@ -118,8 +128,9 @@ def _compare(args: argparse.Namespace) -> "Results":
         settings,
         arms=[arm for arm in Arm if arm in (args.arms or arms)],
         requests=args.requests or default_requests,
-        workload=Path(args.workload).name if args.workload else "built-in",
+        workload=Path(args.workload).name if args.workload else BUILT_IN,
         cases=cases,
+        skipped_lines=len(skipped),
         stand_in=model == MODEL_NAME or Path(checkpoint).name.startswith("standin-"),
     )
     return session.compare(plan, player, args.out)

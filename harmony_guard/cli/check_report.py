@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
+from harmony_guard.cli.saved_turn import Saved
 from harmony_guard.files import display_name, printable
 from harmony_guard.parsing import Turn
 from harmony_guard.parsing.tokens import spell
-from harmony_guard.protocol.faults import Fault, FaultKind
+from harmony_guard.protocol.faults import BUDGET, FaultKind
 
 _MAX_FAULTS_SHOWN = 10
 _CONTEXT = 40
@@ -20,10 +21,19 @@ _CONTEXT = 40
 
 class Checked(NamedTuple):
     path: str
-    line: int
-    prompt_tokens: int
-    tokens: list[int]
+    saved: Saved
     turn: Turn
+
+    @property
+    def interventions(self) -> list[tuple[str, int | None]]:
+        return self.saved.served.interventions if self.saved.served else []
+
+    @property
+    def reported(self) -> list[str]:
+        """The kinds of fault that only the server found."""
+        found = {fault.kind for fault in self.turn.faults}
+        served = self.saved.served
+        return [kind for kind in served.reported if kind not in found] if served else []
 
 
 class Totals(ABC):
@@ -31,17 +41,20 @@ class Totals(ABC):
 
     def __init__(self) -> None:
         self.turns = self.faulty = self.unreadable = 0
-        self.faults: Counter[FaultKind] = Counter()
+        self.faults: Counter[str] = Counter()
+        self.interventions: Counter[str] = Counter()
 
     def add(self, checked: Checked) -> None:
         self._show(checked)
         self.turns += 1
-        self.faulty += bool(checked.turn.faults)
-        self.faults.update(fault.kind for fault in checked.turn.faults)
+        kinds = [*(fault.kind for fault in checked.turn.faults), *checked.reported]
+        self.faulty += bool(kinds)
+        self.faults.update(kinds)
+        self.interventions.update(kind for kind, _ in checked.interventions)
 
     def add_error(self, message: str) -> None:
         self.unreadable += 1
-        print(f"harmony-guard check: {message}", file=sys.stderr)
+        print(f"harmony-guard check: {printable(message)}", file=sys.stderr)
 
     @abstractmethod
     def close(self) -> None: ...
@@ -58,20 +71,31 @@ class TextReport(Totals):
         turns = "1 turn" if self.turns == 1 else f"{self.turns} turns"
         print(f"{turns} checked, {self.faulty} with faults{unreadable}")
         for kind, count in self.faults.most_common():
-            print(f"{count:>7}  {kind}")
+            print(f"{count:>7}  {printable(kind)}")
+        for kind, count in self.interventions.most_common():
+            print(f"{count:>7}  intervention: {printable(kind)}")
 
     def _show(self, checked: Checked) -> None:
-        faults = checked.turn.faults
-        if not faults:
+        path, saved, turn = checked
+        events: list[tuple[str, int | None, str]]
+        events = [(fault.kind, fault.position, fault.explain()) for fault in turn.faults]
+        events += [
+            (f"intervention ({kind})", position, _explain_intervention(kind))
+            for kind, position in checked.interventions
+        ]
+        if not events and not checked.reported:
             return
-        lines = [f"{display_name(checked.path)}:{checked.line}"]
-        if checked.prompt_tokens:
-            lines[0] += f" (after {checked.prompt_tokens} tokens of prompt)"
-        for fault in faults[:_MAX_FAULTS_SHOWN]:
-            lines += _describe(fault, checked.tokens)
-        if len(faults) > _MAX_FAULTS_SHOWN:
-            lines.append(f"  and {len(faults) - _MAX_FAULTS_SHOWN} more; --json lists them all")
-        lines += ["  read as:", *_reading(checked.turn), ""]
+        lines = [f"{display_name(path)}:{saved.line}"]
+        if saved.prompt_tokens:
+            lines[0] += f" (after {saved.prompt_tokens} tokens of prompt)"
+        if saved.served:
+            lines[0] += f" (request {_brief(saved.served.request_id)})"
+        for event in events[:_MAX_FAULTS_SHOWN]:
+            lines += _describe(*event, saved.tokens)
+        if len(events) > _MAX_FAULTS_SHOWN:
+            lines.append(f"  and {len(events) - _MAX_FAULTS_SHOWN} more; --json lists them all")
+        lines += [f"  {printable(kind)}, as the server reported" for kind in checked.reported]
+        lines += ["  read as:", *_reading(turn), ""]
         print("\n".join(lines))
 
 
@@ -87,14 +111,16 @@ class JsonReport(Totals):
             "unreadable": self.unreadable,
             "faults": dict(self.faults.most_common()),
         }
+        if self.interventions:
+            totals["interventions"] = dict(self.interventions.most_common())
         print(f'\n], "totals": {json.dumps(totals)}}}')
 
     def _show(self, checked: Checked) -> None:
-        turn = checked.turn
+        path, saved, turn = checked
         record = {
-            "file": checked.path,
-            "line": checked.line,
-            "prompt_tokens": checked.prompt_tokens,
+            "file": path,
+            "line": saved.line,
+            "prompt_tokens": saved.prompt_tokens,
             "faults": [
                 {
                     "kind": fault.kind,
@@ -113,19 +139,35 @@ class JsonReport(Totals):
             ],
             "repaired": spell(turn.render()),
         }
+        if saved.served:
+            record["request_id"] = saved.served.request_id
+            record["interventions"] = [
+                {"kind": kind, "position": position} for kind, position in checked.interventions
+            ]
+            record["server_faults"] = checked.reported
         print(",\n" if self.turns else "\n", json.dumps(record), sep="", end="")
 
 
-def _describe(fault: Fault, tokens: list[int]) -> list[str]:
-    before = printable(spell(tokens[max(fault.position - _CONTEXT, 0) : fault.position]))
-    after = printable(spell(tokens[fault.position : fault.position + _CONTEXT]))
+def _explain_intervention(kind: str) -> str:
+    if kind == BUDGET:
+        return "The reasoning had used up its budget, so the guard closed or skipped it."
+    if kind in list(FaultKind):
+        return f"The guard stepped in here, and prevented this: {FaultKind(kind).problem}"
+    return "The guard stepped in here."
+
+
+def _describe(label: str, position: int | None, explanation: str, tokens: list[int]) -> list[str]:
+    if position is None:
+        return [f"  {printable(label)} in one of this request's turns"]
+    before = printable(spell(tokens[max(position - _CONTEXT, 0) : position]))
+    after = printable(spell(tokens[position : position + _CONTEXT]))
     before = before if len(before) <= _CONTEXT else "..." + before[-_CONTEXT:]
     after = after if len(after) <= 2 * _CONTEXT else after[: 2 * _CONTEXT] + "..."
     return [
-        f"  {fault.kind} at token {fault.position}",
+        f"  {printable(label)} at token {position}",
         f"    {before}{after}",
         f"    {' ' * cell_len(before)}^",
-        f"    {printable(fault.explain())}",
+        f"    {printable(explanation)}",
     ]
 
 

@@ -9,7 +9,7 @@ from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.plan import Arm, Run, Settings
 from harmony_guard.ab.workload import Case, ask, tool_exchange
 from harmony_guard.cli.ab import count
-from harmony_guard.cli.errors import CommandError, require_vllm
+from harmony_guard.cli.errors import CommandError, fails_with_2, require_vllm
 from harmony_guard.standin import MODEL_NAME, topics
 
 HELP = "Start vLLM on the stand-in model, compare it with and without the guard, and stop it."
@@ -33,6 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
+@fails_with_2
 def run(args: argparse.Namespace) -> int:
     require_vllm()
     from harmony_guard.ab import session

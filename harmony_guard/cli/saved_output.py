@@ -1,122 +1,163 @@
 """Finding the turns in a file of saved output, whatever its layout.
 
-The first line that is not blank tells the layout: server-sent events, JSON, bare token ids, or
+The first lines that are not blank tell the layout: server-sent events, JSON, bare token ids, or
 else Harmony text.
 """
 
 import json
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain, dropwhile
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from itertools import chain, dropwhile, islice
+from typing import Any
 
-from harmony_guard.files import read_lines
-from harmony_guard.parsing.tokens import tokenize
-from harmony_guard.protocol.vocabulary import LOGITS_WIDTH, STOP_TOKENS
-from harmony_guard.streams import Unreadable, event_values, json_values
+from harmony_guard.ab.records import NumberedLines, json_records
+from harmony_guard.cli.saved_turn import FIELDS, Found, from_ids, from_json, from_text, is_turn
+from harmony_guard.files import other_format, read_lines
+from harmony_guard.parsing.tokens import spell
+from harmony_guard.protocol.vocabulary import STOP_TOKENS
+from harmony_guard.streams import Unreadable, event_values
 
-_ID_FIELDS = ("token_ids", "output_token_ids", "completion_token_ids", "output_ids", "tokens")
-_TEXT_FIELDS = ("completion", "text", "generated_text", "output", "response")
-_WRAPPER_FIELDS = ("choices", "outputs", "response", "body")
+_HEAD_LINES = 8
+_MAX_HEADER = 600
 
 _IDS = re.compile(r"[\d\s,;()\[\]]*")
 _STOPPED = re.compile(r"<\|(?:return|call|endoftext)\|>\s*$")
 _OPENS_TURN = re.compile(r"\s*(?:<\|(?:channel|start)\|>|to=)")
-_MARKERS_REMOVED = re.compile(r"analysis(?!.*<\|).*assistant(?:final|commentary|analysis)", re.S)
-_FIELDS = "|".join(_ID_FIELDS + _TEXT_FIELDS + _WRAPPER_FIELDS)
-_DATA = re.compile(rf'"(?:{_FIELDS})":|\b20000\d\b')  # a field that we read, or a marker's id
+_NEXT_MESSAGE = re.compile(r"<\|start\|>|<\|end\|>(?=<\|channel)")
+_LAST_HEADER = re.compile(r"[^<]*(?:<\|channel\|>)?(?:final\W|[^<]*to=.*<\|message\|>)", re.S)
+_OPENS_STRIPPED = re.compile(r"(?:assistant)?(?:(?:analysis|final|commentary)[\w {]| to=)")
+_ENDS_STRIPPED = re.compile(r"^final|(?:^|assistant)(?:final|(?:analysis|commentary)? to=)")
 
-_Lines = Iterable[tuple[int, str]]
-
-
-class Saved(NamedTuple):
-    """One generation, perhaps with its prompt in front."""
-
-    line: int
-    tokens: list[int]
-    finish_reason: str | None = None
+_DATA = re.compile(rf'"(?:{"|".join(FIELDS)})":|\b20000\d\b')  # a field that we read, or an id
+_AFTER_LABEL = re.compile(r"""(?:(?!<\|).)*?[,;|:="'\t\n] *<\|(?:start|channel)\|>""", re.DOTALL)
+_BEFORE_CELL = re.compile(r"""<\|(?:return|call)\|>["']?[,;\t]""")
+_WAY_OUT = 'save each turn as a line of JSON, such as {"completion": "..."}'
 
 
-def read_saved(path: str) -> Iterator[Saved | Unreadable]:
+def read_saved(path: str, stop_stripped: bool = False) -> Iterator[Found]:
     """Stream what a file holds. Raises `UnreadableFileError` if it is not text."""
-    rest = dropwhile(lambda line: line[1].isspace(), enumerate(read_lines(path), 1))
-    if (first := next(rest, None)) is None:
+    rest = dropwhile(lambda line: not line[1].strip(), enumerate(read_lines(path), 1))
+    if not (head := list(islice(rest, _HEAD_LINES))):
         return
-    lines, head = chain([first], rest), first[1].strip()
-    if head.startswith(("data:", "event:", ": ")):
+    lines, texts = chain(head, rest), [text.strip() for _, text in head if text.strip()]
+    first = texts[0]
+    if first.startswith(("data:", "event:", ": ")):
         yield from _read_events(lines)
-    elif head.startswith(("{", "[", '"')) and not head.endswith("|>") and not _is_bare_ids(head):
-        if not _is_one_record(head):
-            lines = chain([(first[0], "".join(text for _, text in lines))])
-        for number, text in lines:
-            for line, value in json_values(text, number):
-                yield from _from_json(line, value)
-    elif _IDS.fullmatch(head):
-        yield from _read_ids(lines)
+    elif _is_json(texts):
+        yield from (found for record in json_records(lines) for found in from_json(*record))
+    elif _IDS.fullmatch(first):
+        yield from _read_ids(lines, stop_stripped)
+    elif not _opens_turn(first) and (kind := other_format(path, "".join(t for _, t in head))):
+        yield Unreadable(head[0][0], f"the file is {kind}; {_WAY_OUT}")
     else:
-        yield from _read_text(lines)
+        yield from _read_text(lines, stop_stripped)
 
 
-def _is_one_record(line: str) -> bool:
-    """Whether a line is whole JSON, or an object so broken that no further line could mend it."""
+def _opens_turn(line: str) -> bool:
+    return bool(_OPENS_TURN.match(line) or (_OPENS_STRIPPED.match(line) and is_turn(line)))
+
+
+def _is_json(texts: list[str]) -> bool:
+    first = texts[0]
+    if first.startswith(("{", "[", '"')) and not first.startswith("{\\rtf"):
+        is_numpy = _IDS.fullmatch(first) and re.search(r"\d\s+\d", first)  # with no commas
+        if not is_numpy and not first.endswith("|>"):
+            return True
+    # The first record may have lost either end.
+    is_whole_turn = _opens_turn(first) and not first.endswith(("}", '"'))
+    return not is_whole_turn and len(texts) > 1 and _is_record(texts[1])
+
+
+def _is_record(line: str) -> bool:
     try:
-        json.loads(line)
-    except json.JSONDecodeError as error:
-        return line.startswith('{"') and error.pos < len(line)
+        return isinstance(json.loads(line), dict | list | str) and bool(
+            _DATA.search(line) or "<|" in line
+        )
     except (ValueError, RecursionError):
         return False
-    return True
 
 
-def _is_numeral(value: Any) -> bool:
-    return isinstance(value, str) and value.isdigit()
+class _Boundaries:
+    """Follows Harmony text line by line, to tell where a turn that has no stop token ends."""
+
+    def __init__(self) -> None:
+        self._message = ""
+        self._closed = False
+
+    def add(self, line: str) -> None:
+        *earlier, last = _NEXT_MESSAGE.split(line)
+        self._message = (last if earlier else self._message + last)[:_MAX_HEADER]
+        self._closed = line.rstrip().endswith("|>") if line.strip() else self._closed
+
+    def ends_before(self, line: str) -> bool:
+        """After an answer or a call, or if the line starts reasoning inside reasoning."""
+        if not _OPENS_TURN.match(line) or (self._closed and "<|start|>" in line[:12]):
+            return False
+        if line.lstrip().startswith("to=") and "<|channel|>" not in line:
+            return False
+        restarts = all("<|channel|>analysis<|message|>" in t[:40] for t in (self._message, line))
+        return bool(_LAST_HEADER.match(self._message)) or (restarts and not self._closed)
 
 
-def _is_bare_ids(line: str) -> bool:
-    """A list as NumPy prints it, without commas."""
-    return bool(_IDS.fullmatch(line) and re.search(r"\d\s+\d", line))
-
-
-def _read_text(lines: _Lines) -> Iterator[Saved | Unreadable]:
-    """One turn, or several if a line ends in a stop token and the next opens a message."""
-    start, turn, stopped = 0, list[str](), False
+def _read_text(lines: NumberedLines, stop_stripped: bool) -> Iterator[Found]:
+    """One turn, or several if one ends with a line and the next line opens a message."""
+    start, turn, boundaries = 0, list[str](), _Boundaries()
+    stopped = marked = answered = False
     for number, line in lines:
-        if stopped and _OPENS_TURN.match(line):
+        if (
+            (stopped and _OPENS_TURN.match(line))
+            or (stop_stripped and boundaries.ends_before(line))
+            or (answered and not marked and _opens_turn(line))
+        ):
             yield _from_lines(start, turn)
-            turn = []
+            turn, boundaries, marked, answered = [], _Boundaries(), False, False
         start = start if turn else number
         turn.append(line)
+        boundaries.add(line)
         stopped = stopped if line.isspace() else bool(_STOPPED.search(line))
+        marked = marked or "<|" in _STOPPED.sub("", line)
+        answered = answered or bool(_ENDS_STRIPPED.search(line))
     yield _from_lines(start, turn)
 
 
-def _from_lines(line: int, lines: list[str]) -> Saved | Unreadable:
+def _from_lines(line: int, lines: list[str]) -> Found:
     text = "".join(lines)
     # Final newlines, and any whitespace outside the outermost markers, came with saving it.
     text = text.lstrip() if text.lstrip().startswith("<|") else text
     text = text.rstrip() if text.rstrip().endswith("|>") else text.rstrip("\n")
-    if not _OPENS_TURN.match(text) and not text.endswith("|>") and _DATA.search(text):
+    if not _opens_turn(text) and not text.endswith("|>") and _DATA.search(text):
         return Unreadable(line, "JSON or token ids are mixed with other text; remove that text")
-    return _from_text(line, text)
+    if not is_turn(text):
+        return Unreadable(line, "this text has no Harmony markers or headers; is it raw output?")
+    if _AFTER_LABEL.match(text) or _BEFORE_CELL.search(text):
+        return Unreadable(line, f"a turn is mixed with labels or other columns; {_WAY_OUT}")
+    return from_text(line, text)
 
 
-def _read_ids(lines: _Lines) -> Iterator[Saved | Unreadable]:
+def _read_ids(lines: NumberedLines, stop_stripped: bool) -> Iterator[Found]:
     """A turn runs over lines until one ends in a stop token or a bracket."""
-    start, ids = 0, list[int]()
+    start, ids, boundaries = 0, list[int](), _Boundaries()
     for number, line in lines:
         if not _IDS.fullmatch(line):
             yield Unreadable(number, "expected only token ids, as on the first line")
             return
+        more = list(map(int, re.findall(r"\d{1,18}", line)))
+        if stop_stripped:
+            if ids and boundaries.ends_before(spell(more)):
+                yield from_ids(start, ids)
+                ids = []
+            boundaries = boundaries if ids else _Boundaries()
+            boundaries.add(spell(more))
         start = start if ids else number
-        ids += map(int, re.findall(r"\d{1,18}", line))
+        ids += more
         if ids and (ids[-1] in STOP_TOKENS or line.rstrip().endswith(("]", ")"))):
-            yield _from_ids(start, ids)
+            yield from_ids(start, ids)
             ids = []
     if ids:
-        yield _from_ids(start, ids)
+        yield from_ids(start, ids)
 
 
-def _read_events(lines: _Lines) -> Iterator[Saved | Unreadable]:
+def _read_events(lines: NumberedLines) -> Iterator[Found]:
     """Put each choice of a streamed response together again."""
     choices: dict[str, dict[str, Any]] = {}
     for number, text in lines:
@@ -134,71 +175,8 @@ def _read_events(lines: _Lines) -> Iterator[Saved | Unreadable]:
         yield from _from_parts(**choice)
 
 
-def _from_parts(line: int, parts: list[dict[str, Any]]) -> Iterator[Saved | Unreadable]:
+def _from_parts(line: int, parts: list[dict[str, Any]]) -> Iterator[Found]:
     ids = [part["token_ids"] for part in parts if isinstance(part.get("token_ids"), list)]
     texts = [part["text"] for part in parts if isinstance(part.get("text"), str)]
     whole = {"token_ids": list(chain(*ids)) or None, "text": "".join(texts) if texts else None}
-    return _from_json(line, parts[-1] | whole)
-
-
-def _from_json(line: int, value: Any) -> Iterator[Saved | Unreadable]:
-    pending = [value]
-    while pending:
-        match value := pending.pop():
-            case Unreadable():
-                yield value
-            case str() if not value.isdigit():
-                yield _from_text(line, value)
-            case [first, *_] if isinstance(first, int | float) or _is_numeral(first):
-                yield _from_ids(line, value)
-            case [_, *_]:
-                pending += reversed(value)
-            case dict() if inner := _field(value, _WRAPPER_FIELDS, dict | list):
-                pending.append(inner)
-            case dict():
-                yield _from_record(line, value)
-            case _:
-                yield Unreadable(line, "expected Harmony text, a list of token ids or an object")
-
-
-def _from_record(line: int, record: dict[str, Any]) -> Saved | Unreadable:
-    finish_reason = record.get("finish_reason")
-    if not isinstance(finish_reason, str) or isinstance(record.get("stop_reason"), str):
-        finish_reason = None  # a stop string cuts the turn, though it is reported as "stop"
-    text = _field(record, _TEXT_FIELDS, str)
-    if ids := _field(record, _ID_FIELDS, list):
-        return _from_ids(line, ids, finish_reason)
-    # A server removes the markers from `text`, unless it is asked not to.
-    if text is not None and ("<|" in text or "index" not in record):
-        return _from_text(line, text, finish_reason)
-    if record.get("error"):
-        return Unreadable(line, "this is an error from the server, not model output")
-    if "index" in record or record.get("object") == "response":
-        return Unreadable(
-            line,
-            "the server has removed the Harmony markers from this response; repeat the request "
-            'on /v1/chat/completions or /v1/completions with "return_token_ids": true',
-        )
-    return Unreadable(line, "expected model output in a `token_ids`, `completion` or `text` field")
-
-
-def _field(record: dict[str, Any], names: Iterable[str], kind: Any) -> Any:
-    return next((record[name] for name in names if isinstance(record.get(name), kind)), None)
-
-
-def _from_ids(line: int, ids: list[Any], finish_reason: str | None = None) -> Saved | Unreadable:
-    for index, token in enumerate(ids):
-        if type(token) not in (int, float) or not 0 <= token < LOGITS_WIDTH or token % 1:
-            return Unreadable(
-                line,
-                f"item {index} is not a token id: a whole number below {LOGITS_WIDTH}, unquoted",
-            )
-    return Saved(line, list(map(int, ids)), finish_reason)
-
-
-def _from_text(line: int, text: str, finish_reason: str | None = None) -> Saved | Unreadable:
-    if _MARKERS_REMOVED.match(text):
-        return Unreadable(
-            line, "the markers were removed from this text; save it with skip_special_tokens off"
-        )
-    return Saved(line, tokenize(text), finish_reason)
+    return from_json(line, parts[-1] | whole)

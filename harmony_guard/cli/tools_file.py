@@ -1,15 +1,17 @@
 """The file behind `--tools`: a JSON list of tools, or a saved request."""
 
-import json
 from typing import Any
 
+from harmony_guard.ab.shapes import spec_of, unwrap
 from harmony_guard.cli.errors import CommandError
-from harmony_guard.files import display_name, printable, read_text
-from harmony_guard.protocol.errors import SpecError
+from harmony_guard.files import display_name, other_format, printable, read_text
 from harmony_guard.protocol.spec import TurnSpec
+from harmony_guard.streams import Unreadable, json_values
 
-_SPEC_FIELDS = ("tools", "builtin_tools", "tool_choice", "response_format")
-_REQUEST_FIELDS = (*_SPEC_FIELDS, "functions", "messages", "input", "prompt")
+_REQUEST_FIELDS = (
+    *("tools", "builtin_tools", "functions", "tool_choice", "response_format"),
+    *("messages", "input", "prompt"),
+)
 
 
 def read_spec(path: str) -> TurnSpec:
@@ -20,39 +22,29 @@ def read_spec(path: str) -> TurnSpec:
         CommandError: it holds no valid tools or request.
     """
     name, text = display_name(path), read_text(path)
-    try:
-        return _spec(json.loads(text))
-    except SpecError as error:
-        raise CommandError(f"{name}: {printable(str(error))}") from None
-    except (ValueError, RecursionError) as error:
-        raise CommandError(f"{name} is not valid JSON: {error}") from None
+    match [value for _, value in json_values(text)]:
+        case [*_, Unreadable(cause=cause)]:
+            kind = other_format(path, text)
+            raise CommandError(f"{name} is {kind}; save it as JSON" if kind else f"{name}: {cause}")
+        case [document]:
+            try:
+                return _spec(unwrap(document))
+            except ValueError as error:
+                raise CommandError(f"{name}: {printable(str(error))}") from None
+        case documents:
+            raise CommandError(
+                f"{name} holds {len(documents)} JSON values; give one list of tools, or one request"
+            )
 
 
 def _spec(document: Any) -> TurnSpec:
     match document:
         case list():
-            return TurnSpec(_tools(document))
-        case {"body": dict(request)} | {"result": dict(request)}:  # a batch line; an MCP reply
-            return _spec(request)
+            return spec_of({"tools": document})
+        case {"result": dict(reply)}:  # from an MCP server
+            return _spec(reply)
         case dict() if any(field in document for field in _REQUEST_FIELDS):
-            arguments = {field: document.get(field) for field in _SPEC_FIELDS}
-            arguments["tools"] = _tools(document.get("tools", document.get("functions")))
-            match document:
-                case {"text": {"format": response_format}}:
-                    arguments["response_format"] = response_format
-            return TurnSpec(**arguments)
+            return spec_of(document)
         case {"type": str()} | {"name": str()}:
-            return TurnSpec(_tools([document]))
-    raise SpecError("expected a list of tools, or a request with a `tools` field")
-
-
-def _tools(tools: Any) -> Any:
-    return list(map(_with_parameters, tools)) if isinstance(tools, list) else tools
-
-
-def _with_parameters(tool: Any) -> Any:
-    """MCP and the Messages API have their own names for a tool's `parameters`."""
-    match tool:
-        case {"inputSchema": schema} | {"input_schema": schema}:
-            return {"parameters": schema} | tool
-    return tool
+            return spec_of({"tools": [document]})
+    raise ValueError("expected a list of tools, or a request with a `tools` field")

@@ -15,6 +15,7 @@ from harmony_guard.protocol.vocabulary import encode, encode_text
 from tests.ab import fake
 from tests.ab.fake import completion, is_probe
 from tests.ab.helpers import ANSWER, BAD_CHANNEL, ab, results, stored, words
+from tests.ab.test_report import STORED
 
 EVENTS = "text/event-stream"
 OFF = ("--arms", "off")
@@ -89,6 +90,65 @@ def test_a_dead_server_stops_the_run(out, capsys):
         assert ab(out, "--base-url", server.url, *OFF, "--requests", 100, "--concurrency", 1) == 2
     assert "the same command resumes" in capsys.readouterr().err
     assert len(stored(out, "off")) == 8
+
+
+DIED = "EngineCore encountered an issue. See stack trace (above) for the root cause."
+OUTAGES = [
+    (500, "application/json", json.dumps({"error": {"message": DIED}}).encode()),
+    (500, "text/plain", b"Internal Server Error"),
+    (404, "text/plain", b"no healthy backend"),
+    events({"error": {"message": "lost the engine"}}),
+    {"choices": [{"finish_reason": "abort", "token_ids": [200005]}]},
+]
+
+
+@pytest.mark.parametrize("outage", OUTAGES)
+@pytest.mark.parametrize("is_brief", [True, False])
+def test_an_outage_is_no_arms_fault(out, capsys, outage, is_brief):
+    down = range(13, 15 if is_brief else 10**6)
+    with fake.serve(lambda body: outage if len(server.seen) in down else obedient(body)) as server:
+        flags = ("--base-url", server.url, "--arms", "off,guard", "--requests", 10)
+        assert ab(out, *flags, "--concurrency", 1) == (0 if is_brief else 2)
+        assert ("the server is down" in capsys.readouterr().err) != is_brief
+        assert results(out)["arms"]["guard"]["broken"] == 0
+        down = ()
+        assert ab(out, *flags, "--concurrency", 1) == 0
+    guard = results(out)["arms"]["guard"]
+    assert (guard["graded"], guard["broken"], guard["errors"]) == (10, 0, {})
+
+
+def test_a_run_of_the_first_release_resumes_with_its_own_prompts_and_without_its_outage(out):
+    run = json.loads((STORED / "run.json").read_text())
+    records = list(map(json.loads, (STORED / "outcomes.jsonl").read_text().splitlines()))
+    records[-1] |= {"token_ids": None, "error": DIED, "status": 500}
+    out.mkdir()
+    (out / "outcomes.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    with fake.serve(obedient) as server:
+        run["settings"] |= {"model": "first", "base_url": server.url}
+        (out / "run.json").write_text(json.dumps(run | {"workload": "built-in"}))
+        flags = ("--arms", "off,guard", "--requests", 6, "--temperature", "0,0.5")
+        assert ab(out, "--base-url", server.url, *flags) == 0
+    [sent] = server.seen
+    assert sent["messages"] in [case["request"]["messages"] for case in run["cases"]]
+    assert results(out)["arms"]["guard"]["http_error"] == 0
+
+
+def test_every_distinct_error_is_named(out, capsys):
+    def refuse(body):
+        return completion() if is_probe(body) else (400, "text/plain", b"no.%d" % len(server.seen))
+
+    with fake.serve(refuse) as server:
+        ab(out, "--base-url", server.url, *OFF, "--requests", 9, "--concurrency", 1)
+    for text in (capsys.readouterr().out, (out / "report.html").read_text()):
+        assert all(f"HTTP 400: no.{number}" in text for number in range(1, 10))
+
+
+def test_skipped_lines_are_named_and_counted(out, capsys):
+    with fake.serve() as server:
+        assert ab(out, "--base-url", server.url, *OFF, "--skip-bad-lines", workload=[7, "Hi"]) == 0
+    printed = capsys.readouterr()
+    assert "line 1" in printed.err and "skipped in the workload: 1." in printed.out
+    assert (results(out)["skipped_lines"], len(server.seen)) == (1, 1)
 
 
 @pytest.mark.parametrize(

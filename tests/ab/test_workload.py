@@ -1,4 +1,5 @@
 import json
+import textwrap
 from collections import Counter
 
 import pytest
@@ -22,6 +23,9 @@ LAYOUTS = {
     "lines.txt": lines(REQUESTS),
     "array.json": json.dumps(REQUESTS, indent=2),
     "array": json.dumps(REQUESTS),
+    "flat.json": json.dumps(REQUESTS, indent=0),
+    "documents.json": "\n".join(json.dumps(request, indent=2) for request in REQUESTS),
+    "responses.jsonl": lines({"input": prompt, "store": False} for prompt in PROMPTS),
     "strings.json": json.dumps(PROMPTS),
     "pasted.jsonl": f"```json\n// exported today\n{lines(REQUESTS)}```\n",
     "batch.jsonl": lines({"custom_id": "a", "body": r | {"model": "m"}} for r in REQUESTS),
@@ -60,7 +64,13 @@ def test_fields_that_the_run_sets_are_dropped_and_the_rest_kept(read):
     [
         (GOOD[:-1], "not valid JSON"),
         ("17", "expected a chat request"),
-        ('{"input": "Hi"}', "`messages`"),
+        ('{"text": "Hi"}', "`messages`"),
+        ('{"input": "Hi", "previous_response_id": "r"}', "`previous_response_id`"),
+        ('{"input": [{"type": "item_reference"}]}', "'item_reference'"),
+        ('{"input": "Hi", "tools": [{"type": "web_search"}]}', "only functions"),
+        ('{"system": "", "messages": [{"role": "user", "content": [{"type": "image"}]}]}', "image"),
+        ('{"prompt": "<|start|>user<|message|>Hi<|end|><|start|>assistant"}', "raw prompt"),
+        ('{"format": 2, "request_id": "a"}', "upgrade harmony-guard"),
         ('{"messages": [{"role": "User", "content": "Hi"}]}', "needs a `role`"),
         ('{"messages": [{"role": "user"}]}', "needs `content`"),
         ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "text parts"),
@@ -78,6 +88,21 @@ def test_a_bad_line_is_named(read, line, cause):
     assert cause in str(error.value)
 
 
+@pytest.mark.parametrize("name", ["lines.jsonl", "array.json"])
+@pytest.mark.parametrize("place", range(3))
+def test_bad_lines_can_be_skipped_and_hide_no_other(tmp_path, name, place):
+    indent = 2 if name == "array.json" else None
+    records = [json.dumps(request, indent=indent) for request in REQUESTS]
+    records.insert(place, records[0][:40])
+    text = "\n".join(records)
+    if indent:
+        text = "[\n" + textwrap.indent(",\n".join(records), "  ") + "\n]"
+    (tmp_path / name).write_text(text)
+    skipped = []
+    assert read_workload(str(tmp_path / name), skipped) == [Case(r) for r in REQUESTS]
+    assert len(skipped) == 1
+
+
 def test_all_bad_lines_are_named_at_once(read):
     with pytest.raises(RunError, match=r"(?s)line 2:.*line 11:.*and 2 more"):
         read(GOOD + "\n{}" * 12)
@@ -89,6 +114,13 @@ def test_all_bad_lines_are_named_at_once(read):
         ("w.json", f"[{GOOD},\n{GOOD},", "line 2: the array is not closed"),
         ("w.txt", f"requests\n{GOOD}", "line 1: not valid JSON"),
         ("w.csv", "id,prompt\n1,Hi", "is a table"),
+        ("w.txt", "id;prompt\n1;Hi", "is a table"),
+        ("w.yaml", "- Hi\n- Bye", "is YAML"),
+        ("w.txt", "prompts:\n  - Hi\n  - Bye", "is YAML"),
+        ("w.rtf", "{\\rtf1\\ansi\nHi\\par}", "is RTF"),
+        ("w", "{\\rtf1\\ansi\nHi\\par}", "is RTF"),
+        ("w.txt", "<!DOCTYPE html>\n<p>Hi</p>", "is HTML"),
+        ("w.md", "# Prompts\n\n1. Hi", "a marked-up document"),
         ("w.txt", "\n \n", "holds no requests"),
     ],
 )

@@ -1,9 +1,15 @@
 import io
 import json
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from harmony_guard.cli import main
+from harmony_guard.cli.saved_output import read_saved
+from harmony_guard.cli.saved_turn import Saved
 from harmony_guard.protocol.vocabulary import encode
 
 GOOD = (
@@ -51,6 +57,13 @@ LAYOUTS = {
     "string": json.dumps(BAD),
     "record": json.dumps({"completion": BAD}) + "\n\n",
     "prompt and response": json.dumps({"prompt": "Jars?", "response": BAD}),
+    "prompt in text": json.dumps({"text": "Jars?", "output": BAD}),
+    "raw prompt in text": json.dumps({"text": f"{PROMPT}<|start|>assistant", "generation": BAD}),
+    "prompt in tokens": json.dumps(
+        {"tokens": encode(f"{PROMPT}<|start|>assistant"), "output": BAD}
+    ),
+    "ids in output": json.dumps({"text": "Jars?", "output": IDS}),
+    "answer in output": json.dumps({"text": BAD, "output": "Nine jars."}),
     "records in a list": json.dumps([{"token_ids": IDS}], indent=2),
     "chat": json.dumps(response(message={"content": None}, token_ids=IDS), indent=2),
     "completion": json.dumps(response(text=BAD.removesuffix("<|return|>"), token_ids=None)),
@@ -131,8 +144,18 @@ def test_a_missing_stop_token_is_a_cut_unless_it_was_stripped(check):
         ('"200005","17196"', "expected Harmony text"),
         ("[1, -2]", "item 1 is not a token id"),
         ("200005 17196\nthe end", "line 2: expected only token ids"),
-        (f"```json\n{IDS}\n```", "mixed with other text"),
-        ("analysisTally.assistantfinalNine jars.", "skip_special_tokens"),
+        (f"ids: {IDS}", "mixed with other text"),
+        ("Dear diary,\nnine jars.", "no Harmony markers"),
+        (f'id,completion\n1,"{GOOD}"', "is a table"),
+        (f"output\n{CALL}", "is a table"),
+        ("id;text\n1;analysisTally.assistantfinalNine.", "is a table"),
+        (f"1\t{CALL}\n2\t{CALL}", "other columns"),
+        (f"{CALL},stop\n{CALL},stop", "other columns"),
+        (f"INFO generated: {CALL}", "labels"),
+        (f"turns:\n  - {CALL}", "is YAML"),
+        (f"{PROMPT}<|start|>assistant", "only a prompt"),
+        (json.dumps({"text": f"{PROMPT}<|start|>assistant"}), "only a prompt"),
+        (json.dumps({"text": "Jars?", "output": None}), "expected model output"),
         (json.dumps(response(message={"content": "Nine jars."})), "return_token_ids"),
         (json.dumps(response(text="Nine jars.")), "return_token_ids"),
         ('{"error": {"message": "no"}}', "an error from the server"),
@@ -146,13 +169,48 @@ def test_unreadable_input_names_the_cause(check, content, cause):
 
 
 @pytest.mark.parametrize("place", [0, 1])
-def test_a_broken_line_does_not_hide_the_others(check, place):
-    lines = [json.dumps(GOOD), json.dumps(BAD)]
-    lines.insert(place, '{"text": "cut')
-    status, out, err = check("\n".join(lines))
-    assert status == 2
-    assert f"line {place + 1}: not valid JSON" in err
-    assert "2 turns checked, 1 with faults, 1 unreadable" in out
+@pytest.mark.parametrize("field", ["text", "token_ids"])
+def test_a_line_that_is_cut_at_either_end_does_not_hide_the_others(tmp_path, place, field):
+    good = json.dumps({field: GOOD if field == "text" else encode(GOOD), "more": [{"n": 1}]})
+    for at in range(1, len(good)):
+        for cut in (good[:at], good[at:]):
+            lines = [good, good]
+            lines.insert(place, cut)
+            (tmp_path / "saved").write_text("\n".join(lines))
+            found = list(read_saved(str(tmp_path / "saved")))
+            assert [each.line for each in found if isinstance(each, Saved)] == [2 - place, 3], cut
+            assert len(found) == 3, cut
+
+
+@pytest.mark.parametrize("write", [str, lambda text: " ".join(map(str, encode(text)))])
+def test_turns_without_stop_tokens_are_told_apart(check, write):
+    first = " to=functions.f<|channel|>commentary<|message|>{}"
+    turns = [GOOD, CALL, first, GOOD + "<|end|>", GOOD, f"{PROMPT}<|start|>assistant{GOOD}", first]
+    lines = [write(re.sub(r"<\|(return|call)\|>", "", turn)) for turn in turns]
+    assert check("\n".join(lines), "--stop-stripped") == (0, "7 turns checked, 0 with faults\n", "")
+
+
+def test_text_without_markers_is_read_a_turn_a_line(check):
+    lines = ["analysisTally\nthem.assistantfinalNine\njars.", "analysisAgain.assistantfinalTen."]
+    lines += ["assistantcommentary to=functions.f json{}", "finalNone."]
+    status, out, _ = check("\n".join(lines), "--json")
+    found = json.loads(out)
+    assert [turn["content"] for turn in found["turns"]] == ["Nine\njars.", "Ten.", None, "None."]
+    assert (status, found["totals"]["faults"]) == (1, {"markers_stripped": 4})
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_is_not_a_fault():
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "harmony_guard", "check"]
+        done = subprocess.run(command, input=BAD, stdout=full, stderr=subprocess.PIPE, text=True)
+    message = "harmony-guard check: cannot write the output: No space left on device\n"
+    assert (done.returncode, done.stderr) == (2, message)
+
+
+def test_a_crash_is_not_a_fault(check, monkeypatch):
+    monkeypatch.setattr("harmony_guard.cli.check.parse", None)
+    assert check(BAD)[0] == 2
 
 
 @pytest.mark.parametrize(
@@ -166,6 +224,10 @@ def test_a_broken_line_does_not_hide_the_others(check, place):
         ({"custom_id": "1", "body": {"tools": [{"name": "f"}]}}, 0, "0 with faults"),
         ({"messages": []}, 1, "unoffered_tool"),
         ({"tools": [{"name": "f"}], "tool_choice": "none"}, 1, "tool_choice_ignored"),
+        ({"input": "Hi", "tools": [{"type": "function", "name": "f"}]}, 0, "0 with faults"),
+        ({"tools": [{"name": "f"}], "tool_choice": {"type": "any"}}, 0, "0 with faults"),
+        ({"tools": [{"name": "f"}], "tool_choice": {"type": "none"}}, 1, "tool_choice_ignored"),
+        ([{"type": "custom", "name": "f", "input_schema": NEEDS_A}], 1, "schema_mismatch"),
         ([{"name": "f"}, {"name": "f"}], 2, "duplicate tool name"),
         ({"f": {}}, 2, "expected a list of tools"),
     ],
