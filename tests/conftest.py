@@ -57,9 +57,16 @@ def gpu(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
+def capture_folder(tmp_path_factory):
+    """Where `server` captures turns."""
+    return tmp_path_factory.mktemp("capture")
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, capture_folder):
     """vLLM with the guard as its structured-output backend."""
-    with servers.start(*servers.GUARD, log=tmp_path_factory.mktemp("server") / "log") as client:
+    env, log = {"HARMONY_GUARD_CAPTURE": str(capture_folder)}, tmp_path_factory.mktemp("server")
+    with servers.start(*servers.GUARD, env=env, log=log / "log") as client:
         yield client
 
 

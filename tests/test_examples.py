@@ -1,11 +1,16 @@
 """Every example runs on the stand-in."""
 
+import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import yaml
+from prometheus_client import Counter
+
+from harmony_guard.serving import metrics
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 CLEAN_ANSWER = r"answer: ['\"].+, faults: \[\]"
@@ -39,13 +44,35 @@ def test_an_offline_example(standin_model, name):
     assert re.search(CLEAN_ANSWER, run(name))
 
 
-def test_the_alerts_use_counters_and_labels_that_a_server_has(server):
+def alert_queries():
+    [group] = yaml.safe_load((EXAMPLES / "alerts.yml").read_text())["groups"]
+    return [rule["expr"] for rule in group["rules"]]
+
+
+def dashboard_queries():
+    dashboard = json.loads((EXAMPLES / "dashboard.json").read_text())
+    return [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+
+
+@pytest.mark.parametrize("queries", [alert_queries, dashboard_queries])
+def test_queries_use_metrics_and_labels_that_a_server_has(server, queries):
+    server.chat(max_tokens=2, temperature=1.5)  # Some series start with their first event.
     exported = server.http.get("/metrics").text
-    rules = (EXAMPLES / "alerts.yml").read_text()
-    used = re.findall(r"(harmony_guard_\w+)(?:\{(.*?)\})?", rules)
-    assert used
-    for name, selector in used:
-        for label, values in re.findall(r'(\w+)=~?"(.*?)"', selector) or [("", "")]:
-            for value in values.split("|"):
-                wanted = f'{label}="{value}"' if label else ""
-                assert re.search(rf"^{name}\b.*{wanted}", exported, re.MULTILINE), (name, wanted)
+    for query in queries():
+        used = re.findall(r"([\w:]+)(?:\{([^}]*)\})?\[", query)
+        assert used, query
+        grouped = re.findall(r"by \((\w+)\)", query)
+        for name, selector in used:
+            wanted = ["", *(f"{label}=" for label in grouped)]
+            for label, values in re.findall(r'(\w+)(?:=~?|!=)"([^"$]*)"', selector):
+                wanted += [f'{label}="{value}"' for value in values.split("|")]
+            for part in wanted:
+                assert re.search(rf"^{name}\b.*{part}", exported, re.MULTILINE), (name, part)
+
+
+def test_the_dashboard_shows_every_counter():
+    shown = " ".join(dashboard_queries())
+    counters = [each for each in vars(metrics).values() if isinstance(each, Counter)]
+    assert counters
+    for counter in counters:
+        assert f"{counter.describe()[0].name}_total" in shown

@@ -5,8 +5,10 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any
 
+from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.spec import TurnSpec
-from harmony_guard.serving.capture import as_captured
+from harmony_guard.serving.captured import as_captured
+from harmony_guard.serving.offer import read_offer
 
 _Body = dict[str, Any]
 
@@ -37,9 +39,16 @@ def unwrap(record: Any) -> Any:
 
 
 def spec_of(body: _Body) -> TurnSpec:
-    """What a request of any of the three APIs offers. Raises SpecError."""
-    offer = {"tools": body.get("functions")} | _offer(body)
-    return TurnSpec(builtin_tools=body.get("builtin_tools"), **offer)
+    """What a request of any of the three APIs offers, as a server reads it. Raises SpecError."""
+    arguments = {"tools": body.get("functions"), "builtin_tools": body.get("builtin_tools")}
+    arguments |= _offer(body)
+    if not isinstance(arguments["tools"], list | None):
+        raise SpecError("`tools` must be a list")
+    spec, obstacle, _ = read_offer(arguments)
+    if obstacle:
+        raise obstacle[1]
+    assert spec is not None
+    return spec
 
 
 def to_chat(body: _Body) -> _Body:

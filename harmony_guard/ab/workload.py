@@ -10,10 +10,11 @@ from typing import Any
 
 from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.records import files_at, json_records
-from harmony_guard.ab.shapes import to_chat, unwrap
+from harmony_guard.ab.shapes import spec_of, to_chat, unwrap
 from harmony_guard.files import display_name, other_format, printable, read_text
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import Marker
+from harmony_guard.serving.captured import as_captured
 from harmony_guard.streams import Unreadable
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -44,7 +45,7 @@ class Case:
     def spec(self) -> TurnSpec:
         """What every arm's turn is graded against."""
         fields = ("tools", "tool_choice", "response_format")
-        return TurnSpec(**{field: self.request[field] for field in fields if field in self.request})
+        return spec_of({field: self.request.get(field) for field in fields})
 
 
 def ask(prompt: str, **fields: Any) -> dict[str, Any]:
@@ -73,9 +74,14 @@ def read_workload(path: str, skipped: list[str] | None = None) -> list[Case]:
         RunError: it is empty, or has bad lines, which it names.
     """
     cases, problems = [], []
+    latest: dict[str, Any] = {}
     for file in files_at(path):
         for line, value in _entries(file):
             try:
+                if captured := as_captured(value):
+                    if latest.get(captured.request_id) == captured.request:
+                        continue  # Another choice of the same request.
+                    latest[captured.request_id] = captured.request
                 cases.append(_case(value))
             except ValueError as error:
                 problems.append(f"{display_name(file)}, line {line}: {printable(str(error))}")

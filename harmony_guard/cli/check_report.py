@@ -25,15 +25,8 @@ class Checked(NamedTuple):
     turn: Turn
 
     @property
-    def interventions(self) -> list[tuple[str, int | None]]:
+    def interventions(self) -> list[tuple[str, int]]:
         return self.saved.served.interventions if self.saved.served else []
-
-    @property
-    def reported(self) -> list[str]:
-        """The kinds of fault that only the server found."""
-        found = {fault.kind for fault in self.turn.faults}
-        served = self.saved.served
-        return [kind for kind in served.reported if kind not in found] if served else []
 
 
 class Totals(ABC):
@@ -47,9 +40,8 @@ class Totals(ABC):
     def add(self, checked: Checked) -> None:
         self._show(checked)
         self.turns += 1
-        kinds = [*(fault.kind for fault in checked.turn.faults), *checked.reported]
-        self.faulty += bool(kinds)
-        self.faults.update(kinds)
+        self.faulty += bool(checked.turn.faults)
+        self.faults.update(fault.kind for fault in checked.turn.faults)
         self.interventions.update(kind for kind, _ in checked.interventions)
 
     def add_error(self, message: str) -> None:
@@ -71,19 +63,19 @@ class TextReport(Totals):
         turns = "1 turn" if self.turns == 1 else f"{self.turns} turns"
         print(f"{turns} checked, {self.faulty} with faults{unreadable}")
         for kind, count in self.faults.most_common():
-            print(f"{count:>7}  {printable(kind)}")
+            print(f"{count:>7}  {kind}")
         for kind, count in self.interventions.most_common():
             print(f"{count:>7}  intervention: {printable(kind)}")
 
     def _show(self, checked: Checked) -> None:
         path, saved, turn = checked
-        events: list[tuple[str, int | None, str]]
+        events: list[tuple[str, int, str]]
         events = [(fault.kind, fault.position, fault.explain()) for fault in turn.faults]
         events += [
             (f"intervention ({kind})", position, _explain_intervention(kind))
             for kind, position in checked.interventions
         ]
-        if not events and not checked.reported:
+        if not events:
             return
         lines = [f"{display_name(path)}:{saved.line}"]
         if saved.prompt_tokens:
@@ -94,7 +86,6 @@ class TextReport(Totals):
             lines += _describe(*event, saved.tokens)
         if len(events) > _MAX_FAULTS_SHOWN:
             lines.append(f"  and {len(events) - _MAX_FAULTS_SHOWN} more; --json lists them all")
-        lines += [f"  {printable(kind)}, as the server reported" for kind in checked.reported]
         lines += ["  read as:", *_reading(turn), ""]
         print("\n".join(lines))
 
@@ -144,7 +135,6 @@ class JsonReport(Totals):
             record["interventions"] = [
                 {"kind": kind, "position": position} for kind, position in checked.interventions
             ]
-            record["server_faults"] = checked.reported
         print(",\n" if self.turns else "\n", json.dumps(record), sep="", end="")
 
 
@@ -156,9 +146,7 @@ def _explain_intervention(kind: str) -> str:
     return "The guard stepped in here."
 
 
-def _describe(label: str, position: int | None, explanation: str, tokens: list[int]) -> list[str]:
-    if position is None:
-        return [f"  {printable(label)} in one of this request's turns"]
+def _describe(label: str, position: int, explanation: str, tokens: list[int]) -> list[str]:
     before = printable(spell(tokens[max(position - _CONTEXT, 0) : position]))
     after = printable(spell(tokens[position : position + _CONTEXT]))
     before = before if len(before) <= _CONTEXT else "..." + before[-_CONTEXT:]

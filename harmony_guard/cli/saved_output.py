@@ -1,6 +1,6 @@
 """Finding the turns in a file of saved output, whatever its layout.
 
-The first lines that are not blank tell the layout: server-sent events, JSON, bare token ids, or
+The first lines that are not blank tell the layout: JSON, server-sent events, bare token ids, or
 else Harmony text.
 """
 
@@ -41,10 +41,10 @@ def read_saved(path: str, stop_stripped: bool = False) -> Iterator[Found]:
         return
     lines, texts = chain(head, rest), [text.strip() for _, text in head if text.strip()]
     first = texts[0]
-    if first.startswith(("data:", "event:", ": ")):
-        yield from _read_events(lines)
-    elif _is_json(texts):
+    if _is_json(texts):
         yield from (found for record in json_records(lines) for found in from_json(*record))
+    elif first.startswith(("data:", "event:", ": ")):
+        yield from _read_events(lines)
     elif _IDS.fullmatch(first):
         yield from _read_ids(lines, stop_stripped)
     elif not _opens_turn(first) and (kind := other_format(path, "".join(t for _, t in head))):

@@ -1,27 +1,24 @@
 """Finding the model's turn in one saved record: among its fields, and after its prompt."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple
 
-from harmony_guard.ab.shapes import spec_of
 from harmony_guard.parsing import parse
 from harmony_guard.parsing.stripped import find_messages
 from harmony_guard.parsing.tokens import tokenize
-from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.faults import FaultKind
 from harmony_guard.protocol.forms import OPENING, ROLE, to_tokens
-from harmony_guard.protocol.prompt import open_message
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import LOGITS_WIDTH, Marker, encode_text
-from harmony_guard.serving.capture import Captured, as_captured
+from harmony_guard.serving.captured import Captured, as_captured
+from harmony_guard.serving.lead import Lead
 from harmony_guard.streams import Unreadable
 
 # In each list, names that say "output" come before those that may also hold the prompt.
 _ID_FIELDS = ("output_token_ids", "completion_token_ids", "output_ids", "token_ids", "tokens")
 _OUTPUT_FIELDS = ("completion", "generated_text", "output", "response")
 _WRAPPER_FIELDS = ("choices", "outputs", "response", "body", "output", "completion")
-FIELDS = (*_ID_FIELDS, *_OUTPUT_FIELDS, "text", *_WRAPPER_FIELDS, "turns")
+FIELDS = (*_ID_FIELDS, *_OUTPUT_FIELDS, "text", *_WRAPPER_FIELDS)
 _INPUT_FIELDS = ("prompt", "input", "instruction", "question")
 
 _ONLY_PROMPT = "this is only a prompt, with no output after it"
@@ -32,10 +29,8 @@ class Served(NamedTuple):
 
     request_id: str
     spec: TurnSpec | None
-    interventions: list[tuple[str, int | None]]
-    """The kind and the position of each. None if the record does not say which turn had it."""
-    reported: list[str]
-    """The kinds of fault that the server found in the request and that its tokens do not show."""
+    interventions: list[tuple[str, int]]
+    """The kind and the position of each."""
 
 
 class Saved(NamedTuple):
@@ -70,7 +65,7 @@ def from_ids(line: int, ids: list[Any], finish_reason: str | None = None) -> Fou
 def from_json(line: int, value: Any) -> Iterator[Found]:
     try:
         if captured := as_captured(value):
-            yield from _from_capture(line, captured)
+            yield _from_capture(line, captured)
             return
     except ValueError as error:
         value = Unreadable(line, str(error))
@@ -180,34 +175,16 @@ def _after_prompt(line: int, tokens: list[int], finish_reason: str | None) -> Fo
     return Saved(line, tokens, finish_reason)
 
 
-def _from_capture(line: int, captured: Captured) -> Iterator[Found]:
-    request_id, _, request, turns, report = captured
-    if bad := next(filter(None, (_bad_id(line, turn) for turn in turns)), None):
-        yield bad
-        return
-    spec, lead = None, _begun_in_prompt(request.get("prompt"))
-    if "prompt" not in request and "previous_response_id" not in request:
-        with suppress(SpecError):  # Mode `repair` serves such a request, with no spec.
-            spec = spec_of(request)
-    reported = report.get("faults", [])
-    finish_reason = "length" if FaultKind.TRUNCATED in reported else "stop"
-    whole = [[*lead, *map(int, turn)] for turn in turns]
-    parsed = (parse(turn, spec, finish_reason=finish_reason) for turn in whole)
-    seen = {fault.kind for turn in parsed for fault in turn.faults} if reported else set()
-    is_tool_loop = len(turns) > 1 and "faults_by_choice" not in report
-    for index, tokens in enumerate(whole):
-        interventions = [
-            (each["kind"], None if is_tool_loop else len(lead) + max(each["position"], 0))
-            for each in report.get("interventions", ())
-            if each.get("choice", 0) == index
-        ]
-        unseen = [] if index else [kind for kind in reported if kind not in seen]
-        yield Saved(line, tokens, finish_reason, 0, Served(request_id, spec, interventions, unseen))
-
-
-def _begun_in_prompt(prompt: Any) -> list[int]:
-    """What a raw prompt already holds of the turn."""
-    tokens = tokenize(prompt) if isinstance(prompt, str) else prompt
-    if not isinstance(tokens, list) or _bad_id(0, tokens):
-        return []
-    return (open_message(tokens) or [])[len(to_tokens(OPENING)) :]
+def _from_capture(line: int, captured: Captured) -> Found:
+    """Raises SpecError if the record's spec is damaged."""
+    written, report = captured.open_message_ids, captured.report
+    if bad := _bad_id(line, captured.token_ids) or _bad_id(line, written or []):
+        return bad
+    lead = [] if written is None else Lead(list(map(int, written))).tokens
+    served = Served(
+        captured.request_id,
+        None if captured.spec is None else TurnSpec(**captured.spec),
+        [(each["kind"], len(lead) + each["position"]) for each in report.get("interventions", ())],
+    )
+    finish_reason = "length" if FaultKind.TRUNCATED in report["faults"] else "stop"
+    return Saved(line, [*lead, *map(int, captured.token_ids)], finish_reason, 0, served)

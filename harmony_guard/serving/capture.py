@@ -1,6 +1,6 @@
-"""Keeping finished requests as JSON Lines, and reading them back for `check` and `ab`.
+"""Saving turns that had a fault or an intervention, for `check` and `ab` to read.
 
-The request's own path only hands a record to one thread. What that thread cannot keep up with,
+The request's own path only hands a turn to one thread. What that thread cannot keep up with,
 or cannot write, is dropped and counted.
 """
 
@@ -8,37 +8,37 @@ import json
 import math
 import os
 import random
-import re
 import tempfile
-from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
 from threading import Semaphore
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from filelock import FileLock
-from prometheus_client import Counter
 
 from harmony_guard.protocol.errors import SpecError
-from harmony_guard.serving import log
-from harmony_guard.serving.settings import NAME
+from harmony_guard.serving import captured, log
 
-FORMAT = 1
-DROPS = Counter(f"{NAME}_capture_drops", "Requests that capture could not write.", ["reason"])
+if TYPE_CHECKING:
+    from harmony_guard.serving.plan import Plan
+    from harmony_guard.serving.reader import TurnReader
+    from harmony_guard.serving.report import Report
 
 _VARIABLE = "HARMONY_GUARD_CAPTURE"
 _DEFAULT_MB = 1000
 _FILES_IN_LIMIT = 16
 _MAX_WAITING = 256
 _LOCK_SECONDS = 5
-_PREFIX, _SUFFIX = "capture-", ".jsonl"
 
-_SECRET = re.compile(
-    r"header|authoriz|secret|password|credential|cookie|salt|kv_transfer|(?:key|token|url)$", re.I
-)
-_CONTENT = {"messages", "input", "parameters", "input_schema", "schema", "json"}
-"""Fields that the model reads or must match. A tool's parameter may well be called `key`."""
+
+class Origin(NamedTuple):
+    """The HTTP request that a turn answers."""
+
+    route: str
+    """The URL's path, with no query."""
+    body: bytes
 
 
 class Capture:
@@ -50,8 +50,6 @@ class Capture:
         self._dice = random.Random()  # A host seeds the global one.
         self._room = Semaphore(_MAX_WAITING)
         self._thread = ThreadPoolExecutor(1, "harmony-guard-capture")
-        for reason in ("backlog", "too_large", "error"):
-            DROPS.labels(reason)
 
     @classmethod
     def from_environment(cls) -> Self | None:
@@ -70,47 +68,34 @@ class Capture:
         return cls(folder, int(megabytes * 10**6), sample)
 
     def record(
-        self,
-        request_id: str,
-        route: str,
-        body: bytes | Mapping[str, Any],
-        turns: Sequence[Sequence[int]],
-        report: Mapping[str, Any],
+        self, origin: Origin, report: "Report", choice: int, reader: "TurnReader", request_id: str
     ) -> None:
-        """Call once for each finished request. It neither waits nor raises.
-
-        Args:
-            body: as the client sent it. Like the other arguments, it must not change afterwards.
-            turns: the token ids of each choice, or of each pass of a tool loop.
-        """
-        is_notable = report.get("faults") or report.get("interventions")
-        if not is_notable and self._dice.random() >= self._sample:
+        """Call after `report.add_turn`, with the same arguments. It neither waits nor raises."""
+        is_notable = reader.turn.faults or reader.interventions or reader.failure
+        if reader.plan.is_prefill or not (is_notable or self._dice.random() < self._sample):
             return
         if not self._room.acquire(blocking=False):
             _drop("backlog", "the disk cannot keep up")
             return
         try:
-            self._thread.submit(self._write, request_id, route, body, turns, report)
-        except RuntimeError:
+            time, own = datetime.now(UTC).isoformat(timespec="seconds"), _own(report, reader)
+            turn = captured.Captured(time, request_id, origin.route, choice, {}, reader.tokens, own)
+            self._thread.submit(self._write, turn, origin.body, reader.plan)
+        except Exception as error:
             self._room.release()
-            _drop("error", "the writer has stopped")
+            _drop("error", type(error).__name__)
 
     def close(self) -> None:
         """Wait for what is not written yet. A normal exit does so too."""
         self._thread.shutdown()
 
-    def _write(self, request_id: str, route: str, body: Any, turns: Any, report: Any) -> None:
+    def _write(self, turn: captured.Captured, body: bytes, plan: "Plan") -> None:
         try:
-            record = {
-                "format": FORMAT,
-                "time": datetime.now(UTC).isoformat(timespec="seconds"),
-                "request_id": request_id,
-                "route": route.partition("?")[0],
-                "request": _without_secrets(json.loads(body) if isinstance(body, bytes) else body),
-                "turns": [list(map(int, turn)) for turn in turns],
-                "report": report,
-            }
-            line = json.dumps(record, separators=(",", ":")).encode() + b"\n"
+            line = turn._replace(
+                request=_request(body, turn.choice),
+                spec=plan.spec and captured.spec_arguments(plan.spec),
+                open_message_ids=None if plan.lead.is_fresh else plan.lead.written,
+            ).to_line()
             if len(line) > self._max_bytes:
                 _drop("too_large", f"it is larger than {_VARIABLE}_MB")
                 return
@@ -124,7 +109,7 @@ class Capture:
 
     def _make_room(self, size: int) -> Path:
         """Delete the oldest files until `size` more bytes fit. Returns the file to add them to."""
-        stats = {path: path.stat() for path in files_in(self._folder)}
+        stats = {path: path.stat() for path in captured.files_in(self._folder)}
         excess = size + sum(stat.st_size for stat in stats.values()) - self._max_bytes
         for path in sorted(stats, key=lambda path: stats[path].st_mtime_ns):
             if excess > 0:
@@ -132,60 +117,35 @@ class Capture:
                 path.unlink()
         used = stats[self._file].st_size if self._file in stats else math.inf
         if self._file is None or (used and used + size > self._max_bytes / _FILES_IN_LIMIT):
-            stamp = datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
-            handle, name = tempfile.mkstemp(_SUFFIX, f"{_PREFIX}{stamp}-", self._folder)
+            prefix = f"{captured.PREFIX}{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}-"
+            handle, name = tempfile.mkstemp(captured.SUFFIX, prefix, self._folder)
             os.close(handle)
             self._file = self._folder / Path(name).name
         return self._file
 
 
-class Captured(NamedTuple):
-    """One line of a capture file."""
-
-    request_id: str
-    route: str
-    request: dict[str, Any]
-    turns: list[list[Any]]
-    report: dict[str, Any]
-
-
-def files_in(folder: Path) -> list[Path]:
-    """The capture files, in the order in which they were begun."""
-    return sorted(folder.glob(f"{_PREFIX}*{_SUFFIX}"))
+def _own(report: "Report", reader: "TurnReader") -> dict[str, Any]:
+    """The request's report, without what its earlier turns added."""
+    own = report.to_json() | {
+        "faults": list(dict.fromkeys(str(fault.kind) for fault in reader.turn.faults)),
+        "faults_by_choice": None,
+        "interventions": [each._asdict() for each in reader.interventions],
+        "reasoning_cut": report.reasoning_cut and reader.reasoning_cut,
+    }
+    return {name: value for name, value in own.items() if value or name == "faults"}
 
 
-def as_captured(value: Any) -> Captured | None:
-    """None if a JSON value is no capture record. Raises ValueError for one that cannot be read."""
-    match value:
-        case {"format": int(version), "request_id": _} if version > FORMAT:
-            raise ValueError(
-                f"this capture has format {version}, and this release reads up to {FORMAT}; "
-                "upgrade harmony-guard"
-            )
-        case {
-            "format": 1,
-            "request_id": str(request_id),
-            "route": str(route),
-            "request": dict(request),
-            "turns": list(turns),
-            "report": dict(report),
-        } if all(isinstance(turn, list) for turn in turns) and _is_report(report):
-            return Captured(request_id, route, request, turns, report)
-        case {"format": _, "route": _}:
-            raise ValueError("this capture record is damaged: a field is missing or has changed")
-    return None
+def _request(body: bytes, choice: int) -> dict[str, Any]:
+    """Of a batch of prompts, it keeps the one that this choice belongs to."""
+    match request := _load(body):
+        case {"prompt": [str() | list(), *_] as prompts}:
+            return request | {"prompt": prompts[choice // int(request.get("n") or 1)]}
+    return request
 
 
-def _is_report(report: dict[str, Any]) -> bool:
-    match report.get("faults", []), report.get("interventions", []):
-        case [*faults], [*interventions]:
-            return all(isinstance(kind, str) for kind in faults) and all(
-                isinstance(each, dict)
-                and isinstance(each.get("kind"), str)
-                and type(each.get("position")) is type(each.get("choice", 0)) is int
-                for each in interventions
-            )
-    return False
+@lru_cache(maxsize=1)  # A batch may have thousands of turns.
+def _load(body: bytes) -> dict[str, Any]:
+    return dict(captured.without_secrets(json.loads(body)))
 
 
 def _number(suffix: str, default: float, wanted: str, least: float, most: float) -> float:
@@ -197,19 +157,6 @@ def _number(suffix: str, default: float, wanted: str, least: float, most: float)
     if not least <= number <= most:
         raise SpecError(f"{_VARIABLE}_{suffix} is {text!r}; use {wanted}")
     return number
-
-
-def _without_secrets(value: Any) -> Any:
-    """A body can hold keys too, such as the headers of an MCP tool."""
-    if isinstance(value, list):
-        return list(map(_without_secrets, value))
-    if not isinstance(value, Mapping):
-        return value
-    return {
-        key: item if key in _CONTENT else _without_secrets(item)
-        for key, item in value.items()
-        if not _SECRET.search(str(key))
-    }
 
 
 def _append(path: Path, line: bytes) -> None:
@@ -225,5 +172,7 @@ def _append(path: Path, line: bytes) -> None:
 
 
 def _drop(reason: str, cause: str) -> None:
-    DROPS.labels(reason).inc()
-    log.warn("capture", f"a request was not captured: {cause}")
+    from harmony_guard.serving import metrics  # Only a front end keeps counters.
+
+    metrics.CAPTURE_DROPS.labels(reason).inc()
+    log.warn("capture", f"a turn was not captured: {cause}")

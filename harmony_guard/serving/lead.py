@@ -28,6 +28,11 @@ class Lead:
         self.length = len(self._head) + len(self._tail)
         """The position that a parser then gives to the first generated token."""
 
+    @property
+    def tokens(self) -> list[int]:
+        """What a parser reads before the generated tokens."""
+        return self._head + self._middle + self._tail
+
     def read_into(self, parser: StreamParser) -> list[Event]:
         events = parser.feed(self._head)
         if self._middle:

@@ -40,6 +40,7 @@ SAMPLING_CHANGES = _counter("sampling_changes", "Values that the policy changed.
 STAND_DOWNS = _counter("stand_downs", "Turns that were to be masked, and were not.", "reason")
 UNENFORCED = _counter("unenforced_schemas", "Schemas that a mask cannot enforce in full.")
 UNGUARDABLE = _counter("unguardable", "Repaired requests that could not be guarded.", "reason")
+CAPTURE_DROPS = _counter("capture_drops", "Turns that capture could not write.", "reason")
 ERRORS = _counter("errors", "Errors inside harmony-guard, each contained to one request.", "hook")
 
 HOOKS = ("request", "input", "stop", "parser", "admit", "compile", "mask", "accept", "rollback")
@@ -56,6 +57,8 @@ def start_at_zero() -> None:
         INTERVENTIONS.labels(name)
     for hook in HOOKS:
         ERRORS.labels(hook)
+    for reason in ("backlog", "too_large", "error"):
+        CAPTURE_DROPS.labels(reason)
     STAND_DOWNS.labels("refused_token")
     UNGUARDABLE.labels(TurnOutcome.REJECTED)
 

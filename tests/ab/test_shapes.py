@@ -105,4 +105,5 @@ def test_real_clients_requests_are_a_workload():
     )
     for record, case in zip(records, cases, strict=True):
         assert spec_of(record["body"]).to_dict() == case.spec.to_dict()
-        assert len(case.spec.functions) == len(record["body"].get("tools") or ())
+        tools = record["body"].get("tools") or ()
+        assert set(case.spec.functions) == {tool.get("function", tool)["name"] for tool in tools}

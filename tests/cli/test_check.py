@@ -228,7 +228,9 @@ def test_a_crash_is_not_a_fault(check, monkeypatch):
         ({"tools": [{"name": "f"}], "tool_choice": {"type": "any"}}, 0, "0 with faults"),
         ({"tools": [{"name": "f"}], "tool_choice": {"type": "none"}}, 1, "tool_choice_ignored"),
         ([{"type": "custom", "name": "f", "input_schema": NEEDS_A}], 1, "schema_mismatch"),
-        ([{"name": "f"}, {"name": "f"}], 2, "duplicate tool name"),
+        ([{"name": "f"}, {"name": "f"}], 0, "0 with faults"),
+        ({"tools": [{"name": "f"}], "tool_choice": {"type": "tool", "name": "g"}}, 2, "names 'g'"),
+        ({"tools": 7}, 2, "`tools` must be a list"),
         ({"f": {}}, 2, "expected a list of tools"),
     ],
 )

@@ -13,15 +13,39 @@ from prometheus_client import REGISTRY
 from harmony_guard import SpecError
 from harmony_guard.ab.workload import Case, ask, read_workload
 from harmony_guard.cli import main
+from harmony_guard.cli.saved_output import read_saved
+from harmony_guard.parsing.tokens import spell
 from harmony_guard.protocol.vocabulary import encode
-from harmony_guard.serving import capture
-from harmony_guard.serving.capture import Capture, files_in
+from harmony_guard.serving import capture, metrics
+from harmony_guard.serving.capture import Capture, Origin
+from harmony_guard.serving.captured import files_in
+from harmony_guard.serving.checker import Intervention, Note
+from harmony_guard.serving.plan import TurnRequest, plan
+from harmony_guard.serving.reader import TurnReader
+from harmony_guard.serving.report import Report
+from harmony_guard.serving.settings import GuardSettings, Mode
+from tests.ab.test_shapes import damaged
 
-CHAT = "/v1/chat/completions"
-ANSWER = encode("<|channel|>final<|message|>Nine jars.<|return|>")
-CALL = encode("<|channel|>commentary to=functions.wash<|message|>{}<|call|>")
-CLEAN = {"mode": "guard", "faults": []}
-GUARDED = CLEAN | {"interventions": [{"kind": "wrong_closer", "position": 6}]}
+ANSWER = "<|channel|>final<|message|>Nine jars.<|return|>"
+CALL = "<|channel|>commentary to=functions.wash<|message|>{}<|call|>"
+CUT = ANSWER.removesuffix("<|return|>")
+PROMPT = "<|start|>user<|message|>Hi<|end|><|start|>assistant"
+CLOSED = [Intervention("wrong_closer", 6)]
+HI = ask("Hi")
+
+
+def serve(writer, body=HI, turns=(ANSWER,), found=CLOSED, name="r", prompt=PROMPT, **offer):
+    """What a host does with a request, whose choices are `turns`."""
+    body = body if isinstance(body, bytes) else json.dumps(body).encode()
+    origin, report, prompt = Origin("/v1/any", body), Report(Mode.REPAIR), encode(prompt)
+    planned = plan(TurnRequest(GuardSettings(Mode.REPAIR), offer)).for_prompt(prompt, 100)
+    for choice, turn in enumerate(turns):
+        reader = TurnReader(planned, prompt)
+        reader.feed(encode(turn))
+        reader.end_generation(Note(interventions=found), 1000)
+        reader.finish(ended=False)
+        report.add_turn(choice, reader, name)
+        writer.record(origin, report, choice, reader, name)
 
 
 def records(folder):
@@ -32,18 +56,30 @@ def drops(reason):
     return REGISTRY.get_sample_value("harmony_guard_capture_drops_total", {"reason": reason})
 
 
-def write(folder, *requests, max_bytes=10**6, sample=0):
-    writer = Capture(folder, max_bytes, sample)
-    for number, (body, turns, report) in enumerate(requests):
-        writer.record(f"r{number}", CHAT, body, turns, report)
-    writer.close()
+@pytest.fixture
+def writer(tmp_path):
+    metrics.start_at_zero()
+    return Capture(tmp_path, 10**6)
 
 
-@pytest.mark.parametrize(("sample", "kept"), [(0, ["r1", "r2"]), (1, ["r0", "r1", "r2"])])
+@pytest.mark.parametrize(("sample", "kept"), [(0, [1, 2]), (1, [0, 1, 2])])
 def test_faults_interventions_and_a_sample_are_kept(tmp_path, sample, kept):
-    reports = [CLEAN, GUARDED, CLEAN | {"faults": ["truncated"]}]
-    write(tmp_path, *((ask("Hi"), [ANSWER], report) for report in reports), sample=sample)
-    assert [record["request_id"] for record in records(tmp_path)] == kept
+    writer = Capture(tmp_path, 10**6, sample)
+    serve(writer, name="0", found=[])
+    serve(writer, name="1")
+    serve(writer, name="2", turns=[CUT], found=[])
+    writer.close()
+    assert [int(record["request_id"]) for record in records(tmp_path)] == kept
+
+
+def test_a_record_has_only_its_own_turn_and_prompt(writer, tmp_path):
+    body = {"prompt": ["first", "second"], "n": 2}
+    serve(writer, body, [CUT, ANSWER, CALL, ANSWER], found=[])
+    writer.close()
+    assert [(r["choice"], r["request"]["prompt"], r["report"]) for r in records(tmp_path)] == [
+        (0, "first", {"mode": "repair", "faults": ["truncated"]}),
+        (2, "second", {"mode": "repair", "faults": ["unoffered_tool"]}),
+    ]
 
 
 def test_files_are_private_and_hold_no_keys(tmp_path, monkeypatch):
@@ -55,7 +91,7 @@ def test_files_are_private_and_hold_no_keys(tmp_path, monkeypatch):
     before = os.umask(0)
     try:
         writer = Capture.from_environment()
-        writer.record("r", CHAT + "?key=hush", json.dumps(body).encode(), [ANSWER], GUARDED)
+        serve(writer, body)
         writer.close()
     finally:
         os.umask(before)
@@ -84,10 +120,11 @@ def test_several_writers_share_one_limit_and_delete_only_their_own_kind(tmp_path
     (tmp_path / "notes.jsonl").write_text("mine")
     writers = [Capture(tmp_path, 20_000) for _ in range(3)]
     for number in range(150):
-        writers[number % 3].record(str(number), CHAT, ask("Hi"), [ANSWER], GUARDED)
+        serve(writers[number % 3])
     for writer in writers:
         writer.close()
-    write(tmp_path, (ask("Last"), [ANSWER], GUARDED), max_bytes=20_000)
+    serve(last := Capture(tmp_path, 20_000), ask("Last"))
+    last.close()
     assert 17_000 < sum(file.stat().st_size for file in files_in(tmp_path)) <= 20_000
     assert records(tmp_path)[-1]["request"] == ask("Last")
     assert (tmp_path / "notes.jsonl").read_text() == "mine"
@@ -97,58 +134,71 @@ def test_a_stalled_disk_delays_no_request(tmp_path, monkeypatch):
     monkeypatch.setattr(capture, "_MAX_WAITING", 4)
     monkeypatch.setattr(capture, "_LOCK_SECONDS", 600)
     writer = Capture(tmp_path, 10**6)
-    before = drops("backlog")
+    before = drops("backlog") or 0
     with FileLock(tmp_path / ".lock"):
         for _ in range(10):
-            writer.record("r", CHAT, ask("Hi"), [ANSWER], GUARDED)
+            serve(writer)
     writer.close()
     assert (len(records(tmp_path)), drops("backlog") - before) == (4, 6)
 
 
-def test_what_cannot_be_written_is_counted_and_leaves_no_torn_line(tmp_path):
-    Capture(tmp_path, 1)
+def test_what_cannot_be_written_is_counted_and_leaves_no_torn_line(writer, tmp_path):
     before = drops("error"), drops("too_large")
     bodies = [ask("Hi"), ask("x" * 20_000), b"not JSON", ask("x" * 10**6), ask("Hi")]
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))  # as good as a full disk
     try:
-        write(tmp_path, *((body, [ANSWER], GUARDED) for body in bodies))
+        for number, body in enumerate(bodies):
+            serve(writer, body, name=f"r{number}")
+        writer.close()
+        serve(writer)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert [record["request_id"] for record in records(tmp_path)] == ["r0", "r4"]
-    assert (drops("error") - before[0], drops("too_large") - before[1]) == (2, 1)
+    assert (drops("error") - before[0], drops("too_large") - before[1]) == (3, 1)
 
 
-def test_check_shows_an_intervention_in_place_and_it_is_no_fault(tmp_path, capsys):
-    write(tmp_path, (ask("Hi"), [ANSWER], GUARDED))
+@pytest.mark.parametrize("begun", [0, 2, 4])
+def test_check_shows_an_intervention_in_place_and_it_is_no_fault(writer, tmp_path, capsys, begun):
+    lead, rest = spell(encode(ANSWER)[:begun]), spell(encode(ANSWER)[begun:])
+    serve(writer, turns=[rest], found=[("wrong_closer", 6 - begun)], prompt=PROMPT + lead)
+    writer.close()
     assert main(["check", str(tmp_path)]) == 0
     heading, label, text, caret = capsys.readouterr().out.splitlines()[:4]
-    assert heading.endswith(":1 (request r0)")
+    assert heading.endswith(":1 (request r)")
     assert label == "  intervention (wrong_closer) at token 6"
     assert text[caret.index("^") :] == "<|return|>"
 
 
-def test_check_reads_each_turn_as_its_request_asked(tmp_path, capsys):
-    offer = {"input": "Hi", "tools": [{"type": "function", "name": "count"}]}
-    second = {"kind": "budget", "position": 1, "choice": 1}
-    write(
-        tmp_path,
-        (offer, [CALL], CLEAN | {"faults": ["unknown_function"]}),
-        (ask("Hi"), [ANSWER[:-1]] * 2, CLEAN | {"faults_by_choice": [], "interventions": [second]}),
-        ({"prompt": "<|start|>assistant<|channel|>final"}, [ANSWER[2:]], GUARDED),
-        (ask("Hi"), [ANSWER], CLEAN | {"faults": ["schema_mismatch"]}),
-        (offer, [ANSWER, ANSWER], GUARDED),
-    )
+def test_check_finds_what_the_server_found(writer, tmp_path, capsys):
+    wash = {"name": "wash", "parameters": {"required": ["shelf"]}}
+    serve(writer, turns=[CALL], tools=[{"name": "count"}])
+    serve(writer, turns=[CALL], tools=[wash])
+    serve(writer, turns=[CALL], tools=[{"name": "wash"}], tool_choice="none")
+    serve(writer, response_format={"type": "json_object"})
+    serve(writer, turns=[CUT, ANSWER])
+    serve(writer, prompt=f"{PROMPT}<|channel|>analysis<|message|>Hm.<|end|>")
+    writer.close()
     assert main(["check", "--json", str(tmp_path)]) == 1
-    found = json.loads(capsys.readouterr().out)
-    assert found["totals"]["faults"] == {"unknown_function": 1, "schema_mismatch": 1}
-    positions = [[each["position"] for each in turn["interventions"]] for turn in found["turns"]]
-    assert positions == [[], [], [1], [8], [], [None], []]
+    turns = json.loads(capsys.readouterr().out)["turns"]
+    found = [[fault["kind"] for fault in turn["faults"]] for turn in turns]
+    assert found == [record["report"]["faults"] for record in records(tmp_path)]
+    assert sum(map(bool, found)) == 6
 
 
-def test_ab_replays_a_folder(tmp_path):
-    write(tmp_path, ({"model": "m", "input": "Hi"}, [ANSWER], GUARDED))
-    write(tmp_path, (ask("Bye", stream=True), [ANSWER], GUARDED))
-    assert read_workload(str(tmp_path)) == [Case(ask("Hi")), Case(ask("Bye"))]
+def test_a_damaged_record_is_read_or_named(writer, tmp_path):
+    serve(writer, prompt=PROMPT + "<|channel|>", tools=[{"name": "wash"}])
+    writer.close()
+    lines = [json.dumps(each) for each in damaged(*records(tmp_path)) if isinstance(each, dict)]
+    (tmp_path / "damaged").write_text("\n".join(lines))
+    found = list(read_saved(str(tmp_path / "damaged")))
+    assert [each.line for each in found] == list(range(1, len(lines) + 1))
+
+
+def test_ab_replays_each_request_of_a_folder_once(writer, tmp_path):
+    serve(writer, {"model": "m", "input": "Hi"})
+    serve(writer, ask("Bye", stream=True, n=2), [ANSWER, CUT])
+    writer.close()
+    assert read_workload(str(tmp_path)) == [Case(HI), Case(ask("Bye"))]

@@ -25,6 +25,7 @@ from harmony_guard.engines.vllm.parser import TolerantParser
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.vocabulary import Marker
 from harmony_guard.serving import metrics
+from harmony_guard.serving.capture import Origin
 from harmony_guard.serving.metrics import TurnOutcome
 from harmony_guard.serving.plan import Plan, plan
 from harmony_guard.serving.review import is_quick, make_strict_where_possible, review
@@ -41,7 +42,7 @@ def handler(serve: Callable[..., Awaitable[api.Serving]]) -> Callable[..., Await
         stock: Callable[..., Any],
         serving: api.Serving,
         request: api.ApiRequest,
-        raw_request: object,
+        raw_request: Any,
     ) -> Any:
         host: Host | None = getattr(serving.input_processor, NAME, None)
         if host is None:
@@ -54,6 +55,9 @@ def handler(serve: Callable[..., Awaitable[api.Serving]]) -> Callable[..., Await
                 if settings.mode is Mode.OFF:
                     metrics.REQUESTS.labels(Mode.OFF, TurnOutcome.UNREAD).inc()
                 else:
+                    if host.capture and raw_request is not None:
+                        origin = Origin(raw_request.url.path, await raw_request.body())
+                        host = host._replace(origin=origin)
                     served = await serve(host, settings, serving, request)
             reply = await stock(served, request, raw_request)
         except SpecError as error:

@@ -14,6 +14,7 @@ from harmony_guard.engines.vllm.params import params_for
 from harmony_guard.parsing.bodies import Allowance
 from harmony_guard.serving import metrics
 from harmony_guard.serving.plan import Plan
+from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.report import Report
 from harmony_guard.serving.settings import Mode
 
@@ -99,9 +100,14 @@ class Exchange:
                         reader = watcher.reader(choice.index)
                         self.withheld += reader.sampled - len(reader.tokens)
                         self.was_cut |= not all(each.complete for each in reader.turn.messages)
-                        self.report.add_turn(first_choice + choice.index, reader, output.request_id)
+                        self._add_turn(first_choice + choice.index, reader, output.request_id)
                     yield output
         finally:
             if unfinished > 0:
                 mode = watcher.plan.settings.mode
                 metrics.REQUESTS.labels(mode, metrics.TurnOutcome.UNFINISHED).inc(unfinished)
+
+    def _add_turn(self, choice: int, reader: TurnReader, request_id: str) -> None:
+        self.report.add_turn(choice, reader, request_id)
+        if self._host.capture and self._host.origin:
+            self._host.capture.record(self._host.origin, self.report, choice, reader, request_id)

@@ -8,6 +8,7 @@ from harmony_guard.decoding.sampling import RECOMMENDED
 from harmony_guard.engines.vllm.compat.engine import VllmConfig
 from harmony_guard.protocol.vocabulary import TOKENIZER_SIZE, find_mismatch
 from harmony_guard.serving import log
+from harmony_guard.serving.capture import Capture, Origin
 from harmony_guard.serving.settings import NAME, GuardSettings, Mode
 
 
@@ -17,6 +18,9 @@ class Host(NamedTuple):
     is_kv_producer: bool = False
     chosen_sampling: Mapping[str, float] = {}
     """What the operator gave with `--override-generation-config`."""
+    capture: Capture | None = None
+    origin: Origin | None = None
+    """With capture on, each HTTP request gets a copy of the host that has this."""
 
     def room(self, prompt: Sequence[int], max_tokens: int | None) -> int:
         left = max(1, self.max_model_len - len(prompt))
@@ -47,7 +51,8 @@ def inspect_host(config: VllmConfig, tokenizer: Any) -> Host | None:
         is_producer = (
             transfer is not None and transfer.is_kv_producer and not transfer.is_kv_consumer
         )
-        return Host(settings, config.model_config.max_model_len, is_producer, chosen)
+        capture = Capture.from_environment()
+        return Host(settings, config.model_config.max_model_len, is_producer, chosen, capture)
     if settings.mode is Mode.OFF:
         return None
     raise RuntimeError(
