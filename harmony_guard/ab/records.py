@@ -37,7 +37,8 @@ def json_records(lines: NumberedLines) -> Iterator[tuple[int, Any]]:
     filled = (line for line in lines if line[1].strip())
     if not (head := list(islice(filled, 2))):
         return
-    in_array = bool(_ARRAY_OF_OBJECTS.match("".join(text for _, text in head)))
+    is_open = isinstance(next(json_values(head[0][1]), (0, None))[1], Unreadable)
+    in_array = is_open and bool(_ARRAY_OF_OBJECTS.match("".join(text for _, text in head)))
     blocks = _blocks(chain(head, filled), skip_bracket=in_array)
     between = _IN_ARRAY if in_array else _IN_SERIES
     first = list(islice(blocks, 1 + in_array))

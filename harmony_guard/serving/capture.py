@@ -93,7 +93,7 @@ class Capture:
         try:
             line = turn._replace(
                 request=_request(body, turn.choice),
-                spec=plan.spec and captured.spec_arguments(plan.spec),
+                spec=captured.spec_arguments(plan.spec) if plan.spec else None,
                 open_message_ids=None if plan.lead.is_fresh else plan.lead.written,
             ).to_line()
             if len(line) > self._max_bytes:

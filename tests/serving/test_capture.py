@@ -78,7 +78,7 @@ def test_a_record_has_only_its_own_turn_and_prompt(writer, tmp_path):
     writer.close()
     assert [(r["choice"], r["request"]["prompt"], r["report"]) for r in records(tmp_path)] == [
         (0, "first", {"mode": "repair", "faults": ["truncated"]}),
-        (2, "second", {"mode": "repair", "faults": ["unoffered_tool"]}),
+        (2, "second", {"mode": "repair", "faults": ["unoffered_tool", "no_answer"]}),
     ]
 
 
