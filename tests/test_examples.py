@@ -59,11 +59,10 @@ def test_queries_use_metrics_and_labels_that_a_server_has(server, queries):
     server.chat(max_tokens=2, temperature=1.5)  # Some series start with their first event.
     exported = server.http.get("/metrics").text
     for query in queries():
-        used = re.findall(r"([\w:]+)(?:\{([^}]*)\})?\[", query)
-        assert used, query
-        grouped = re.findall(r"by \((\w+)\)", query)
-        for name, selector in used:
-            wanted = ["", *(f"{label}=" for label in grouped)]
+        used = re.findall(r"(?:by \((\w+)\) \(\w+\()?([\w:]+)(?:\{([^}]*)\})?\[", query)
+        assert len(used) == query.count("[") > 0, query
+        for grouped, name, selector in used:
+            wanted = [grouped and f"{grouped}="]
             for label, values in re.findall(r'(\w+)(?:=~?|!=)"([^"$]*)"', selector):
                 wanted += [f'{label}="{value}"' for value in values.split("|")]
             for part in wanted:
