@@ -23,6 +23,7 @@ _WORDS = rf"\s|{ROLE}|analysis|commentary|json"
 _BEFORE_NAME = re.compile(rf"(?:(?:{_WORDS})*+to=|<function=)?")
 _AFTER_NAME = re.compile(rf"(?:{_WORDS}|code|[:>])*+")
 _PARENTHESES = re.compile(r"""\((?:[^()"']|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')*+\);?""", re.S)
+_NEXT_CALL = re.compile(rf"[,\s]*+([\w.-]++){_PARENTHESES.pattern}", re.S)
 
 
 def is_call(answer: str, spec: TurnSpec) -> bool:
@@ -30,6 +31,8 @@ def is_call(answer: str, spec: TurnSpec) -> bool:
     if not spec.offered:
         return False
     text = _WRAPPING.sub(" ", answer.strip()).strip()
+    if _are_python_calls(text[1:-1].rstrip() if text[:1] + text[-1:] == "[]" else text, spec):
+        return True
     if not (opening := _OPENS_ARGUMENTS.search(text, 0, 2 * MAX_NAME_LENGTH)):
         return False
     head, rest = text[: opening.start()], text[opening.start() :]
@@ -39,6 +42,13 @@ def is_call(answer: str, spec: TurnSpec) -> bool:
         return False
     values = [type(value) for _, value in json_values(rest)]
     return values == [dict] or bool(_PARENTHESES.fullmatch(rest))
+
+
+def _are_python_calls(text: str, spec: TurnSpec) -> bool:
+    end = 0
+    while (call := _NEXT_CALL.match(text, end)) and _is_offered(call[1], spec):
+        end = call.end()
+    return 0 < end == len(text)
 
 
 def _names_a_tool(head: str, spec: TurnSpec) -> bool:
