@@ -40,6 +40,10 @@ class Outcome:
     first_token_seconds: float | None = None
     removed_probability: float | None = None
 
+    def __post_init__(self) -> None:
+        if not all(call.keys() >= {"name", "arguments"} for call in self.calls):
+            raise ValueError("a call needs a name and arguments")
+
     @property
     def interventions(self) -> list[tuple[str, int]]:
         """The kind and the position of each."""

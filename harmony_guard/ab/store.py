@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter, ValidationError
 
 from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.outcome import Outcome
-from harmony_guard.ab.plan import BUILT_IN, Arm, Run, Settings
+from harmony_guard.ab.plan import BUILT_IN, Arm, Run
 from harmony_guard.ab.shapes import to_chat
 from harmony_guard.ab.workload import Case
 from harmony_guard.files import display_name
@@ -22,6 +23,7 @@ Outcomes = dict[tuple[Arm, int], Outcome]
 """By arm and trial number."""
 
 _DAMAGE = (ValueError, TypeError, KeyError, AttributeError)
+_RUN, _OUTCOME = TypeAdapter(Run), TypeAdapter(Outcome)
 
 
 class Store:
@@ -49,16 +51,14 @@ class Store:
 
     def load_run(self) -> Run:
         try:
-            fields = _unversioned(json.loads(self._run.read_bytes()), self._run)
-            parts: dict[str, Any] = {
-                "settings": Settings(**fields["settings"]),
-                "arms": list(map(Arm, fields["arms"])),
-                "cases": [Case(**case) for case in fields["cases"]],
-            }
-            return Run(**fields | parts)
+            return _RUN.validate_python(_unversioned(json.loads(self._run.read_bytes()), self._run))
         except _DAMAGE as error:
+            cause = repr(error)
+            if isinstance(error, ValidationError):
+                first = error.errors()[0]
+                cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
             raise RunError(
-                f"{display_name(self._run)} is damaged, or is not from `ab`: {error!r}"
+                f"{display_name(self._run)} is damaged, or is not from `ab`: {cause}"
             ) from None
 
     def resumed(self, run: Run) -> Run:
@@ -103,7 +103,7 @@ class Store:
             with suppress(*_DAMAGE):
                 fields = _unversioned(json.loads(line), self._outcomes)
                 key = Arm(fields.pop("arm")), fields.pop("trial")
-                outcome = Outcome(**fields).unless_outage()
+                outcome = _OUTCOME.validate_python(fields).unless_outage()
                 if earlier := outcomes.get(key):
                     outcome.retries += earlier.retries + 1
                 outcomes[key] = outcome

@@ -122,9 +122,10 @@ def _read_text(lines: NumberedLines, stop_stripped: bool) -> Iterator[Found]:
 
 def _from_lines(line: int, lines: list[str]) -> Found:
     text = "".join(lines)
-    # Final newlines, and any whitespace outside the outermost markers, came with saving it.
+    # Final blank lines, and any whitespace outside the outermost markers, came with saving it.
     text = text.lstrip() if text.lstrip().startswith("<|") else text
-    text = text.rstrip() if text.rstrip().endswith("|>") else text.rstrip("\n")
+    body = text.rstrip()
+    text = body if body.endswith("|>") else body + text[len(body) :].partition("\n")[0]
     if not _opens_turn(text) and not text.endswith("|>") and _DATA.search(text):
         return Unreadable(line, "JSON or token ids are mixed with other text; remove that text")
     if not is_turn(text):

@@ -4,6 +4,7 @@ The request's own path only hands a turn to one thread. What that thread cannot 
 or cannot write, is dropped and counted.
 """
 
+import copy
 import json
 import math
 import os
@@ -126,13 +127,11 @@ class Capture:
 
 def _own(report: "Report", reader: "TurnReader") -> dict[str, Any]:
     """The request's report, without what its earlier turns added."""
-    own = report.to_json() | {
-        "faults": list(dict.fromkeys(str(fault.kind) for fault in reader.turn.faults)),
-        "faults_by_choice": None,
-        "interventions": [each._asdict() for each in reader.interventions],
-        "reasoning_cut": report.reasoning_cut and reader.reasoning_cut,
-    }
-    return {name: value for name, value in own.items() if value or name == "faults"}
+    own = copy.copy(report)
+    own.faults = {0: [fault.kind for fault in reader.turn.faults]}
+    own.interventions = {0: list(reader.interventions)}
+    own.reasoning_cut &= reader.reasoning_cut
+    return own.to_json()
 
 
 def _request(body: bytes, choice: int) -> dict[str, Any]:
@@ -143,7 +142,7 @@ def _request(body: bytes, choice: int) -> dict[str, Any]:
     return request
 
 
-@lru_cache(maxsize=1)  # A batch may have thousands of turns.
+@lru_cache(maxsize=8)  # A batch may have thousands of turns.
 def _load(body: bytes) -> dict[str, Any]:
     return dict(captured.without_secrets(json.loads(body)))
 

@@ -14,7 +14,7 @@ PREFIX, SUFFIX = "capture-", ".jsonl"
 _SECRET = re.compile(
     r"header|authoriz|secret|password|credential|cookie|salt|kv_transfer|(?:key|token|url)$", re.I
 )
-_CONTENT = {"messages", "input", "parameters", "input_schema", "schema", "json"}
+_CONTENT = {"messages", "input", "prompt", "parameters", "input_schema", "schema", "json"}
 """Fields that the model reads or must match. A tool's parameter may well be called `key`."""
 
 

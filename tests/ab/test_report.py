@@ -158,3 +158,18 @@ def test_the_page_in_a_browser(awkward, tmp_path_factory):
         assert page["bars"] == pytest.approx([1, 1, 1, 0], abs=0.01)
         for factor in ("temperature", "max tokens", "fault kind"):
             assert f"Malformed turns by {factor}" in page["charts"]
+
+
+def test_a_stored_value_of_the_wrong_type_is_named_or_counts_as_not_sent(tmp_path, capsys):
+    shutil.copytree(STORED, out := tmp_path / "out")
+    records = list(map(json.loads, (out / "outcomes.jsonl").read_text().splitlines()))
+    records[0]["output_tokens"], records[1]["calls"] = "n/a", [{}]
+    records[2]["content"] = "half a character: \ud83e"
+    (out / "outcomes.jsonl").write_text("\n".join(map(json.dumps, records)))
+    assert main(["ab", "--rebuild", str(out)]) == 0
+    assert "incomplete: 2 of 12" in capsys.readouterr().out
+
+    run = json.loads((out / "run.json").read_text())
+    (out / "run.json").write_text(json.dumps(run | {"requests": None}))
+    assert main(["ab", "--rebuild", str(out)]) == 2
+    assert "requests: Input should be a valid integer" in capsys.readouterr().err

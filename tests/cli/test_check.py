@@ -192,7 +192,7 @@ def test_turns_without_stop_tokens_are_told_apart(check, write):
 
 def test_text_without_markers_is_read_a_turn_a_line(check):
     lines = ["analysisTally\nthem.assistantfinalNine\njars.", "analysisAgain.assistantfinalTen."]
-    lines += ["assistantcommentary to=functions.f json{}", "finalNone."]
+    lines += ["assistantcommentary to=functions.f json{}", "finalNone.", "  ", ""]
     status, out, _ = check("\n".join(lines), "--json")
     found = json.loads(out)
     assert [turn["content"] for turn in found["turns"]] == ["Nine\njars.", "Ten.", None, "None."]
