@@ -2,6 +2,7 @@
 
 import logging
 import math
+import reprlib
 import time
 import traceback
 from collections import Counter
@@ -44,3 +45,7 @@ def warn_of_lost_mask(request_id: str, reason: str, error: Exception | None = No
         warn(reason, f"it goes on without the mask: {reason}", request_id)
     else:
         warn_of_error("mask", error, request_id)
+
+
+def warn_of_gaps(unenforced: tuple[str, ...]) -> None:
+    warn("unenforced", f"not enforced in full: {reprlib.repr(unenforced)}")

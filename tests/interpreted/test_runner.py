@@ -70,7 +70,7 @@ def check(run, *guarded):
             assert raw(turn).rstrip().endswith(ending[-8:]) and ending[:-10] in raw(turn)
     assert all(ids("<|constrain|>")[0] in turn[3:] for turn in run.turns["off"])
     assert all(verdict([*turn, *ids("<|return|>")], ["get_weather"]) for turn in run.turns["off"])
-    assert "without the mask" not in run.log and "stood down" not in run.log
+    assert "without the mask" not in run.log and "unmasked" not in run.log
 
 
 def check_pressure(run):

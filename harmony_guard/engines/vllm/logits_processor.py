@@ -31,7 +31,7 @@ from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.rows import Bitmask
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.serving import log
-from harmony_guard.serving.review import without_obstacles
+from harmony_guard.serving.review import review
 from harmony_guard.serving.settings import GuardSettings, Mode
 
 # A processor cannot hold a request back, so the whole batch waits while its schemas compile.
@@ -201,7 +201,9 @@ def _guard(host: Host, params: SamplingParams, prompt: list[int]) -> Guard | Non
     plan = plan_params(host, params, prompt, ticket := Ticket.of(params, PROCESSOR))
     if plan.guarded_spec:
         _check_compile_cost(plan.guarded_spec)
-        plan = without_obstacles(plan)
+        plan = review(plan)
+    if plan.unenforced:
+        log.warn_of_gaps(plan.unenforced)
     # vLLM's profiling and warm-up passes have made-up prompts, and come through no front end.
     if plan.stood_down and (ticket or plan.settings.mode is not Mode.OFF):
         _log_stand_down(plan.stood_down, plan.stood_down)
@@ -222,7 +224,7 @@ def _check_compile_cost(spec: TurnSpec) -> None:
 
 
 def _log_stand_down(topic: str, reason: str) -> None:
-    log.warn(f"processor {topic}", f"the logits processor stood down on a request: {reason}")
+    log.warn(f"processor {topic}", f"the logits processor leaves a request unmasked: {reason}")
 
 
 def _log_lost_mask(reason: str, error: Exception | None) -> None:

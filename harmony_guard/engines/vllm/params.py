@@ -2,7 +2,6 @@
 
 import copy
 import json
-import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -83,7 +82,7 @@ def params_for(plan: Plan, params: SamplingParams, watcher: int | None = None) -
     elif plan.settings.mode is Mode.REPAIR and plan.stood_down:
         log.warn(plan.stood_down, f"a request runs unmasked: {plan.stood_down}")
     if spec and plan.unenforced and watcher is None:
-        log.warn("unenforced", f"not enforced in full: {reprlib.repr(plan.unenforced)}")
+        log.warn_of_gaps(plan.unenforced)
     for name, change in plan.sampling.items():
         setattr(params, name, change.now)
         if watcher is None:  # There is no report to say it.

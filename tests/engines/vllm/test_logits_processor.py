@@ -25,7 +25,7 @@ ANSWER = THOUGHT + "<|channel|>final<|message|>Hello 🫙!<|return|>"
 MALFORMED = THOUGHT + "assistant<|channel|>final<|message|>Hello!<|return|>"
 NAMES = [tool["function"]["name"] for tool in topics.TOOLS]
 REJECT = {"harmony_guard_unenforceable": "reject"}
-STOOD_DOWN = "the logits processor stood down on a request: "
+STOOD_DOWN = "the logits processor leaves a request unmasked: "
 
 
 def call(name, arguments="{}"):
@@ -147,6 +147,10 @@ class TestAlone:
         response = alone.post("/v1/completions", prompt=ids(PROMPT), vllm_xargs=xargs)
         assert response.status_code == 400
         assert cause in response.json()["error"]["message"]
+
+    def test_a_keyword_that_cannot_be_enforced_is_logged(self, alone):
+        alone.complete(PROMPT, vllm_xargs=spec(tools=[strict("listy", n={"contains": {}})]))
+        assert "not enforced in full: ('listy',)" in alone.log()
 
     def test_a_clients_own_constraint_rules(self, alone):
         choice = alone.complete(PROMPT, structured_outputs={"regex": "[0-9]{6}"}, seed=0)

@@ -47,8 +47,8 @@ def test_a_response_format_is_listed_too(server, strict):
 
 
 def test_a_regex_that_only_vllm_can_run_is_left_to_it(server):
-    reply = ask(server, "chat", tools=[], structured_outputs={"regex": r"^[0-9]{3}(?=x)"})
-    assert reply.report["stood_down"] == "unenforceable"
+    reply = ask(server, "chat", tools=[], structured_outputs={"regex": r"\u{41}{3}"})
+    assert reply.content == "AAA" and reply.report["stood_down"] == "unenforceable"
 
 
 @pytest.mark.parametrize("api", APIS)
