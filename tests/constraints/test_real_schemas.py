@@ -1,5 +1,6 @@
 """Other people's schemas. HARMONY_GUARD_TEST_WALKS=N takes N walks over each, not a sample."""
 
+import json
 import os
 import random
 
@@ -13,14 +14,15 @@ from tests.constraints.helpers import (
     accepts,
     assert_valid,
     compile_schema,
+    reverse_keys,
     spellings,
     walk_turn,
 )
 from tests.data import load
 
 # These may only fall. When one does, lower it here and in docs/schemas.md.
-SUITE_REFUSALS = 151
-SUITE_WRONG_REJECTS = 18
+SUITE_REFUSALS = 148
+SUITE_WRONG_REJECTS = 12
 TOOL_REFUSALS = 1
 
 WALKS = int(os.environ.get("HARMONY_GUARD_TEST_WALKS", 0))
@@ -32,16 +34,6 @@ def taken(records, field, kind):
             yield record, compile_schema(record[field], kind)
         except SpecError:
             continue
-
-
-def in_schema_order(value, schema):
-    if isinstance(value, list):
-        return [in_schema_order(item, schema.get("items", {})) for item in value]
-    if not isinstance(value, dict):
-        return value
-    declared = schema.get("properties", {})
-    names = dict.fromkeys([*declared, *schema.get("required", ()), *value])
-    return {n: in_schema_order(value[n], declared.get(n, {})) for n in names if n in value}
 
 
 def test_the_official_suite_has_no_wrong_accept_and_keeps_its_baseline():
@@ -63,7 +55,7 @@ def test_real_tools_are_taken_as_strict_and_lose_no_valid_call():
     assert len(records) - len(tools) <= TOOL_REFUSALS
     for record, compiled in tools:
         for arguments in record.get("valid_arguments", ()):
-            for text in spellings(in_schema_order(arguments, record["parameters"])):
+            for text in *spellings(arguments), json.dumps(reverse_keys(arguments)):
                 assert accepts(compiled, text), (record["name"], text)
 
 
@@ -88,7 +80,7 @@ def test_hostile_turns_hold_their_schema(data, field, kind, spec):
     schemas = [record[field] for record, _ in taken(records, field, kind)] * (WALKS or 1)
     finished = 0
     for seed, schema in enumerate(schemas):
-        if tokens := walk_turn(spec(schema), seed):
+        if tokens := walk_turn(spec(schema), seed, schema=schema):
             body = tokens[len(tokens) - tokens[::-1].index(Marker.MESSAGE) : -1]
             value = assert_valid(b"".join(map(token_bytes, body)).decode(), schema)
             assert kind is ConstraintKind.JSON_SCHEMA or isinstance(value, dict)
