@@ -1,5 +1,6 @@
 """Recorded turns, and tables."""
 
+import itertools
 import json
 import os
 import sys
@@ -37,7 +38,7 @@ def recorded_turns():
 
 def table(title, header, rows):
     print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(_cell, row)) + " |", flush=True)
 
 

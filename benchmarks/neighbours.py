@@ -1,7 +1,8 @@
 """The worst known requests: how long each holds up the others, beside mode `off`.
 
 While one runs, a second client polls `/ping`, which only the API's event loop answers, and a
-third reads a stream, which needs the scheduler too. The figures are their longest waits.
+third reads a stream, which needs the scheduler too. The figures are their longest waits. In `off`
+no tool is strict, or vLLM would take seconds over a grammar of its own.
 """
 
 import itertools
@@ -78,8 +79,8 @@ CASES = {
         tools=[tool(with_field({"pattern": "\\S", "maxLength": 2000}), strict=True)],
     ),
     "1,024 new strict tools": lambda: chat(ANSWER, tools=new_tools(1024)),
-    "256 new strict tools, none of them plain": lambda: chat(
-        ANSWER, tools=new_tools(256, {"not": {"enum": [0]}, "contains": {}})
+    "n=4, 256 new strict tools that use `not`": lambda: chat(
+        ANSWER, n=4, tools=new_tools(256, {"not": {"enum": [0]}, "contains": {}})
     ),
 }
 
@@ -87,6 +88,9 @@ CASES = {
 def prepared(case, mode):
     """The JSON is written beforehand, since this process times the neighbours too."""
     path, body, turn = case
+    if mode == "off" and "tools" in body:
+        functions = (each["function"] for each in body["tools"])
+        body = body | {"tools": [tool(each["parameters"], each["name"]) for each in functions]}
     xargs = replay(turn, harmony_guard=mode) if turn else {"harmony_guard": mode}
     content = json.dumps({"model": MODEL_NAME, **body, "vllm_xargs": xargs})
     return {"url": path, "content": content, "headers": {"content-type": "application/json"}}
@@ -144,7 +148,7 @@ if __name__ == "__main__":
     with servers.start(*servers.GUARD) as server:
         header = ["Request", "Event loop, off", "guard", "Stream, off", "guard"]
         rows = ([name, *measure(server, make)] for name, make in CASES.items())
-        table("Stand-in server: the longest wait of a neighbour, ms", header, list(rows))
+        table("Stand-in server: the longest wait of a neighbour, ms", header, rows)
         times = [[first_token(server, mode) for mode in ("off", "guard")] for _ in range(7)]
         medians = [statistics.median(arm) for arm in zip(*times, strict=True)]
         table("To the first token with 100 new strict tools, ms", ["off", "guard"], [medians])

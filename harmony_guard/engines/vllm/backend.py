@@ -6,7 +6,7 @@ wrong here, one request loses its mask and runs on.
 
 import copy
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from typing import cast
 
@@ -36,7 +36,7 @@ from harmony_guard.engines.vllm.scheduler import SchedulerHooks
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.errors import PromptError, SpecError
 from harmony_guard.protocol.spec import TurnSpec
-from harmony_guard.serving import log
+from harmony_guard.serving import background, log
 from harmony_guard.serving.checker import TurnChecker
 from harmony_guard.serving.review import is_quick, without_obstacles
 from harmony_guard.serving.settings import NAME, MaskPolicy
@@ -51,7 +51,6 @@ class Backend:
         """Each rank has a scheduler, and all must decide alike and in the same step."""
         if self._in_lockstep:
             stop_clock()
-        self._compiler = ThreadPoolExecutor(4, "harmony-guard")
         self._hooks: SchedulerHooks | None = None
         allocate_bitmask(manager, config)
         compat.wrap(manager, "grammar_init", _grammar_init)
@@ -124,7 +123,7 @@ class Backend:
             return Grammar(checker, ticket is not None and ticket.watcher is not None, reads_cache)
 
         if is_slow:
-            return self._compiler.submit(build)
+            return background.submit(build)
         try:  # Most requests have nothing to compile, and must not queue behind those that do.
             return _done(build())
         except SpecError as error:

@@ -4,7 +4,6 @@ In modes `guard` and `repair`, vLLM's own handler runs on a shallow copy of its 
 which has our parser, and an `Exchange` for its engine. In mode `off` it runs on the original.
 """
 
-import asyncio
 import copy
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
@@ -24,7 +23,7 @@ from harmony_guard.engines.vllm.params import turn_request
 from harmony_guard.engines.vllm.parser import TolerantParser
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.vocabulary import Marker
-from harmony_guard.serving import metrics
+from harmony_guard.serving import background, metrics
 from harmony_guard.serving.capture import Origin
 from harmony_guard.serving.metrics import TurnOutcome
 from harmony_guard.serving.plan import Plan, plan
@@ -85,7 +84,7 @@ async def plan_request(
     more["is_prefill"] = host.is_prefill(max_tokens, request.kv_transfer_params)
     constraint = request.extract_structured_outputs()
     planned = plan(turn_request(host, settings, request, constraint, **more))
-    return review(planned) if is_quick(planned) else await asyncio.to_thread(review, planned)
+    return review(planned) if is_quick(planned) else await background.run(lambda: review(planned))
 
 
 async def serve_messages(
@@ -101,7 +100,7 @@ async def serve_messages(
     unenforced: list[str] = []
     all_strict = TolerantParser.tool_strict_level is api.ToolStrictLevel.PARAMETER
     if all_strict and settings.mode is Mode.GUARD:
-        unenforced = await asyncio.to_thread(make_strict_where_possible, arguments["tools"])
+        unenforced = await background.run(lambda: make_strict_where_possible(arguments["tools"]))
     first = await plan_request(
         host, settings, serving, request, max_tokens, arguments=arguments, can_retry=True
     )

@@ -1,0 +1,47 @@
+"""Slow work on a thread, beside a scheduler or an event loop that must not wait for it.
+
+Each time that the host's thread gives up the GIL, a busy thread keeps it for a whole switch
+interval, which is 5 ms. A step does so dozens of times. So the interval is shortened for as
+long as any such work runs.
+"""
+
+import asyncio
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+_T = TypeVar("_T")
+_INTERVAL = 0.0002
+
+
+class Background:
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(4, "harmony-guard")
+        self._lock = threading.Lock()
+        self._pending = 0
+        self._usual_interval = 0.0
+
+    def submit(self, work: Callable[[], _T]) -> Future[_T]:
+        with self._lock:
+            if not self._pending:
+                self._usual_interval = sys.getswitchinterval()
+                sys.setswitchinterval(_INTERVAL)
+            self._pending += 1
+        future = self._threads.submit(work)
+        future.add_done_callback(self._end)
+        return future
+
+    def _end(self, _: object) -> None:
+        with self._lock:
+            self._pending -= 1
+            if not self._pending:
+                sys.setswitchinterval(self._usual_interval)
+
+
+submit = Background().submit
+
+
+async def run(work: Callable[[], _T]) -> _T:
+    return await asyncio.wrap_future(submit(work))
