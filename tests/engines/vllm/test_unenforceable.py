@@ -47,8 +47,8 @@ def test_a_response_format_is_listed_too(server, strict):
 
 
 def test_a_regex_that_only_vllm_can_run_is_left_to_it(server):
-    reply = ask(server, "chat", tools=[], structured_outputs={"regex": r"^[0-9]{3}(?=x)"})
-    assert reply.report["stood_down"] == "unenforceable"
+    reply = ask(server, "chat", tools=[], structured_outputs={"regex": r"\u{41}{3}"})
+    assert reply.content == "AAA" and reply.report["stood_down"] == "unenforceable"
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -92,12 +92,12 @@ def test_allowed_tools_may_list_a_built_in_that_the_server_cannot_run(server):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ({"tools": [tool(parameters=PARTLY)]}, "tool 'forecast': contains"),
+        ({"tools": [tool(parameters=PARTLY)]}, "tool 'forecast': `contains`"),
         ({"tools": [tool(), tool(parameters=PARTLY)]}, "duplicate tool name 'forecast'"),
         ({"tools": [tool("a b", strict=False)]}, "cannot hold the tool name 'a b'"),
         ({"tools": [tool(parameters={"$ref": "http://localhost/a"})]}, "$ref"),
         ({"tools": [tool(parameters={"type": "string"})]}, "tool 'forecast'"),
-        ({"structured_outputs": {"json": json.dumps(PARTLY)}}, "response_format: contains"),
+        ({"structured_outputs": {"json": json.dumps(PARTLY)}}, "response_format: `contains`"),
         ({"structured_outputs": {"regex": "("}}, "response_format"),
     ],
 )
