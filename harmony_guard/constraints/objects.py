@@ -13,7 +13,7 @@ _CLOSE = literal("}")
 
 _ALWAYS = "ge(_, 0)"
 """llguidance needs a condition in two places. It refuses a rule that ignores its memory, and it
-takes a rule of one symbol for an alias, which mishandles that symbol's argument."""
+takes a rule of one symbol for an alias, which drops that symbol's argument."""
 
 _Runs = dict[int, Symbol | None]
 """Runs of members, by how many they hold. The run of none has no symbol."""
@@ -65,7 +65,9 @@ class Members(NamedTuple):
         if other.productions and room is None:
             others = separated(other, comma)
             bump = f"incr({count})" if width else "_"
-            after = Rule(parameter=True).add(rest, template="{}::_" + _provided(_ALWAYS))
+            after = Rule(parameter=True).add(rest, template="{}::_")
+            # Closing here as well keeps it from being pruned to an alias, which llguidance rejects.
+            after.productions += rest.productions
             after.add(comma, others, rest, template=f"{{}} {{}} {{}}::{bump}")
             first.add(others, rest, template=f"{{}} {{}}::{bool(width) << bits:#x}")
         counted = Rule(parameter=True)
