@@ -12,8 +12,7 @@ from harmony_guard.constraints.terms import literal
 _CLOSE = literal("}")
 
 _ALWAYS = "ge(_, 0)"
-"""llguidance needs a condition in two places. It refuses a rule that ignores its memory, and it
-takes a rule of one symbol for an alias, which drops that symbol's argument."""
+"""llguidance refuses a rule that, once pruned, ignores its memory."""
 
 _Runs = dict[int, Symbol | None]
 """Runs of members, by how many they hold. The run of none has no symbol."""
@@ -65,13 +64,10 @@ class Members(NamedTuple):
         if other.productions and room is None:
             others = separated(other, comma)
             bump = f"incr({count})" if width else "_"
-            after = Rule(parameter=True).add(rest, template="{}::_")
-            # Closing here as well keeps it from being pruned to an alias, which llguidance rejects.
-            after.productions += rest.productions
+            after = _passing_on(rest, "_")
             after.add(comma, others, rest, template=f"{{}} {{}} {{}}::{bump}")
             first.add(others, rest, template=f"{{}} {{}}::{bool(width) << bits:#x}")
-        counted = Rule(parameter=True)
-        counted.add(after, template=f"{{}}::incr({count})" + _provided(_ALWAYS))
+        counted = _passing_on(after, f"incr({count})")
         if other.productions and room and turns:
             first.add(other, counted, template="{} {}::0x0")
             rest.add(comma, other, counted, template="{} {} {}::_" + _provided(*has_room))
@@ -79,7 +75,8 @@ class Members(NamedTuple):
             surplus = separated(other, comma, 1, room - turns)
             rest.add(comma, surplus, _CLOSE, template="{} {} {}" + provided, needs=needs)
 
-        for bit, member in enumerate(required if room == 0 else required + optional):
+        # Optional ones first. In the other order, counting them makes the optimiser panic.
+        for bit, member in [*enumerate(required if room == 0 else required + optional)][::-1]:
             is_counted = width and bit >= len(required)
             then, conditions = (counted, has_room) if is_counted else (after, [])
             first.add(member, then, template=f"{{}} {{}}::{1 << bit:#x}")
@@ -116,6 +113,14 @@ class Members(NamedTuple):
             if a + b:
                 runs.setdefault(min(a + b, enough), Rule()).add(*filter(None, parts))
         return {0: None, **runs} if 0 in left and 0 in right else {**runs}
+
+
+def _passing_on(target: Rule, argument: str) -> Rule:
+    """In two productions: llguidance mishandles the arguments of a rule that has only one."""
+    rule = Rule(parameter=True)
+    for condition in "bit_set(0)", "bit_clear(0)":
+        rule.add(target, template=f"{{}}::{argument}" + _provided(condition))
+    return rule
 
 
 def _provided(condition: str, second: str | None = None) -> str:

@@ -70,6 +70,7 @@ def test_a_large_maximum_is_exact(room):
 def test_other_names_that_can_have_no_value_leave_the_declared_ones():
     impossible = {"type": "array", "minItems": 1, "items": False}
     schema = {"properties": {"a": {}, "b": {}}, "additionalProperties": impossible}
-    for extra in {}, {"required": ["a"]}, {"minProperties": 1}, {"maxProperties": 2}:
-        compiled = compile_schema(schema | extra)
+    counts = {}, {"minProperties": 1}, {"maxProperties": 2}
+    for required, count in itertools.product([[], ["a"]], counts):
+        compiled = compile_schema({**schema, **count, "required": required})
         assert accepts(compiled, text_of("ba")) and not accepts(compiled, text_of("ax"))
