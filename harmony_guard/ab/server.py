@@ -49,6 +49,8 @@ class RemoteModel:
         self._is_checked = False
 
     def engine(self) -> str | None:
+        if name := self._server.engine_behind_gateway():
+            return f"{name} behind the gateway"
         with suppress(UnusableServerError, LookupError):
             return f"vLLM {self._server.json(self._server.send('/version'))['version']}"
         return None
@@ -106,6 +108,8 @@ class RemoteModel:
                 f"arm {arm} has no effect: the server let a turn open with a plain word. "
                 f"Leave it out of --arms, or {_NO_MASK[arm]}"
             )
+        if not free and arm is Arm.GUARD:  # llama.cpp answers such a turn with a 500.
+            free = self._probe(Arm.REPAIR, forced).token_ids
         return bool(masked and free and free[0] == word)
 
     def _probe(self, arm: Arm, request: dict[str, Any]) -> Outcome:
@@ -164,7 +168,8 @@ class RemoteModel:
         if outcome.token_ids is None and outcome.replay is None:
             raise RunError(
                 "the server returns no token ids, so turns cannot be graded. "
-                "It must be vLLM, and a proxy must pass `return_token_ids` on"
+                "It must be vLLM or the gateway, and a proxy must pass `return_token_ids` on. "
+                "With llama.cpp or SGLang behind the gateway, arm off needs --no-stream"
             )
 
 

@@ -25,7 +25,7 @@ _T = TypeVar("_T")
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what to measure").add_argument
-    add("--base-url", metavar="URL", help="a vLLM server, with or without /v1")
+    add("--base-url", metavar="URL", help="a vLLM server or a gateway, with or without /v1")
     add(
         "--model",
         metavar="PATH",
@@ -55,7 +55,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("how to run").add_argument
     add("--api", choices=("chat", "responses"), default="chat", help="(default: chat)")
-    add("--stream", action=argparse.BooleanOptionalAction, default=True, help="(default: on)")
+    add(
+        "--stream", action=argparse.BooleanOptionalAction, help="(default: on, if streams have ids)"
+    )
     add("--concurrency", metavar="N", type=count, default=8, help="(default: 8)")
     add("--timeout", metavar="SECONDS", type=_seconds, default=600, help="a request (default: 600)")
     add(
@@ -114,8 +116,12 @@ def _compare(args: argparse.Namespace) -> "Results":
     if args.base_url:
         client = Connection(args.base_url, args.timeout)
         model, checkpoint = find_model(client, args.model)
-        settings = Settings(model, client.url, args.api, args.stream, args.concurrency, **shared)
-        player, arms = RemoteModel(client, settings), list(Arm)
+        # Only a recent vLLM has strict tools, and only vLLM has token ids in its chat streams.
+        engine = client.engine_behind_gateway()
+        arms = [arm for arm in Arm if not engine or arm is not Arm.STRICT_TOOLS]
+        stream = engine in (None, "vllm") if args.stream is None else args.stream
+        settings = Settings(model, client.url, args.api, stream, args.concurrency, **shared)
+        player = RemoteModel(client, settings)
     else:
         from harmony_guard.ab.local import LocalModel
 

@@ -1,0 +1,118 @@
+"""HTTP to the engine. Every failure on the way becomes a `GatewayError`."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from http.cookiejar import DefaultCookiePolicy
+from typing import Any, Self
+
+import httpx
+import orjson
+
+from harmony_guard.connection import Connection
+from harmony_guard.gateway.errors import GatewayError
+
+KEY_VARIABLE = "HARMONY_GUARD_UPSTREAM_KEY"
+
+_HEADERS = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+_MAX_IDLE = 128
+_CLIENTS_TO_KNOW = (400, 404, 413, 422, 429)
+"""The statuses by which an engine refuses what a client asked for."""
+
+
+class Upstream(Connection):
+    """Use it in `async with`. `timeout` is the longest that the engine may stay silent."""
+
+    def __init__(self, address: str, timeout: float) -> None:
+        super().__init__(address, timeout, KEY_VARIABLE)
+
+    async def __aenter__(self) -> Self:
+        self._tls = httpx.create_ssl_context()
+        self._idle: list[httpx.AsyncClient] = []
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        while self._idle:
+            await self._idle.pop().aclose()
+
+    @asynccontextmanager
+    async def relay(self, path: str, body: bytes | None = None) -> AsyncIterator[httpx.Response]:
+        """POST `body`, or GET if there is none. Leaving early cancels the engine's work."""
+        try:
+            async with self._lend() as http, aclosing(await _send(http, path, body)) as response:
+                if (status := response.status_code) in (401, 403):
+                    raise failure(f"answered HTTP {status}; put its key in {KEY_VARIABLE}")
+                if 300 <= status < 400:
+                    raise failure("answered with a redirect, and the gateway follows none")
+                yield response
+        except httpx.TimeoutException:
+            raise GatewayError(504, "the upstream did not answer in time") from None
+        except httpx.ConnectError as error:
+            raise failure(f"cannot be reached: {self.redact(str(error))}") from None
+        except httpx.RequestError as error:
+            raise failure(f"broke off: {self.redact(str(error) or type(error).__name__)}") from None
+
+    @asynccontextmanager
+    async def ask(self, path: str, body: Any = None) -> AsyncIterator[httpx.Response]:
+        """A response that must succeed. An error in reading its JSON is the engine's fault."""
+        async with self.relay(path, None if body is None else orjson.dumps(body)) as response:
+            if not response.is_success:
+                await response.aread()
+                raise refused(response.status_code, self.error_message(response))
+            with expecting_shape(path):
+                yield response
+
+    @asynccontextmanager
+    async def fetch(self, path: str, body: Any = None) -> AsyncIterator[Any]:
+        """The same, read whole."""
+        async with self.ask(path, body) as response:
+            yield orjson.loads(await response.aread())
+
+    @asynccontextmanager
+    async def _lend(self) -> AsyncIterator[httpx.AsyncClient]:
+        """A client for one request at a time, which is closed if that ends early.
+
+        A shared pool would keep for ever a connection that is cancelled while it is being
+        released, and would scan all its connections for each request.
+        """
+        if self._idle:
+            http = self._idle.pop()
+        else:
+            http = self.open(self._tls)
+            http.timeout = httpx.Timeout(self._timeout, connect=min(self._timeout, 10))
+            http.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=()))
+        is_kept = False
+        try:
+            yield http
+            if is_kept := len(self._idle) < _MAX_IDLE:
+                self._idle.append(http)
+        finally:
+            if not is_kept:
+                await http.aclose()
+
+
+async def _send(http: httpx.AsyncClient, path: str, body: bytes | None) -> httpx.Response:
+    method = "GET" if body is None else "POST"
+    request = http.build_request(method, path, content=body, headers=_HEADERS)
+    try:
+        return await http.send(request, stream=True)
+    except (httpx.RemoteProtocolError, httpx.ReadError):
+        # An engine may close an idle connection just as it is used again.
+        return await http.send(request, stream=True)
+
+
+@contextmanager
+def expecting_shape(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise failure(f"sent a reply on {path} that is not in its API's shape") from None
+
+
+def failure(what: str) -> GatewayError:
+    return GatewayError(502, f"the upstream {what}")
+
+
+def refused(status: Any, message: str) -> GatewayError:
+    """An error that the engine has reported."""
+    what = f"the upstream gave the error {status!s:.8}: {message}"
+    return GatewayError(status if status in _CLIENTS_TO_KNOW else 502, what)
