@@ -45,12 +45,14 @@ def run(args: argparse.Namespace) -> int:
     from harmony_guard.gateway.upstream import Upstream
     from harmony_guard.protocol.errors import SpecError
     from harmony_guard.serving import log, metrics
+    from harmony_guard.serving.capture import Capture
     from harmony_guard.serving.settings import GuardSettings, Mode
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log.logger.setLevel(logging.INFO)  # Ours alone: httpx would log the upstream's whole URL.
     try:
         settings = GuardSettings.from_environment(Mode.GUARD)
+        capture = Capture.from_environment()
         upstream = Upstream(args.upstream, args.timeout)
         engine = asyncio.run(connect(upstream, args.engine, settings.mode))
     except (SpecError, UnusableServerError) as error:
@@ -71,8 +73,8 @@ def run(args: argparse.Namespace) -> int:
             *(f"[{host}]" if ":" in host else host, port, settings.mode),
             settings.describe(),
         )
-        config = uvicorn.Config(create_app(engine, settings, key), log_level="warning", ws="none")
-        uvicorn.Server(config).run([listener])
+        app = create_app(engine, settings, key, capture)
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none")).run([listener])
     return 0
 
 

@@ -19,13 +19,16 @@ from harmony_guard.gateway.startup import Engine
 from harmony_guard.gateway.upstream import expecting_shape
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.serving import metrics
+from harmony_guard.serving.capture import Capture, Origin
 from harmony_guard.serving.metrics import TurnOutcome
 from harmony_guard.serving.settings import GuardSettings, Mode, with_mode_flag
 
 _CHAT = "/v1/chat/completions"
 
 
-def create_app(engine: Engine, defaults: GuardSettings, key: str = "") -> FastAPI:
+def create_app(
+    engine: Engine, defaults: GuardSettings, key: str = "", capture: Capture | None = None
+) -> FastAPI:
     """`key` is what clients must send, if it is not empty."""
     upstream = engine.adapter.upstream
 
@@ -46,7 +49,7 @@ def create_app(engine: Engine, defaults: GuardSettings, key: str = "") -> FastAP
             if settings.mode is Mode.OFF:
                 return await _pass_on(engine, body, raw)
             job = await prepare(ChatRequest.read(body), len(raw), settings, engine)
-            completion = Completion(job, engine.adapter)
+            completion = Completion(job, engine.adapter, capture, Origin(_CHAT, raw))
             if job.request.stream:
                 return await responses.stream(completion.chunks())
             return _json(await completion.whole())

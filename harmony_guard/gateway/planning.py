@@ -1,12 +1,12 @@
 """From a chat request to its first generation."""
 
-import asyncio
 from typing import NamedTuple
 
 from harmony_guard.gateway.adapters.base import Draw
 from harmony_guard.gateway.request import ChatRequest
 from harmony_guard.gateway.startup import Engine
 from harmony_guard.protocol.errors import SpecError
+from harmony_guard.serving import background
 from harmony_guard.serving.plan import plan
 from harmony_guard.serving.report import Report
 from harmony_guard.serving.retry import Retry
@@ -32,7 +32,7 @@ async def prepare(request: ChatRequest, size: int, settings: GuardSettings, engi
     adapter, xargs = engine.adapter, request.engine_xargs(settings)
     if xargs and not adapter.takes_xargs:
         raise SpecError(f"{adapter.name} does not take vllm_xargs.{next(iter(xargs))[:100]}")
-    prompt = request.render() if size < _QUICK_BYTES else await asyncio.to_thread(request.render)
+    prompt = request.render() if size < _QUICK_BYTES else await background.run(request.render)
     if (room := adapter.context - len(prompt)) < 1:
         raise SpecError(
             f"the prompt has {len(prompt)} tokens, and the model's maximum context length "
@@ -44,7 +44,9 @@ async def prepare(request: ChatRequest, size: int, settings: GuardSettings, engi
     planned = plan(
         request.turn_request(settings, sampling_defaults=defaults, conflict=engine.conflict)
     )
-    planned = review(planned) if is_quick(planned) else await asyncio.to_thread(review, planned)
+    planned = (
+        review(planned) if is_quick(planned) else await background.run(lambda: review(planned))
+    )
     planned = planned.for_prompt(prompt, room)
     report = Report(settings.mode)
     report.add_plan(planned)

@@ -4,7 +4,6 @@ A turn streams with no mask. At an illegal token the stream is dropped, that one
 for again under a `logit_bias` that does the mask's work, and a new stream goes on from there.
 """
 
-import asyncio
 import math
 import random
 from collections.abc import AsyncGenerator, Mapping, Sequence
@@ -18,7 +17,7 @@ from harmony_guard.decoding.guard import Guard
 from harmony_guard.gateway.adapters.base import Adapter, Draw
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, STOP_TOKENS, TOKENIZER_SIZE
-from harmony_guard.serving import log, metrics
+from harmony_guard.serving import background, log, metrics
 from harmony_guard.serving.checker import Note, TurnChecker
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.retry import Retry
@@ -123,7 +122,7 @@ async def _compile(plan: Plan, prompt: Sequence[int]) -> Guard | None:
     if (spec := plan.guarded_spec) is None:
         return None
     build = partial(Guard, spec, prompt=prompt, open_recipient=plan.opens_recipient)
-    return build() if is_quick(plan) else await asyncio.to_thread(build)
+    return build() if is_quick(plan) else await background.run(build)
 
 
 def _within_turn(step: list[int], tokens: list[int], end: int) -> int:
