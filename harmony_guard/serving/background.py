@@ -18,7 +18,7 @@ _INTERVAL = 0.0002
 
 class Background:
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(4, "harmony-guard")
+        self._threads = ThreadPoolExecutor(thread_name_prefix="harmony-guard")
         self._lock = threading.Lock()
         self._pending = 0
         self._usual_interval = 0.0
