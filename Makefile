@@ -17,7 +17,7 @@ test-vllm: | $(UV)
 	$(if $(VLLM),,$(error name a version, as in: make test-vllm VLLM=0.34))
 	$(UV) venv --allow-existing --python $(PYTHON) .venv-$(VLLM)
 	$(UV) pip install --python .venv-$(VLLM)/bin/python --compile-bytecode 'vllm==$(VLLM).*' \
-		--editable . --group dev
+		--editable . --group dev --group clients
 	.venv-$(VLLM)/bin/pytest -m server --numprocesses 2 --dist loadgroup
 	.venv-$(VLLM)/bin/harmony-guard demo --out ab-results/demo-$(VLLM)
 

@@ -19,7 +19,7 @@ from harmony_guard.decoding import json_object, utf8
 from harmony_guard.decoding.bodies import Bodies
 from harmony_guard.decoding.budget import Budget
 from harmony_guard.decoding.header import HeaderPhase, Headers, headers
-from harmony_guard.decoding.header_lengths import Lengths
+from harmony_guard.decoding.header_lengths import HeaderEnds
 from harmony_guard.decoding.text import TextPhase
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.errors import PromptError
@@ -206,12 +206,12 @@ class Guard:
             self._tight_from = math.inf
         self._row = None
 
-    def _header_ends(self) -> Lengths:
+    def _header_ends(self) -> HeaderEnds:
         stage = self._stages[-1]
         may_aside = stage.asides < MAX_ASIDES
         aside = self._budget.aside_header_end(stage.spent) if may_aside else -math.inf
         limit = stage.start + _MAX_OPEN_HEADER if self._open else math.inf
-        return Lengths(aside, min(self._budget.last_header_end, limit))
+        return HeaderEnds(aside, min(self._budget.last_header_end, limit))
 
     def _tight_row(self) -> rows.Bitmask:
         if isinstance(self._phase, TextPhase):
@@ -220,7 +220,7 @@ class Guard:
         if self._phase.is_in_open_name and self._position < self._stages[-1].start + _LONG_NAME:
             return self._phase.row()  # A name that was cut short might be another tool's.
         aside, last = self._header_ends()
-        row = self._phase.row_within(Lengths(aside - self._position, last - self._position))
+        row = self._phase.row_within(HeaderEnds(aside - self._position, last - self._position))
         reasoning_is_over = not self._budget.fits_aside(self._position - 1, self._stages[-1].spent)
         if reasoning_is_over and self._spec.may_answer:
             # A model that writes `analysis` most likely means to reason on. Only a call could

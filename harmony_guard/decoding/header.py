@@ -11,7 +11,7 @@ from functools import cache, lru_cache
 from harmony_guard.decoding.header_lengths import (
     ANY_MEMBER,
     ANY_NAME,
-    Lengths,
+    HeaderEnds,
     header_lengths,
     to_bytes,
 )
@@ -97,13 +97,13 @@ class HeaderPhase:
     def pop(self, count: int) -> None:
         del self._states[-count:], self._tokens[-count:]
 
-    def row_within(self, room: Lengths) -> rows.Bitmask:
+    def row_within(self, room: HeaderEnds) -> rows.Bitmask:
         """Only the tokens after which the header can be finished in the room that it has.
 
         If there are none, those that finish it soonest, as an answer or a call if it can be.
         """
         longest = self.headers.lengths.longest
-        clipped = Lengths(*(max(0, min(tokens, longest)) for tokens in room))
+        clipped = HeaderEnds(*(max(0, min(tokens, longest)) for tokens in room))
         return _row_within(self.headers, self._states[-1], clipped)
 
     def without_analysis(self, row: rows.Bitmask) -> rows.Bitmask:
@@ -141,7 +141,7 @@ def _row(headers: Headers, state: bytes) -> rows.Bitmask:
 
 
 @lru_cache(maxsize=512)
-def _row_within(headers: Headers, state: bytes, room: Lengths) -> rows.Bitmask:
+def _row_within(headers: Headers, state: bytes, room: HeaderEnds) -> rows.Bitmask:
     groups = _tokens_by_length(headers, state)
     fitting = [left for left in groups if left.aside < room.aside or left.last < room.last]
     if len(fitting) == len(groups):
@@ -155,10 +155,10 @@ def _row_within(headers: Headers, state: bytes, room: Lengths) -> rows.Bitmask:
 
 
 @lru_cache(maxsize=256)
-def _tokens_by_length(headers: Headers, state: bytes) -> dict[Lengths, rows.Bitmask]:
+def _tokens_by_length(headers: Headers, state: bytes) -> dict[HeaderEnds, rows.Bitmask]:
     """The allowed tokens, grouped by how many more the header needs after them."""
     row = _row(headers, state)
-    groups: dict[Lengths, rows.Bitmask] = defaultdict(rows.blank)
+    groups: dict[HeaderEnds, rows.Bitmask] = defaultdict(rows.blank)
     is_open = headers.recipients.is_open
     if state.endswith((b"=", to_bytes(ANY_NAME)) if is_open else (b".", to_bytes(ANY_MEMBER))):
         # Inside a name, some 50,000 tokens all lead to one state. Measure it once.

@@ -17,7 +17,7 @@ ANY_NAME = "@"
 _Slots = tuple[tuple[bytes, ...], ...]
 
 
-class Lengths(NamedTuple):
+class HeaderEnds(NamedTuple):
     """Numbers of tokens, up to and including `<|message|>`. Infinite where there is no way."""
 
     aside: float
@@ -54,9 +54,9 @@ class HeaderLengths:
             min(_fewest(slots, b"") for slots in self._lasts[: 1 if may_answer else None])
         )
 
-    def after(self, written: bytes) -> Lengths:
+    def after(self, written: bytes) -> HeaderEnds:
         """The fewest tokens that finish a header of which `written` is the start."""
-        return Lengths(
+        return HeaderEnds(
             min(_fewest(slots, written) for slots in self._asides),
             min(_fewest(slots, written) for slots in self._lasts),
         )

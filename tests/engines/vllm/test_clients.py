@@ -78,7 +78,9 @@ def test_every_recorded_request_is_served_and_masked_but_for_a_name_with_a_space
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("api", ["OpenAIResponsesModel", "OpenAIChatCompletionsModel"])
 def test_the_openai_agents_sdk(server, weather, two_guarded_turns, api, stream):
-    agents, openai = pytest.importorskip("agents"), pytest.importorskip("openai")
+    import agents
+    import openai
+
     agents.set_tracing_disabled(True)
 
     async def run():
@@ -101,8 +103,10 @@ def test_the_openai_agents_sdk(server, weather, two_guarded_turns, api, stream):
 
 @pytest.mark.parametrize("use_responses_api", [False, True])
 def test_langchain(server, weather, two_guarded_turns, use_responses_api):
-    agents = pytest.importorskip("langchain.agents")
-    model = pytest.importorskip("langchain_openai").ChatOpenAI(
+    from langchain import agents
+    from langchain_openai import ChatOpenAI
+
+    model = ChatOpenAI(
         model=MODEL_NAME,
         base_url=f"{server.url}/v1",
         api_key="none",
@@ -117,7 +121,8 @@ def test_langchain(server, weather, two_guarded_turns, use_responses_api):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_anthropic_sdk(server, weather, two_guarded_turns, stream):
-    anthropic = pytest.importorskip("anthropic")
+    import anthropic
+
     with anthropic.Anthropic(base_url=server.url, api_key="none") as client:
         runner = client.beta.messages.tool_runner(
             model=MODEL_NAME,

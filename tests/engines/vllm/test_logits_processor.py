@@ -18,7 +18,12 @@ PROCESSOR = (
     "--logits-processors",
     "harmony_guard.engines.vllm.logits_processor:HarmonyLogitsProcessor",
 )
-SMALL_CACHE = ("--max-model-len", "512", "--num-gpu-blocks-override", "10", "--max-num-seqs", "8")
+SMALL_CACHE = (
+    "--block-size=64",
+    "--num-gpu-blocks-override=10",
+    "--max-model-len=512",
+    "--max-num-seqs=8",
+)
 PROMPT = "<|start|>user<|message|>Hello!<|end|><|start|>assistant"
 THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 ANSWER = THOUGHT + "<|channel|>final<|message|>Hello 🫙!<|return|>"

@@ -6,10 +6,12 @@ import pytest
 
 from harmony_guard.standin.topics import TOOLS
 from tests import servers
-from tests.engines.vllm.turns import CALL, QUESTION
+from tests.engines.vllm.turns import BROKEN, CALL, PROMPT, QUESTION
+from tests.judge import verdict
 from tests.servers import replay
 
 pytestmark = pytest.mark.server
+with_chat = pytest.mark.needs_vllm(0, 34, why="its Rust front end to serve chat with gpt-oss")
 
 
 @pytest.fixture(scope="module")
@@ -30,12 +32,14 @@ def failures(rust, mode, limits):
     return {(limit, r.text) for limit, r in zip(limits, responses, strict=True) if r.is_error}
 
 
+@with_chat
 @pytest.mark.parametrize("limits", [[120] * 80, [*range(3, 40)] * 2], ids=["hot", "tight"])
 def test_parsing_fails_without_the_guard_and_never_with_it(rust, limits):
     assert any("harmony output parsing failed" in text for _, text in failures(rust, "off", limits))
     assert not failures(rust, "guard", limits)
 
 
+@with_chat
 def test_tools_can_be_called(rust):
     reply = rust.json(
         "/v1/chat/completions", messages=QUESTION, tools=TOOLS, vllm_xargs=replay(CALL)
@@ -44,9 +48,14 @@ def test_tools_can_be_called(rust):
     assert call["function"] == {"name": "get_weather", "arguments": '{"city":"Oslo"}'}
 
 
+def test_a_raw_prompt_is_guarded(rust):
+    def written(mode):
+        return rust.complete(PROMPT, vllm_xargs=replay(BROKEN, harmony_guard=mode))["token_ids"]
+
+    assert verdict(written("off")) and verdict(written("guard")) is None
+
+
 def test_a_bad_value_fails_that_request_alone(rust):
-    response = rust.post(
-        "/v1/chat/completions", messages=QUESTION, vllm_xargs={"harmony_guard": "on"}
-    )
+    response = rust.post("/v1/completions", prompt=PROMPT, vllm_xargs={"harmony_guard": "on"})
     assert response.is_error and rust.is_healthy()
     assert "vllm_xargs.harmony_guard is 'on'" in rust.log()

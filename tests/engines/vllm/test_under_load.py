@@ -91,7 +91,7 @@ class TestOneEngine:
             *servers.GUARD,
             *servers.SPECULATE,
             *("--async-scheduling", "--no-enable-auto-tool-choice"),
-            *("--num-gpu-blocks-override", "24", "--max-model-len", "1024"),
+            *("--block-size", "64", "--num-gpu-blocks-override", "24", "--max-model-len", "1024"),
             *("--generation-config", str(folder), "--tool-strict-level", "parameter"),
             *("--override-generation-config", '{"temperature": 0.2}'),
             *("--worker-cls", "tests.engines.vllm.rigging.Worker"),
