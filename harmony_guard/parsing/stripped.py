@@ -37,7 +37,7 @@ _HEADER = re.compile(
     """,
     re.VERBOSE,
 )
-_QUOTED = re.compile(r"""(?:[ `]|[\s:(\[]["'\u201c\u2018])\Z""")
+_QUOTED = re.compile(r"""(?:[ ]|[\s:(\[][`"'\u201c\u2018])\Z""")
 _GLUED_TYPE = re.compile(r"(?<=[^\W_])json\Z")
 _PROMPT = re.compile(r"\s*(?:system|developer|user)[^a-z\s]")
 _RESULT = f" to={ROLE}"
@@ -76,13 +76,19 @@ def find_messages(text: str, spec: TurnSpec | None) -> list[Span]:
 
 def _headers(text: str) -> Iterator[re.Match[str]]:
     found = list(_HEADER.finditer(text))
-    sure = [h for h in found if not _QUOTED.search(text, max(h.start() - 2, 0), h.start())]
+    sure = [h for h in found if not _is_quoted(text, h.start())]
     yield from sure
     if not any(map(_ends_turn, sure)):
         after = sure[-1].start() if sure else 0
         spaced = [h for h in found if h.start() > after and text[h.start() - 1] == " "]
         # With no header before them, the words are those of a plain answer.
         yield from list(filter(_ends_turn, spaced))[-1:] if sure else ()
+
+
+def _is_quoted(text: str, at: int) -> bool:
+    """A backtick that closes code quotes nothing."""
+    opens_code = text.endswith("`", 0, at) and text.count("`", 0, at) % 2 == 1
+    return opens_code or bool(_QUOTED.search(text, max(at - 2, 0), at))
 
 
 def _ends_turn(header: re.Match[str]) -> bool:

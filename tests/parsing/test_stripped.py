@@ -38,6 +38,10 @@ def test_every_header_form_reads_the_same_without_its_markers():
         ("analysisUse assistantfinal now.assistantfinalNine.", "Use assistantfinal now.", "Nine."),
         (f"analysisNot {CALL}.assistantfinalNine.", f"Not {CALL}.", "Nine."),
         ("analysisA.assistantfinalSplit at 'assistantfinal'.", "A.", "Split at 'assistantfinal'."),
+        ("analysisUse `x`assistantfinalNine.", "Use `x`", "Nine."),
+        ("analysis```py\nx\n```assistantfinalNine.", "```py\nx\n```", "Nine."),
+        ("analysis`assistantfinal` ends it.", "`assistantfinal` ends it.", None),
+        ("analysisA ` and `assistantfinal`.", "A ` and `assistantfinal`.", None),
         ("userHi\nassistantanalysisTally.assistantfinalNine.", "Tally.", "Nine."),
     ],
 )
