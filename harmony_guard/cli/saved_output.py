@@ -22,14 +22,16 @@ _MAX_HEADER = 600
 
 _IDS = re.compile(r"[\d\s,;()\[\]]*")
 _STOPPED = re.compile(r"<\|(?:return|call|endoftext)\|>\s*$")
-_OPENS_TURN = re.compile(r"\s*(?:<\|(?:channel|start)\|>|to=)")
+_OPENS_TURN = re.compile(r"\s*(?:(?:<\|endoftext\|>)*<\|(?:channel|start)\|>|to=)")
 _NEXT_MESSAGE = re.compile(r"<\|start\|>|<\|end\|>(?=<\|channel)")
 _LAST_HEADER = re.compile(r"[^<]*(?:<\|channel\|>)?(?:final\W|[^<]*to=.*<\|message\|>)", re.S)
 _OPENS_STRIPPED = re.compile(r"(?:assistant)?(?:(?:analysis|final|commentary)[\w {]| to=)")
+_STRIPPED_PROMPT = "systemYou are "
 _ENDS_STRIPPED = re.compile(r"^final|(?:^|assistant)(?:final|(?:analysis|commentary)? to=)")
 
 _DATA = re.compile(rf'"(?:{"|".join(FIELDS)})":|\b20000\d\b')  # a field that we read, or an id
 _AFTER_LABEL = re.compile(r"""(?:(?!<\|).)*?[,;|:="'\t\n] *<\|(?:start|channel)\|>""", re.DOTALL)
+_STRIPPED_AFTER_LABEL = re.compile(r"""[^\n<]{0,200}?[,;|:=\t] *["']?analysis[A-Z]""")
 _BEFORE_CELL = re.compile(r"""<\|(?:return|call)\|>["']?[,;\t]""")
 _WAY_OUT = 'save each turn as a line of JSON, such as {"completion": "..."}'
 
@@ -107,7 +109,9 @@ def _read_text(lines: NumberedLines, stop_stripped: bool) -> Iterator[Found]:
         if (
             (stopped and _OPENS_TURN.match(line))
             or (stop_stripped and boundaries.ends_before(line))
-            or (answered and not marked and _opens_turn(line))
+            or (
+                answered and not marked and (_opens_turn(line) or line.startswith(_STRIPPED_PROMPT))
+            )
         ):
             yield _from_lines(start, turn)
             turn, boundaries, marked, answered = [], _Boundaries(), False, False
@@ -130,7 +134,8 @@ def _from_lines(line: int, lines: list[str]) -> Found:
         return Unreadable(line, "JSON or token ids are mixed with other text; remove that text")
     if not is_turn(text):
         return Unreadable(line, "this text has no Harmony markers or headers; is it raw output?")
-    if _AFTER_LABEL.match(text) or _BEFORE_CELL.search(text):
+    has_label = not _opens_turn(text) and _STRIPPED_AFTER_LABEL.match(text)
+    if has_label or _AFTER_LABEL.match(text) or _BEFORE_CELL.search(text):
         return Unreadable(line, f"a turn is mixed with labels or other columns; {_WAY_OUT}")
     return from_text(line, text)
 

@@ -9,7 +9,7 @@ from harmony_guard.parsing.tokens import tokenize
 from harmony_guard.protocol.faults import FaultKind
 from harmony_guard.protocol.forms import OPENING, ROLE, to_tokens
 from harmony_guard.protocol.spec import TurnSpec
-from harmony_guard.protocol.vocabulary import LOGITS_WIDTH, Marker, encode_text
+from harmony_guard.protocol.vocabulary import END_OF_TEXT, LOGITS_WIDTH, Marker, encode_text
 from harmony_guard.serving.captured import Captured, as_captured
 from harmony_guard.serving.lead import Lead
 from harmony_guard.streams import Unreadable
@@ -82,6 +82,8 @@ def from_json(line: int, value: Any) -> Iterator[Found]:
                 pending += reversed(value)
             case dict() if inner := _wrapped(value):
                 pending.append(inner)
+            case dict() if len(turns := _keyed_turns(line, value)) > 1:
+                yield from turns
             case dict():
                 yield _from_record(line, value)
             case _:
@@ -100,6 +102,19 @@ def _wrapped(record: dict[str, Any]) -> Any:
     names = _WRAPPER_FIELDS[:4] if has_own_ids else _WRAPPER_FIELDS
     inner = _values(record, names, dict | list)
     return next((each for each in inner if isinstance(each, dict) or not _are_ids(each)), None)
+
+
+def _keyed_turns(line: int, record: dict[str, Any]) -> list[Found]:
+    """Turns under keys of the user's own, as in a column that pandas has saved."""
+    if any(name in record for name in FIELDS):
+        return []
+    names = [name for name in record if name not in _INPUT_FIELDS]
+    texts = [text for text in _values(record, names, str) if is_turn(text)]
+    if len(texts) < 2:
+        return []
+    ending = {name: record.get(name) for name in ("finish_reason", "stop_reason")}
+    found = (_from_record(line, ending | {"text": text}) for text in texts)
+    return [each for each in found if each != Unreadable(line, _ONLY_PROMPT)]
 
 
 def _from_record(line: int, record: dict[str, Any]) -> Found:
@@ -152,11 +167,21 @@ def _bad_id(line: int, ids: list[Any]) -> Unreadable | None:
     return None
 
 
+def _unpadded(tokens: list[int]) -> list[int]:
+    """A batch is padded with `<|endoftext|>`, before its prompts and after its stop tokens."""
+    if not (kept := [at for at, token in enumerate(tokens) if token != END_OF_TEXT]):
+        return tokens
+    start = kept[0] if tokens[kept[0]] == Marker.START else 0
+    end = kept[-1] + 1 if tokens[kept[-1]] in (Marker.RETURN, Marker.CALL) else len(tokens)
+    return tokens[start:end]
+
+
 def _after_prompt(line: int, tokens: list[int], finish_reason: str | None) -> Found:
     """Only a prompt starts with `<|start|>`.
 
     It takes in each earlier turn of the assistant that has no fault, so that none is skipped.
     """
+    tokens = _unpadded(tokens)
     if tokens[:1] != [Marker.START]:
         return Saved(line, tokens, finish_reason)
     role = encode_text(ROLE)

@@ -21,6 +21,7 @@ IDS = encode(BAD)
 CALL = "<|channel|>commentary to=functions.f<|message|>{}<|call|>"
 NEEDS_A = {"required": ["a"]}
 PROMPT = "<|start|>system<|message|>Be brief.<|end|><|start|>user<|message|>Jars?<|end|>"
+PADDING = "<|endoftext|>" * 2
 HISTORY = f"{PROMPT}<|start|>assistant{CALL}<|start|>functions.f to=assistant<|message|>9<|end|>"
 
 
@@ -49,6 +50,8 @@ LAYOUTS = {
     "opening": f"<|start|>assistant{BAD}",
     "prompt": f"{PROMPT}<|start|>assistant{BAD}",
     "history": f"{HISTORY}<|start|>assistant{BAD}",
+    "padded": f"{PADDING}{PROMPT}<|start|>assistant{BAD}{PADDING}",
+    "padded ids": json.dumps(IDS + encode(PADDING)),
     "ids": json.dumps(IDS),
     "ids with a prompt": json.dumps(encode(f"{PROMPT}<|start|>assistant") + IDS),
     "indented ids": json.dumps(IDS, indent=2),
@@ -94,6 +97,26 @@ def test_turns_on_separate_lines_are_totalled(check, write):
         "unreadable": 0,
         "faults": {"missing_message_marker": 2},
     }
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps({"prompt": {"0": "Jars?", "1": "Lids?"}, "output": {"0": GOOD, "1": BAD}}),
+        json.dumps({"raw": f"{PROMPT}<|start|>assistant", "first": GOOD, "second": BAD}),
+        "".join(f"{PADDING}{PROMPT}<|start|>assistant{turn}{PADDING}\n" for turn in (GOOD, BAD)),
+    ],
+    ids=["pandas", "own keys", "padded batch"],
+)
+def test_a_clean_turn_does_not_hide_the_next(check, content):
+    totals = json.loads(check(content, "--json")[1])["totals"]
+    assert (totals["turns"], totals["faults"]) == (2, {"missing_message_marker": 1})
+
+
+def test_a_prompt_without_markers_starts_a_turn(check):
+    prompt = "systemYou are ChatGPT.\nReasoning: low.userJars?assistantanalysisTally.assistantfinal"
+    turns = json.loads(check(f"{prompt}Nine.\n{prompt}Ten.\n", "--json")[1])["turns"]
+    assert [turn["content"] for turn in turns] == ["Nine.", "Ten."]
 
 
 def test_a_fault_is_shown_in_place_and_cannot_steer_the_terminal(check):
@@ -151,6 +174,8 @@ def test_a_missing_stop_token_is_a_cut_unless_it_was_stripped(check):
         ("id;text\n1;analysisTally.assistantfinalNine.", "is a table"),
         (f"1\t{CALL}\n2\t{CALL}", "other columns"),
         (f"{CALL},stop\n{CALL},stop", "other columns"),
+        ("1,analysisA.assistantfinalB.\n2,analysisC.assistantfinalD.", "other columns"),
+        ("Output: analysisTally.assistantfinalNine.", "labels"),
         (f"INFO generated: {CALL}", "labels"),
         (f"turns:\n  - {CALL}", "is YAML"),
         (f"{PROMPT}<|start|>assistant", "only a prompt"),
