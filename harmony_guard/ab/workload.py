@@ -126,6 +126,8 @@ def _case(value: Any) -> Case:
             if not isinstance(prompt, str) or Marker.START.text in prompt:
                 raise ValueError("`prompt` must be a user's text; a raw prompt cannot be sent")
             request = ask(**value)
+        case {"instruction": _} if "messages" not in value:
+            raise ValueError("no API reads `instruction`; put the whole text in `prompt`")
         case dict():
             request = value
         case _:

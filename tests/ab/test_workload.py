@@ -142,3 +142,9 @@ def test_a_sweep_crosses_every_case_with_every_value_and_can_be_extended():
     cells = {(id(t.case), t.request["temperature"], t.request["max_tokens"]) for t in trials}
     assert len(cells) == len({trial.request["seed"] for trial in trials}) == 30
     assert Run(settings, [Arm.OFF], 70, "w", cases).trials[:30] == trials
+
+
+def test_a_data_set_row_is_not_sent_without_its_instruction(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"instruction": "Count jars.", "input": ""}')
+    with pytest.raises(RunError, match="line 1: no API reads `instruction`"):
+        read_workload(str(tmp_path / "rows.jsonl"))
