@@ -56,11 +56,12 @@ async def _read(
     server: Connection, response: httpx.Response, reply: Received, start: float
 ) -> None:
     status = response.status_code
-    if status in _TRY_AGAIN:
-        raise NoReplyError(f"HTTP {status}")
     if not response.is_success:
         await response.aread()
-        reply.outcome = Outcome(error=server.error_message(response), status=status)
+        message = server.error_message(response)
+        if status in _TRY_AGAIN:
+            raise NoReplyError(f"HTTP {status}: {message}".removesuffix(": "))
+        reply.outcome = Outcome(error=message, status=status)
         return
     is_stream = "text/event-stream" in response.headers.get("Content-Type", "")
     async for value in _values(response, is_stream):

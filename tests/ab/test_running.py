@@ -143,6 +143,13 @@ def test_every_distinct_error_is_named(out, capsys):
         assert all(f"HTTP 400: no.{number}" in text for number in range(1, 10))
 
 
+def test_an_outage_is_named_in_the_servers_words(out, capsys):
+    refusal = (502, "application/json", b'{"error": {"message": "the upstream broke off"}}')
+    with fake.serve(lambda body: completion() if is_probe(body) else refusal) as server:
+        ab(out, "--base-url", server.url, *OFF, "--requests", 1)
+    assert "HTTP 502: the upstream broke off" in capsys.readouterr().out
+
+
 def test_skipped_lines_are_named_and_counted(out, capsys):
     with fake.serve() as server:
         assert ab(out, "--base-url", server.url, *OFF, "--skip-bad-lines", workload=[7, "Hi"]) == 0
