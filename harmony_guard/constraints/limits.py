@@ -34,7 +34,7 @@ MAX_COUNTED = 5000
 """The characters of a string that the lexer may count one by one. Each takes some of its states."""
 
 MAX_DECIMALS = 20
-MAX_REMAINDERS = 6000
+MAX_REMAINDERS = 16_000
 """The decimal places of a `multipleOf`, and the states that track one schema's remainders."""
 
 BASE_STEPS = 30_000

@@ -77,6 +77,12 @@ def test_multiples_are_exact_in_decimal(step):
         assert all(is_valid(walk(compiled, seed, wander=8).strip()) for seed in range(3))
 
 
+def test_a_prime_step_of_about_a_thousand_is_enforced():
+    compiled, rng = compile_schema({"type": "integer", "multipleOf": 1009}), random.Random(0)
+    for number in (1009 * rng.randrange(-(10**n), 10**n) for n in (1, 6, 12)):
+        assert accepts(compiled, str(number)) and not accepts(compiled, str(number + 1))
+
+
 def test_a_multiple_is_still_one_when_it_is_read_as_a_double():
     compiled, text = compile_schema({"multipleOf": 0.03}), "900719925474098.01"
     assert Fraction(text) % Fraction("0.03") == 0 != Fraction(repr(float(text))) % Fraction("0.03")
