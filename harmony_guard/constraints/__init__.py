@@ -9,6 +9,7 @@ llguidance caps the work of every step, and never sees a user's own syntax.
 import json
 import sys
 import threading
+from contextlib import suppress
 from typing import Any
 
 from cachetools import LRUCache, cached
@@ -17,7 +18,13 @@ from harmony_guard.constraints import export, grammar, lark, nodes, patterns, pl
 from harmony_guard.constraints.counting import WithMilestones
 from harmony_guard.constraints.guidance import Program
 from harmony_guard.constraints.interface import Compiled, Matcher
-from harmony_guard.constraints.lengths import Lengths, Milestones, MilestonesNeeded, ShortLengths
+from harmony_guard.constraints.lengths import (
+    CountedLengths,
+    Lengths,
+    Milestones,
+    MilestonesNeeded,
+    ShortLengths,
+)
 from harmony_guard.constraints.limits import CACHE_BYTES, MAX_DEPTH
 from harmony_guard.constraints.refusal import Fuel, Refusal
 from harmony_guard.constraints.sizes import excess
@@ -125,11 +132,22 @@ def _compile(constraint: Constraint, lenient: bool) -> Compiled:
         try:
             return _build(constraint, lenient, ShortLengths())
         except MilestonesNeeded:
-            return _build(constraint, lenient, Milestones())
+            return _build_long(constraint, lenient)
     except RecursionError:
         raise Refusal(f"it is nested past the depth limit of {MAX_DEPTH}") from None
     except UnicodeError:
         raise Refusal("it holds a lone surrogate, which is not text") from None
+
+
+def _build_long(constraint: Constraint, lenient: bool) -> Compiled:
+    try:
+        return _build(constraint, lenient, Milestones())
+    except Refusal:
+        # Room for milestones makes a pattern larger. Counting each character may still fit.
+        if not lenient:
+            with suppress(Refusal):
+                return _build(constraint, lenient, CountedLengths())
+        raise
 
 
 def _build(constraint: Constraint, lenient: bool, lengths: Lengths) -> Compiled:

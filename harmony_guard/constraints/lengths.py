@@ -61,6 +61,15 @@ class ShortLengths(Lengths):
         return super().between(character, least, most)
 
 
+class CountedLengths(Lengths):
+    """Refuses a bound that the lexer cannot count to."""
+
+    def between(self, character: Term, least: int, most: int | None, reach: int = 0) -> Term:
+        if max(least, most or 0) > MAX_COUNTED:
+            raise Refusal(f"it would count over {MAX_COUNTED} characters")
+        return super().between(character, least, most)
+
+
 class Milestones(Lengths):
     def character(self, spellings: Term) -> Term:
         return _ANY_MILESTONE + spellings

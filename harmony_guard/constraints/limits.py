@@ -30,7 +30,7 @@ MAX_COUNTED_MEMBERS = 256
 """The optional members that `maxProperties` counts by recursion, each of which slows the next.
 Only undeclared names can follow them."""
 
-MAX_COUNTED = 5000
+MAX_COUNTED = 14_000
 """The characters of a string that the lexer may count one by one. Each takes some of its states."""
 
 MAX_DECIMALS = 20

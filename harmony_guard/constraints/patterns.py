@@ -83,6 +83,21 @@ class Pattern:
         """
         return _reach(self.items)
 
+    def shorten(self) -> None:
+        """Cut the repeats at either end to their least. A search finds the same strings."""
+        match self.items:
+            case [(_parser.SUBPATTERN, (_, 0, 0, items))]:
+                self.items = list(items)
+        for end in 0, -1:
+            while self.items and self.items[end][0].name in _REPEATS:
+                operator, (least, _, body) = item = self.items[end]
+                if _asserts(item):
+                    break
+                if least:
+                    self.items[end] = operator, (least, least, body)
+                    break
+                del self.items[end]
+
     def take_length(self, threshold: int) -> tuple[int, int | None]:
         """Where a count of `threshold` or more only bounds the length, take it out and return it.
 
@@ -110,7 +125,7 @@ class Pattern:
             whole: if false, any bytes may follow the match, so another term must end the string.
         """
         reader = _PatternReader(self, spell, self._fuel, QUOTE, whole)
-        skipped = spell(ALL)
+        skipped = reader.before_run(sure) or spell(ALL)
         from_start = reader.sequence(self.items, reader.anything, sure, at_start=True)
         if not reader.anchored:
             return QUOTE + skipped.repeat() + from_start
@@ -147,6 +162,18 @@ class _PatternReader:
                 run.append(self._plain(items[index], sure))
         return concat([*run[::-1], rest])
 
+    def before_run(self, sure: bool) -> Term | None:
+        """If the pattern is a count of one class, a run that is too short and what breaks it.
+
+        A search that skips only these follows one count at a time, not one from each character.
+        """
+        if len(self.items) != 1 or self.items[0][0].name not in _REPEATS:
+            return None
+        least, _, body = self.items[0][1]
+        if least < 2 or len(body) != 1 or (ranges := self._class(body[0], sure)) is None:
+            return None
+        return self._spell(ranges).repeat(0, least - 1) + self._spell(complement(ranges))
+
     def _assertion(self, item: _Item, rest: Term, sure: bool, at_start: bool) -> Term:
         self._fuel.spend(10)
         match item[0].name, item[1]:
@@ -172,18 +199,9 @@ class _PatternReader:
         def row(items: Sequence[_Item]) -> Term:
             return concat(self._plain(each, sure) for each in items)
 
+        if (ranges := self._class(item, sure)) is not None:
+            return self._spell(ranges)
         match item[0].name, item[1]:
-            case "LITERAL", _:
-                return self._spell(self._members([item], sure))
-            case "NOT_LITERAL", point:
-                return self._spell(complement(self._members([(_parser.LITERAL, point)], not sure)))
-            case "IN", [(_parser.NEGATE, _), *members]:
-                return self._spell(complement(self._members(members, not sure)))
-            case "IN", members:
-                return self._spell(self._members(members, sure))
-            case "ANY", _:
-                line_ends = "\n\r\u2028\u2029" if sure else "\n"
-                return self._spell(ALL if self._flags & re.DOTALL else complement(of(line_ends)))
             case "SUBPATTERN", (_, 0, 0, items):
                 return row(items)
             case "BRANCH", (_, branches):
@@ -194,6 +212,22 @@ class _PatternReader:
                 return NOTHING
         feature = _UNSUPPORTED.get(item[0].name, "an atomic, possessive or conditional group")
         raise Refusal(f"{feature} is not supported")
+
+    def _class(self, item: _Item, sure: bool) -> Ranges | None:
+        """The characters that `item` matches, if it matches a single one."""
+        match item[0].name, item[1]:
+            case "LITERAL", _:
+                return self._members([item], sure)
+            case "NOT_LITERAL", point:
+                return complement(self._members([(_parser.LITERAL, point)], not sure))
+            case "IN", [(_parser.NEGATE, _), *members]:
+                return complement(self._members(members, not sure))
+            case "IN", members:
+                return self._members(members, sure)
+            case "ANY", _:
+                line_ends = "\n\r\u2028\u2029" if sure else "\n"
+                return ALL if self._flags & re.DOTALL else complement(of(line_ends))
+        return None
 
     def _members(self, members: Sequence[_Item], sure: bool) -> Ranges:
         names = {argument.name for operator, argument in members if operator is _parser.CATEGORY}

@@ -38,6 +38,7 @@ class Strings:
         self._fuel, self._lengths = fuel, lengths
         self._searches: dict[tuple[str, bool], Term] = {}
         self._filters: dict[tuple[str, bool], _Filter] = {}
+        self._rehearsed: dict[tuple[tuple[_Filter, ...], int, int | None], Term] = {}
 
     def of(self, shape: Shape) -> Term:
         if "string" not in shape.types:
@@ -46,19 +47,28 @@ class Strings:
             return either(self.listed(shape).values())
         filters, least, most = self._read(shape)
         if filters:
-            terms, reach = [each.term for each in filters], sum(each.reach for each in filters)
             keyword = "pattern" if shape.having("pattern") else "format"
+            if (len(filters), keyword, least, most) == (1, "format", 0, None):
+                return filters[0].term
             with (shape.having(keyword) or shape.nodes)[0].waivable(keyword):
-                if most is not None and most > reach:
-                    # The dearest steps come as the room runs out, so rehearse those as well.
-                    cramped = _quoted(self._spell(ALL).repeat(0, reach))
-                    guidance.settle(reduce(and_, terms, cramped), self._fuel, margin=_MARGIN)
-                if (least, most) != (0, None):
-                    terms.append(_quoted(self._lengths.between(_CHARACTER, least, most, reach)))
-                if len(terms) == 1 and keyword == "format":
-                    return terms[0]
-                return guidance.settle(reduce(and_, terms), self._fuel, _REHEARSAL)
+                if (key := (tuple(filters), least, most)) not in self._rehearsed:
+                    self._rehearsed[key] = self._filtered(filters, least, most)
+                return self._rehearsed[key]
         return _quoted(self._lengths.between(_ANY_CHARACTER, least, most))
+
+    def _filtered(self, filters: list[_Filter], least: int, most: int | None) -> Term:
+        wanted = reduce(and_, (each.term for each in filters))
+        reach = sum(each.reach for each in filters)
+        if reach > MAX_COUNTED and (most is None or most > MAX_COUNTED):
+            raise Refusal(f"it counts over {MAX_COUNTED} characters; use `maxLength` for that")
+        if (least, most) == (0, None):
+            return guidance.settle(wanted, self._fuel, _REHEARSAL)
+        if most is not None and most > reach:
+            # The dearest steps come as the room runs out, so rehearse those as well.
+            cramped = _quoted(self._spell(ALL).repeat(0, reach))
+            guidance.settle(wanted & cramped, self._fuel, margin=_MARGIN)
+        length = self._lengths.between(_CHARACTER, least, most, reach)
+        return guidance.settle(wanted & _quoted(length), self._fuel, _REHEARSAL)
 
     def listed(self, shape: Shape) -> dict[str, Term]:
         """The strings of `enum` that the shape's other keywords allow."""
@@ -121,10 +131,9 @@ class Strings:
     def _filter(self, source: str, bounded: bool) -> _Filter:
         if (source, bounded) not in self._filters:
             pattern = Pattern(source, self._fuel)
+            pattern.shorten()
             counts = pattern.take_length(LONG)
             term = pattern.search(self._spell, whole=not bounded)
-            if pattern.reach > MAX_COUNTED:
-                raise Refusal(f"it counts over {MAX_COUNTED} characters; use `maxLength` for that")
             self._filters[source, bounded] = _Filter(term, pattern.reach, *counts)
         return self._filters[source, bounded]
 

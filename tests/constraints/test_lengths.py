@@ -75,6 +75,40 @@ def test_milestones_change_nothing_else(schema, good, bad):
     assert [accepts(compiled, json.dumps(value)) for value in bad] == [False] * len(bad)
 
 
+@pytest.mark.parametrize(
+    ("pattern", "count", "most"),
+    [(r"\S{12}", 12, 40), (r"(\S{20,})", 20, 300), (".{20}", 20, 300), ("[a-f0-9]{64}", 64, 1000)],
+)
+def test_a_count_with_no_anchor_can_come_at_the_very_end(pattern, count, most):
+    compiled = compile_schema(string(pattern=pattern, maxLength=most))
+    start = text_of(random.Random(0), most - count - 1, ["some\n", "words\n", "é\n"]) + "\n"
+    assert follows(compiled, json.dumps(start + "a" * count))
+    assert not accepts(compiled, json.dumps(start + "a" * (count - 1)))
+    assert not accepts(compiled, json.dumps(start + "a" * (count + 1)))
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (string(pattern=".{1,100000}"), "a", ""),
+        (string(pattern=r"^\S(.{0,9998}\S)?$"), "some words" * 1000, "some words" * 1000 + "!"),
+        (string(pattern=r"^([a-z]{1,63}\.){1,255}[a-z]+$", maxLength=253), "a.b", "a..b"),
+        (string(pattern="^a+.{1,20000}$", enum=["ab", "ba"]), "ab", "ba"),
+    ],
+    ids=["no anchor", "counted", "cut short", "listed"],
+)
+def test_a_pattern_may_hold_a_large_count(schema, good, bad):
+    compiled = compile_schema(schema)
+    assert accepts(compiled, json.dumps(good)) and not accepts(compiled, json.dumps(bad))
+
+
+def test_many_bounded_urls_fit_the_budget():
+    url = string(format="uri", minLength=1, maxLength=2083)
+    compiled = compile_schema({"properties": {f"u{index}": url for index in range(40)}})
+    assert accepts(compiled, '{"u39": "https://example.com"}')
+    assert not accepts(compiled, '{"u39": "example"}')
+
+
 def test_the_model_cannot_write_a_milestone():
     compiled = compile_schema(string(minLength=320))
     assert not follows(compiled, f'"{milestone(192)}{"a" * 128}"')

@@ -27,6 +27,11 @@ PATTERNS = [
     "^(?=.*a)(?!b).{2,3}$",
     r"^(?!^\d*$)\w*$",
     "a($|1)",
+    "[ab]{2,3}",
+    r"(\S{3,})",
+    "[^a]{2}",
+    ".*a+b?1{2,9}",
+    "(^a)?b*",
     "^[é-😀]+$",
 ]
 PLAIN = ["".join(text) for n in range(4) for text in itertools.product('abB1 "\\', repeat=n)]
