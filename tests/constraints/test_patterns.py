@@ -27,11 +27,6 @@ PATTERNS = [
     "^(?=.*a)(?!b).{2,3}$",
     r"^(?!^\d*$)\w*$",
     "a($|1)",
-    "[ab]{2,3}",
-    r"(\S{3,})",
-    "[^a]{2}",
-    ".*a+b?1{2,9}",
-    "(^a)?b*",
     "^[é-😀]+$",
 ]
 PLAIN = ["".join(text) for n in range(4) for text in itertools.product('abB1 "\\', repeat=n)]
@@ -80,3 +75,12 @@ def test_spellings_that_python_lacks_are_read(pattern, in_python):
     compiled = compile_schema({"type": "string", "pattern": pattern})
     for text in [*PLAIN, "-", "ea", ">\\", ":\\"]:
         assert accepts(compiled, json.dumps(text)) == bool(re.search(in_python, text)), text
+
+
+@pytest.mark.parametrize(
+    "pattern", ["[ab]{2,3}", r"(\S{3,})", "[^a]{2}", ".*a+b?1{2,9}", "(^a)?b*"]
+)
+def test_repeats_at_the_ends_find_the_same_strings(pattern):
+    compiled = compile_schema({"type": "string", "pattern": pattern, "maxLength": 300})
+    for text in [*PLAIN, "a 1ab", "ab ab1", "aab111"]:
+        assert accepts(compiled, json.dumps(text)) == bool(re.search(pattern, text)), text
