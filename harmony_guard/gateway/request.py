@@ -1,7 +1,7 @@
 """A chat request: which fields it may have, and the plan and the prompt that follow from them."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -20,10 +20,13 @@ _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _StopString = Annotated[str, Field(min_length=1)]
 
 _NO_EFFECT: Mapping[str, Any] = {
+    "chat_template_kwargs": {},
     "echo": False,
     "ignore_eos": False,
     "logprobs": False,
     "min_tokens": 0,
+    "modalities": ["text"],
+    "service_tier": "auto",
     "store": False,
     "top_logprobs": 0,
 }
@@ -36,6 +39,7 @@ class _Strict(BaseModel):
 
 class _StreamOptions(_Strict):
     include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
 
 
 class ChatRequest(_Strict):
@@ -106,6 +110,10 @@ class ChatRequest(_Strict):
     def render(self) -> list[int]:
         if any(tool.get("type", "function") != "function" for tool in self.tools):
             raise SpecError('the gateway supports only tools of the type "function"')
+        if any(message.get("function_call") for message in self.messages):
+            raise SpecError(
+                "the gateway does not support a message's function_call; use tool_calls"
+            )
         return prompts.render(self.messages, self.tools, reasoning_effort=self.reasoning_effort)
 
     def turn_request(self, settings: GuardSettings, **more: Any) -> TurnRequest:

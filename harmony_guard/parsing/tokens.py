@@ -13,7 +13,8 @@ _INVALID_BYTE = 187
 
 # The tokenizer takes quadratic time on a long run of one character, and then overflows its stack.
 # So it gets blocks, which end between words where they can, and never inside a spelled marker.
-_BLOCK = re.compile(r".{1,2048}(?:\Z|(?<=\w)(?= ))|.{1,2048}(?=<\|)|.{1,2048}", re.DOTALL)
+_WORD_END = r'(?<=[^\W_])(?=[\s,.;:"/+=)\]}\uff0c\u3001\u3002])'
+_BLOCK = re.compile(r".{1,2048}(?:\Z|" + _WORD_END + r")|.{1,2048}(?=<\|)|.{1,2048}", re.DOTALL)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 

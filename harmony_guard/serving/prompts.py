@@ -2,19 +2,25 @@
 
 import datetime
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import openai_harmony as harmony
 from openai_harmony import Message, Role
 
+from harmony_guard.parsing.tokens import tokenize_text
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.forms import FUNCTION_PREFIX, Channel
-from harmony_guard.protocol.vocabulary import Marker, encode_text, encoding
+from harmony_guard.protocol.vocabulary import Marker, encoding
 
 Conversation = Sequence[Mapping[str, Any]]
 
+MAX_RUN = 16_384
+"""The library tokenises instructions and tools whole, in time quadratic in their longest word."""
+
+_RUNS = re.compile(r"[^\W_]+|[\W_]+")
 _INSTRUCTING = ("system", "developer")
 _BUILTINS = ("browser", "python")
 
@@ -48,7 +54,9 @@ def render(
         answered = max(i for i, m in enumerate(rendered) if i == 0 or m.channel == Channel.FINAL)
         kept = (m for i, m in enumerate(rendered) if i > answered or m.channel != Channel.ANALYSIS)
         tokens = [token for message in kept for token in _tokens(message, options)]
-    except (AttributeError, KeyError, TypeError, ValueError, harmony.HarmonyError) as error:
+    except KeyError as field:
+        raise SpecError(f"a message or tool cannot be rendered: it has no {field}") from None
+    except (AttributeError, TypeError, ValueError, harmony.HarmonyError) as error:
         raise SpecError(f"the messages or tools cannot be rendered: {error}") from None
     return tokens + forms.to_tokens(forms.OPENING)
 
@@ -126,9 +134,19 @@ def _said(channel: Channel, text: str) -> Message:
 
 
 def _tokens(message: Message, options: harmony.RenderOptions) -> list[int]:
-    if message.author.role is not Role.ASSISTANT or not message.recipient:
+    content = message.content[0]
+    if not isinstance(content, harmony.TextContent):
+        runs = _RUNS.findall(json.dumps(content.to_dict(), ensure_ascii=False))
+        if max(map(len, runs)) > MAX_RUN:
+            raise ValueError(f"instructions or tools have over {MAX_RUN} characters with no break")
         return encoding().render(message, options)
+    content.text.encode()  # Raises on a lone surrogate, which the tokenizer would replace.
+    body = tokenize_text(content.text)  # In blocks, so that other threads get their turn.
+    if message.author.role is not Role.ASSISTANT or not message.recipient:
+        empty = message.model_copy(update={"content": [harmony.TextContent(text="")]})
+        *header, closer = encoding().render(empty, options)
+        return [*header, *body, closer]
     # gpt-oss imitates the library's newer header badly, so past calls keep the older one.
     content_type = "code" if message.recipient == forms.PYTHON else "json"
     header = forms.write_header(Channel.COMMENTARY, message.recipient, content_type, in_prompt=True)
-    return header + encode_text(message.content[0].to_dict()["text"]) + [Marker.CALL.value]
+    return [*header, *body, Marker.CALL.value]

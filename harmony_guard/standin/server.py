@@ -20,7 +20,10 @@ from harmony_guard.standin.model import ensure_gguf, ensure_model
 _HOST = "127.0.0.1"
 _FLAGS = ("--host", _HOST, "--served-model-name", MODEL_NAME, "--enforce-eager")
 _TOOL_FLAGS = ("--enable-auto-tool-choice", "--tool-call-parser", "openai")
-_LLAMA_FLAGS = ("--host", _HOST, "--alias", MODEL_NAME, "--ctx-size", "8192", "--threads", "1")
+_LLAMA_FLAGS = (
+    *("--host", _HOST, "--alias", MODEL_NAME, "--ctx-size", "8192", "--threads", "1"),
+    "--no-prefill-assistant",  # As in vLLM, a last message of the assistant's is history.
+)
 _START_SECONDS = 600
 _STOP_SECONDS = 10
 _TAIL_LINES = 40

@@ -40,7 +40,10 @@ def problem(response):
         ({"vllm_xargs": [1]}, "JSON object"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"content": "Hi"}]}, "cannot be rendered"),
+        ({"messages": [{"content": "Hi"}]}, "it has no 'role'"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "use tool_calls"),
+        ({"messages": [{"role": "user", "content": "a" * 1_200_000}]}, "maximum context length"),
+        ({"messages": [{"role": "system", "content": " " * 1_200_000}]}, "with no break"),
         ({"messages": [{"role": "user", "content": "a " * CONTEXT}]}, "maximum context length"),
         ({"tools": [{"type": "web_search"}]}, 'type "function"'),
         ({"tool_choice": "required", "vllm_xargs": REJECT}, "no tools were offered"),
@@ -57,7 +60,9 @@ def test_a_bad_request_is_told_why(gateway, fake, fields, cause):
 
 def test_a_field_that_asks_for_nothing_is_let_through(gateway, fake):
     fake.play(ANSWER)
-    assert gateway.chat(logprobs=False, audio=None, tools=None, user="me")["choices"]
+    assert gateway.chat(logprobs=False, audio=None, tools=None, user="me", service_tier="auto")[
+        "choices"
+    ]
 
 
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"a": "\xff"}', b"[" * 5000])

@@ -4,6 +4,7 @@ import pytest
 
 from harmony_guard import SpecError
 from harmony_guard.protocol.prompt import offered_tools
+from harmony_guard.protocol.vocabulary import encode_text
 from harmony_guard.serving.prompts import render
 from harmony_guard.standin.topics import TOOLS
 from tests.data import load
@@ -123,3 +124,18 @@ def test_a_spelled_marker_stays_text():
 def test_what_cannot_be_rendered_is_refused(message, cause):
     with pytest.raises(SpecError, match=cause):
         render([message])
+
+
+@pytest.mark.parametrize(
+    "piece",
+    [
+        "It's 12345 o'clock.\n\n",
+        '{"a":[1,22],"b_c":"/x"},',
+        "天气很好\uff0c明天下雨。",
+        "    x = 1\r\n",
+    ],
+)
+def test_a_long_message_has_the_tokens_of_the_whole_text(piece):
+    text = piece * 1000
+    tokens, body = render([{"role": "user", "content": text}]), encode_text(text)
+    assert tokens[-len(body) - 3 : -3] == body

@@ -77,6 +77,7 @@ class TestAlone:
         assert tokens[: len(ids(THOUGHT))] == ids(THOUGHT)
         assert verdict(tokens) is None
 
+    @pytest.mark.needs_vllm(0, 35, why="logit_bias beside speculative decoding")
     def test_a_model_that_prefers_the_wrong_closer_simply_stops(self, alone):
         prompt, bias = PROMPT + "<|channel|>final<|message|>Hello", {Marker.END.value: 100}
         assert alone.complete(prompt, logit_bias=bias)["token_ids"] == [Marker.RETURN]

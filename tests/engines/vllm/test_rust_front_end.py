@@ -11,7 +11,7 @@ from tests.judge import verdict
 from tests.servers import replay
 
 pytestmark = pytest.mark.server
-with_chat = pytest.mark.needs_vllm(0, 34, why="its Rust front end to serve chat with gpt-oss")
+with_chat = pytest.mark.needs_vllm(0, 35, why="its Rust front end to serve chat with gpt-oss")
 
 
 @pytest.fixture(scope="module")
