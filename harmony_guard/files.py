@@ -5,7 +5,6 @@ import io
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from os import PathLike, fspath
 from pathlib import PurePath
 
@@ -55,7 +54,8 @@ def read_lines(path: str | PathLike[str]) -> Iterator[str]:
             for magic, archive in _ARCHIVES.items():
                 if head.startswith(magic):
                     raise UnreadableFileError(f"{name} is a {archive} archive; unpack it first")
-            encoding = _encoding(head)
+            found = chardet.detect(head, include_encodings=_UNICODE, no_match_encoding="utf-8")
+            encoding = found["encoding"] or "utf-8"
             for number, line in enumerate(io.TextIOWrapper(stream, encoding, __name__), 1):
                 if _UNDECODABLE in line:
                     raise UnreadableFileError(
@@ -66,16 +66,6 @@ def read_lines(path: str | PathLike[str]) -> Iterator[str]:
                 yield line.removeprefix("\ufeff")
     except OSError as error:
         raise UnreadableFileError(f"cannot read {name}: {error.strerror or error}") from None
-
-
-def _encoding(head: bytes) -> str:
-    # UTF-16 and UTF-32 have a NUL in each line end. chardet takes a single NUL for a sign of them.
-    if head.count(b"\0") < head.count(b"\n"):
-        with suppress(UnicodeDecodeError):
-            codecs.getincrementaldecoder("utf-8")().decode(head)
-            return "utf-8"
-    found = chardet.detect(head, include_encodings=_UNICODE, no_match_encoding="utf-8")
-    return found["encoding"] or "utf-8"
 
 
 def read_text(path: str | PathLike[str]) -> str:

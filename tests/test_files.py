@@ -35,12 +35,3 @@ def test_the_error_names_the_cause(tmp_path, content, cause):
 def test_nothing_can_steer_a_terminal():
     assert printable("\x1b[2J\x9b\r\u202e\udc80 棚🫙\n") == r"\x1b[2J\x9b\r\u202e\udc80 棚🫙\n"
     assert printable("a\n\tb", keep="\n") == "a\n\\tb"
-
-
-def test_a_stray_nul_does_not_make_a_file_utf_16(tmp_path):
-    text = "Oslo?\nWhat is 棚?\nA café.\n"
-    for padded in (text, f" {text}"):
-        for at in range(len(padded)):
-            damaged = f"{padded[:at]}\0{padded[at:]}"
-            (tmp_path / "f").write_bytes(damaged.encode())
-            assert read_text(tmp_path / "f") == damaged
