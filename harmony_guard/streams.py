@@ -37,7 +37,11 @@ def json_values(text: str, line: int = 1, between: str = r"[\s,]*") -> Iterator[
         yield line, value
 
 
+def event_data(text: str) -> str:
+    """The JSON in one line of server-sent events. Empty if it holds none."""
+    return text[5:] if text.startswith("data:") and text[5:].strip() != "[DONE]" else ""
+
+
 def event_values(text: str, line: int = 1) -> Iterator[tuple[int, Any]]:
-    """What `json_values` gives for one line of server-sent events, if that is a `data` field."""
-    if text.startswith("data:") and text[5:].strip() != "[DONE]":
-        yield from json_values(text[5:], line)
+    """What `json_values` gives for that JSON."""
+    return json_values(event_data(text), line)

@@ -7,6 +7,8 @@ from typing import Any
 
 import orjson
 
+from harmony_guard.streams import event_data
+
 MEDIA_TYPE = "text/event-stream"
 DONE = b"data: [DONE]\n\n"
 
@@ -52,8 +54,8 @@ async def whole_lines(chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes, Non
 
 def read(lines: bytes) -> list[Any]:
     """Raises ValueError for data that is not JSON."""
-    fields = (line[5:] for line in lines.splitlines() if line.startswith(b"data:"))
-    return [orjson.loads(data) for data in fields if data.strip() != b"[DONE]"]
+    found = (event_data(line.decode()) for line in lines.splitlines())
+    return [orjson.loads(data) for data in found if data]
 
 
 def has_ending(lines: bytes) -> bool:
