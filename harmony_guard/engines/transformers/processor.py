@@ -159,5 +159,7 @@ def _guard(spec: TurnSpec, prompt: list[int], row: int, is_open: bool) -> Guard:
 
 
 def _warn(row: int, reason: str, error: Exception | None) -> None:
-    message = f"harmony-guard left row {row} unmasked: {reason}. Parse the turn for its faults."
+    message = (
+        f"harmony-guard has stopped masking row {row}: {reason}. Parse the turn for its faults."
+    )
     warnings.warn(message, RuntimeWarning, stacklevel=1)
