@@ -11,7 +11,6 @@ from harmony_guard.protocol.forms import OPENING, ROLE, to_tokens
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import END_OF_TEXT, LOGITS_WIDTH, Marker, encode_text
 from harmony_guard.serving.captured import Captured, as_captured
-from harmony_guard.serving.lead import Lead
 from harmony_guard.streams import Unreadable
 
 # In each list, names that say "output" come before those that may also hold the prompt.
@@ -202,6 +201,8 @@ def _after_prompt(line: int, tokens: list[int], finish_reason: str | None) -> Fo
 
 def _from_capture(line: int, captured: Captured) -> Found:
     """Raises SpecError if the record's spec is damaged."""
+    from harmony_guard.serving.lead import Lead  # It loads the vocabulary, which `--help` need not.
+
     written, report = captured.open_message_ids, captured.report
     if bad := _bad_id(line, captured.token_ids) or _bad_id(line, written or []):
         return bad

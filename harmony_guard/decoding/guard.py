@@ -10,6 +10,7 @@ row, and judges by that.
 
 import math
 import operator
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -32,7 +33,7 @@ _SHAPE, _INT32 = (rows.WORDS,), np.dtype(np.int32)
 _OPENING = to_tokens(OPENING)
 _LONG_NAME, _MAX_OPEN_HEADER = 64, 1024
 """In tokens. An open recipient has no end of its own."""
-_RUN = 256
+_RUN = 1024
 _NO_BUDGET = Budget(TurnSpec())
 
 
@@ -114,12 +115,8 @@ class Guard:
             _Stage(HeaderPhase(first, prompt is None), self._position, spec._earlier_asides)
         ]
         self._enter()
-        for at in range(0, len(written), _RUN):
-            run = written[at : at + _RUN]
-            if runs_free(self, len(run)) and utf8.is_plain_text(run):
-                skip(self, run)
-            elif not all(map(self.accept, run)):
-                raise PromptError("the prompt ends in a message that the grammar does not allow")
+        if not self._follow(written):
+            raise PromptError("the prompt ends in a message that the grammar does not allow")
         self._budget = budget
         self._enter()
 
@@ -164,6 +161,20 @@ class Guard:
             self._stages[-1].phase.pop(self._position - target)
         self._position = target
         self._enter()
+
+    def _follow(self, written: Sequence[int]) -> bool:
+        """Take a prompt's open message. Runs of plain text need no check of each token."""
+        try:
+            tokens = array("I", written)
+        except OverflowError:
+            return False
+        for at in range(0, len(tokens), _RUN):
+            run = tokens[at : at + _RUN]
+            if runs_free(self, len(run)) and utf8.is_plain_text(run):
+                skip(self, run)
+            elif not all(map(self.accept, run)):
+                return False
+        return True
 
     def _headers(self, may_reason: bool) -> Headers:
         """With reasoning over and no tool on offer, the room that is left is the answer's."""

@@ -5,7 +5,7 @@ state is named by the shortest bytes that lead to it: empty at a character bound
 otherwise a lead byte that needs the same continuation.
 """
 
-from collections.abc import Sequence
+from array import array
 from functools import cache
 from typing import NamedTuple
 
@@ -85,9 +85,12 @@ def tables() -> Tables:
     )
 
 
-def is_plain_text(tokens: Sequence[int]) -> bool:
+def is_plain_text(tokens: "array[int]") -> bool:
     """Whether each of these is an ordinary token of whole characters."""
-    return min(tokens) >= 0 and max(tokens) < FIRST_SPECIAL and fragments().isdisjoint(tokens)
+    ids, following = np.frombuffer(tokens, np.uint32), tables().following[BOUNDARY]
+    if ids.max() >= FIRST_SPECIAL:
+        return False
+    return bool((np.frombuffer(following, np.uint8)[ids] == BOUNDARY).all())
 
 
 @cache

@@ -20,11 +20,17 @@ _FUNCTION = re.compile(r"^type (.+?) = \(", re.MULTILINE)
 _ADDRESSED = re.compile(r"\bto=([\w-]+)|\b(functions)\.\w")
 
 
+class _OpenMessage(list[int]):
+    """As a prompt, it is its own open message, so a long one is scanned only once."""
+
+
 def open_message(prompt: Sequence[int]) -> list[int] | None:
     """The tokens that the prompt already holds of the assistant's next message.
 
     None if the assistant does not speak next, which is so for any prompt that is not Harmony.
     """
+    if isinstance(prompt, _OpenMessage):
+        return prompt
     if list(prompt[-len(_OPENING) :]) == _OPENING:
         return list(_OPENING)
     tokens = prompt if isinstance(prompt, list) else list(map(int, prompt))
@@ -38,7 +44,8 @@ def open_message(prompt: Sequence[int]) -> list[int] | None:
         return None if answered else []
     if not _CLOSERS.isdisjoint(message):
         return None
-    return message if header.startswith(forms.ROLE) or forms.ROLE.startswith(header) else None
+    is_assistants = header.startswith(forms.ROLE) or forms.ROLE.startswith(header)
+    return _OpenMessage(message) if is_assistants else None
 
 
 def offered_tools(prompt: Sequence[int]) -> tuple[list[str], list[str]]:

@@ -84,7 +84,7 @@ class Backend:
         """Plan a request, and start to compile its grammar if it is to have one."""
         if (params := request.sampling_params) is None:
             return None
-        prompt = () if request.prompt_token_ids is None else request.prompt_token_ids
+        written = prompt = () if request.prompt_token_ids is None else request.prompt_token_ids
         ticket, spec, always, is_open, is_slow = None, None, False, False, False
         try:
             ticket = Ticket.of(params)
@@ -97,6 +97,7 @@ class Backend:
                 return None
             always, is_open = plan.settings.mask is MaskPolicy.ALWAYS, plan.opens_recipient
             is_slow = not (is_quick(plan) and plan.lead.is_fresh)
+            written = plan.lead.written or prompt
         except SpecError as error:
             # vLLM answers an error from here with a 500, and one from a grammar with a 400.
             log.warn("refused", f"refused: {error}", request.request_id)
@@ -116,7 +117,7 @@ class Backend:
         reason = None if always else self._why_no_redraws(core, params, is_dear)
 
         def build() -> Grammar:
-            guard, failure = _compile(spec, prompt, is_open) if spec else (None, "admit")
+            guard, failure = _compile(spec, written, is_open) if spec else (None, "admit")
             follower = Follower(guard, partial(log.warn_of_lost_mask, request.request_id))
             follower.failure = failure
             checker = TurnChecker(follower, always, reason, params.min_tokens)

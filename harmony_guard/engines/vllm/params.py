@@ -55,7 +55,7 @@ def plan_params(
         settings,
         params,
         params.structured_outputs,
-        prompt=prompt,
+        prompt=None if ticket and ticket.spec else prompt,  # The front end has read it.
         arguments=json.loads(ticket.spec) if ticket and ticket.spec else given_arguments(extra),
         is_literal=True,
         can_retry=bool(ticket and ticket.spec),
