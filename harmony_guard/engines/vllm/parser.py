@@ -158,8 +158,8 @@ class TolerantParser(HarmonyParser):
         if _is_builtin(recipient) and (self._bad_arguments or not message.complete):
             # vLLM would run it. A built-in's call is held back so that it can become reasoning.
             channel, recipient = Channel.ANALYSIS.value, None
-        if not message.text and not recipient:
-            return []
+        if not message.text and not (recipient and message.complete):
+            return []  # vLLM opens an item of a stream only at its first delta.
         completed = openai_harmony.Message.from_role_and_content(
             openai_harmony.Role.ASSISTANT, message.text
         ).with_channel(channel)

@@ -7,7 +7,7 @@ import pytest
 from harmony_guard.standin.topics import TOOLS, function_tool
 from tests import judge
 from tests.engines.vllm.test_on_demand import kinds
-from tests.engines.vllm.turns import ANSWER, APIS, CALL, PROMPT, QUESTION, THOUGHT, ask
+from tests.engines.vllm.turns import ANSWER, APIS, CALL, CALL_HEADER, PROMPT, QUESTION, THOUGHT, ask
 from tests.judge import plain
 from tests.servers import replay, script
 
@@ -222,3 +222,11 @@ class TestLoops:
         reply = server.chat(repetition_detection=detection, vllm_xargs=xargs)
         assert reply["choices"][0]["finish_reason"] == "repetition"
         assert reply["harmony_guard"] == {"mode": "guard", "faults": ["loop", "truncated"]}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_that_is_cut_before_its_arguments_is_no_item_of_a_response(server, stream):
+    xargs = replay(THOUGHT + CALL_HEADER + "{}<|call|>", harmony_guard_reserve="off")
+    limit = len(judge.ids(THOUGHT + CALL_HEADER))
+    reply = ask(server, "responses", stream, max_tokens=limit, vllm_xargs=xargs)
+    assert reply == ("Think first.", "", [], True, {"mode": "guard", "faults": ["truncated"]})
