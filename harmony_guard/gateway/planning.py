@@ -10,7 +10,7 @@ from harmony_guard.serving import background
 from harmony_guard.serving.plan import plan
 from harmony_guard.serving.report import Report
 from harmony_guard.serving.retry import Retry
-from harmony_guard.serving.review import is_quick, review
+from harmony_guard.serving.review import review_on_loop
 from harmony_guard.serving.settings import GuardSettings
 
 _QUICK_BYTES = 16_384
@@ -44,10 +44,7 @@ async def prepare(request: ChatRequest, size: int, settings: GuardSettings, engi
     planned = plan(
         request.turn_request(settings, sampling_defaults=defaults, conflict=engine.conflict)
     )
-    planned = (
-        review(planned) if is_quick(planned) else await background.run(lambda: review(planned))
-    )
-    planned = planned.for_prompt(prompt, room)
+    planned = (await review_on_loop(planned)).for_prompt(prompt, room)
     report = Report(settings.mode)
     report.add_plan(planned)
 

@@ -11,6 +11,7 @@ from harmony_guard.decoding.bodies import check_names, compile_costly, constrain
 from harmony_guard.protocol.constraint import Constraint, ConstraintKind
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.spec import MAX_TOOLS, TurnSpec
+from harmony_guard.serving import background
 from harmony_guard.serving.plan import Plan
 
 _FEW = 8
@@ -28,6 +29,11 @@ def review(plan: Plan) -> Plan:
     except SpecError as error:
         return plan.refusing(error)
     return plan
+
+
+async def review_on_loop(plan: Plan) -> Plan:
+    """`review` for an event loop, which must not wait for a compile."""
+    return review(plan) if is_quick(plan) else await background.run(lambda: review(plan))
 
 
 def is_quick(plan: Plan) -> bool:

@@ -27,7 +27,7 @@ from harmony_guard.serving import background, metrics
 from harmony_guard.serving.capture import Origin
 from harmony_guard.serving.metrics import TurnOutcome
 from harmony_guard.serving.plan import Plan, plan
-from harmony_guard.serving.review import is_quick, make_strict_where_possible, review
+from harmony_guard.serving.review import make_strict_where_possible, review_on_loop
 from harmony_guard.serving.settings import NAME, GuardSettings, Mode, with_mode_flag
 
 _Serving = TypeVar("_Serving", bound=api.Serving)
@@ -84,7 +84,7 @@ async def plan_request(
     more["is_prefill"] = host.is_prefill(max_tokens, request.kv_transfer_params)
     constraint = request.extract_structured_outputs()
     planned = plan(turn_request(host, settings, request, constraint, **more))
-    return review(planned) if is_quick(planned) else await background.run(lambda: review(planned))
+    return await review_on_loop(planned)
 
 
 async def serve_messages(
