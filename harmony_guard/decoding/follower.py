@@ -1,7 +1,7 @@
 """A guard that fails open, for hosts in which one turn's error must not end the others."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from harmony_guard.decoding import strays
 from harmony_guard.decoding.guard import Guard, current_row, header_start, runs_free, skip
@@ -9,6 +9,7 @@ from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import Marker
 
 _T = TypeVar("_T")
+_Ts = TypeVarTuple("_Ts")
 _STOP = rows.only(Marker.RETURN.value)
 
 
@@ -45,7 +46,7 @@ class Follower:
         return self._ask("mask", strays.due_closer)
 
     def diagnose(self, token: int) -> strays.Stray | None:
-        return self._ask("accept", lambda guard: strays.diagnose(guard, token))
+        return self._ask("accept", strays.diagnose, token)
 
     def is_in_header_since(self, position: int) -> bool:
         start = self._ask("accept", header_start)
@@ -53,10 +54,10 @@ class Follower:
 
     def runs_free(self, count: int) -> bool:
         """Whether so many tokens of whole characters may pass unchecked, for `skip` to take."""
-        return self._guard is None or bool(self._ask("accept", lambda g: runs_free(g, count)))
+        return self._guard is None or bool(self._ask("accept", runs_free, count))
 
     def skip(self, tokens: Sequence[int]) -> None:
-        self._ask("accept", lambda guard: skip(guard, tokens))
+        self._ask("accept", skip, tokens)
         self.length += len(tokens)
 
     def advance(self, tokens: Sequence[int]) -> int:
@@ -98,9 +99,9 @@ class Follower:
         if not self.is_over:
             self._say("every legal token already had a logit of -inf or NaN")
 
-    def _ask(self, step: str, question: Callable[[Guard], _T]) -> _T | None:
+    def _ask(self, step: str, question: Callable[[Guard, *_Ts], _T], *args: *_Ts) -> _T | None:
         try:
-            return None if self._guard is None or self._refused else question(self._guard)
+            return None if self._guard is None or self._refused else question(self._guard, *args)
         except Exception as error:
             self._fail(step, error)
             return None

@@ -8,6 +8,7 @@ builds no row, and tests hold the two equal. Near a deadline of the budget the g
 row, and judges by that.
 """
 
+import copy
 import math
 import operator
 from array import array
@@ -45,6 +46,7 @@ class _Phase(Protocol):
     def row(self) -> rows.Bitmask: ...
     def push(self, token: int) -> bool: ...
     def pop(self, count: int) -> None: ...
+    def fork(self) -> "_Phase": ...
 
 
 class _Finished(NamedTuple):
@@ -59,6 +61,9 @@ class _Finished(NamedTuple):
 
     def pop(self, count: int) -> None:
         raise AssertionError("a finished turn holds no token of its own")
+
+    def fork(self) -> "_Finished":
+        return self
 
 
 class _Stage(NamedTuple):
@@ -245,6 +250,14 @@ def warm_up() -> None:
     current_row(
         Guard(TurnSpec(response_format={"type": "choice", "choice": ["warm"]}, max_tokens=8))
     )
+
+
+def fork(guard: Guard) -> Guard:
+    """A copy of a guard that has taken only its prompt, so that its earlier stages are final."""
+    twin, stage = copy.copy(guard), guard._stages[-1]
+    twin._stages = [*guard._stages[:-1], stage._replace(phase=stage.phase.fork())]
+    twin._enter()
+    return twin
 
 
 def current_row(guard: Guard) -> rows.Bitmask:

@@ -4,6 +4,7 @@ A header's state is the bytes written so far, however they were tokenised. Each 
 worked out once for a set of tools; after that a step is two cache hits.
 """
 
+import copy
 import re
 from collections import defaultdict
 from functools import cache, lru_cache
@@ -96,6 +97,11 @@ class HeaderPhase:
 
     def pop(self, count: int) -> None:
         del self._states[-count:], self._tokens[-count:]
+
+    def fork(self) -> "HeaderPhase":
+        twin = copy.copy(self)
+        twin._states, twin._tokens = self._states[:], self._tokens[:]
+        return twin
 
     def row_within(self, room: HeaderEnds) -> rows.Bitmask:
         """Only the tokens after which the header can be finished in the room that it has.

@@ -63,6 +63,11 @@ class JsonObjectPhase:
     def pop(self, count: int) -> None:
         del self._skeletons[-count:]
 
+    def fork(self) -> "JsonObjectPhase":
+        twin = JsonObjectPhase(self.closer)
+        twin._skeletons = self._skeletons[:]
+        return twin
+
 
 def prepare() -> None:
     """Compile the grammar now, so that the first call of the first turn does not wait for it."""

@@ -1,5 +1,6 @@
 """The free-text phase, where most tokens are: a precomputed row and a few bytes of history each."""
 
+import copy
 import math
 from collections.abc import Sequence
 from functools import cache
@@ -73,6 +74,11 @@ class TextPhase:
     def pop(self, count: int) -> None:
         del self._states[-count:]
         self._watch.pop(count)
+
+    def fork(self) -> "TextPhase":
+        twin = copy.copy(self)
+        twin._states, twin._watch = self._states[:], copy.deepcopy(self._watch)
+        return twin
 
     def closing_row(self) -> rows.Bitmask:
         """Only what ends the text: the rest of an open character, or else the closer."""

@@ -29,7 +29,7 @@ async def prepare(request: ChatRequest, size: int, settings: GuardSettings, engi
 
     Slow work goes to a thread, so that it holds up no other stream.
     """
-    adapter, xargs = engine.adapter, request.engine_xargs(settings)
+    adapter, xargs = engine.adapter, request.engine_xargs()
     if xargs and not adapter.takes_xargs:
         raise SpecError(f"{adapter.name} does not take vllm_xargs.{next(iter(xargs))[:100]}")
     prompt = request.render() if size < _QUICK_BYTES else await background.run(request.render)

@@ -10,7 +10,7 @@ from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.vocabulary import LOGITS_WIDTH
 from harmony_guard.serving import prompts
 from harmony_guard.serving.plan import Plan, TurnRequest, load_json
-from harmony_guard.serving.settings import NAME, GuardSettings
+from harmony_guard.serving.settings import NAME, XARGS, GuardSettings
 from harmony_guard.serving.stops import Stops
 
 _Token = Annotated[int, Field(ge=0, lt=LOGITS_WIDTH)]
@@ -134,10 +134,9 @@ class ChatRequest(_Strict):
         changed = {name: change.now for name, change in plan.sampling.items()}
         return {**(RECOMMENDED if has_policy else {}), **chosen, **changed}
 
-    def engine_xargs(self, settings: GuardSettings) -> dict[str, Any]:
+    def engine_xargs(self) -> dict[str, Any]:
         """The `vllm_xargs` that are none of ours."""
-        own = settings.to_dict()
-        others = {key: value for key, value in self.vllm_xargs.items() if key not in own}
+        others = {key: value for key, value in self.vllm_xargs.items() if key not in XARGS}
         if unknown := [key for key in others if key.startswith(NAME)]:
             raise SpecError(f"the gateway does not support vllm_xargs.{unknown[0][:100]}")
         return others

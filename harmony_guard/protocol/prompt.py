@@ -1,18 +1,23 @@
-"""What a raw prompt says about the turn that follows it, in time linear in its length."""
+"""What a raw prompt says about the turn that follows it, in time linear in its length.
+
+Tokens are searched as a string that has one character for each, and only the parts that matter
+are decoded.
+"""
 
 import re
-from collections.abc import Iterator, Sequence
-
-import numpy as np
-from numpy.typing import NDArray
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 
 from harmony_guard.protocol import forms
+from harmony_guard.protocol.errors import PromptError
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker, encoding
 
-_START, _MESSAGE = Marker.START.value, Marker.MESSAGE.value
+_START, _MESSAGE = chr(Marker.START), chr(Marker.MESSAGE)
 _OPENING = forms.to_tokens(forms.OPENING)
 _CLOSERS = frozenset(map(int, forms.CLOSERS.values()))
-_LINE_BREAK, _BYTE_FF = 198, 187
+_LINE_BREAK, _BYTE_FF = chr(198), chr(187)
+_NOT_TEXT = re.compile(f"[{_BYTE_FF}{chr(FIRST_SPECIAL)}-\U0010ffff](?<!{_START})")
 _MAX_HEADER = 128
 _HEADING = re.compile(r"^## ([\w-]+)$", re.MULTILINE)
 _NAMESPACE = re.compile(r"^namespace ([\w-]+) \{$", re.MULTILINE)
@@ -20,32 +25,25 @@ _FUNCTION = re.compile(r"^type (.+?) = \(", re.MULTILINE)
 _ADDRESSED = re.compile(r"\bto=([\w-]+)|\b(functions)\.\w")
 
 
-class _OpenMessage(list[int]):
-    """As a prompt, it is its own open message, so a long one is scanned only once."""
-
-
 def open_message(prompt: Sequence[int]) -> list[int] | None:
     """The tokens that the prompt already holds of the assistant's next message.
 
     None if the assistant does not speak next, which is so for any prompt that is not Harmony.
     """
-    if isinstance(prompt, _OpenMessage):
-        return prompt
     if list(prompt[-len(_OPENING) :]) == _OPENING:
         return list(_OPENING)
     tokens = prompt if isinstance(prompt, list) else list(map(int, prompt))
-    if _START not in tokens:
+    if Marker.START.value not in tokens:
         return None
-    message = tokens[-tokens[::-1].index(_START) - 1 :]
-    head = np.asarray(message[:_MAX_HEADER])
-    header = _messages(head, _in_header(head))[0]
+    message = tokens[-tokens[::-1].index(Marker.START.value) - 1 :]
+    [header] = _decode([_as_string(message[1:_MAX_HEADER]).partition(_MESSAGE)[0]])
     if message[-1] == Marker.END:
         answered = header.startswith(forms.ROLE) and forms.Channel.FINAL in header.split()
         return None if answered else []
     if not _CLOSERS.isdisjoint(message):
         return None
     is_assistants = header.startswith(forms.ROLE) or forms.ROLE.startswith(header)
-    return _OpenMessage(message) if is_assistants else None
+    return message if is_assistants else None
 
 
 def offered_tools(prompt: Sequence[int]) -> tuple[list[str], list[str]]:
@@ -55,10 +53,10 @@ def offered_tools(prompt: Sequence[int]) -> tuple[list[str], list[str]]:
     if the system or the developer declares it or writes how to address it, or if the assistant
     has addressed it. Unless the functions are declared, any function is offered, or none.
     """
-    tokens = np.asarray(prompt, np.int64)
-    headers = _messages(tokens, _in_header(tokens))
-    instructs = np.array([False, *(h.startswith(("system", "developer")) for h in headers)])
-    text = "\n".join(_messages(tokens, instructs[np.cumsum(tokens == _START)]))
+    messages = dict.fromkeys(_as_string(prompt).split(_START)[1:])
+    headers = _decode(message.partition(_MESSAGE)[0] for message in messages)
+    instructs = (header.startswith(("system", "developer")) for header in headers)
+    text = "\n".join(_decode(compress(messages, instructs)))
     addressed = dict.fromkeys(header for header in headers if header.startswith(forms.ROLE))
 
     builtins = _NAMESPACE.findall(text)
@@ -77,17 +75,15 @@ def _function_blocks(text: str) -> Iterator[str]:
         yield closed.partition("\nnamespace functions {\n")[2]
 
 
-def _in_header(tokens: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """True from each `<|start|>` up to its `<|message|>`."""
-    places = np.arange(len(tokens))
-    last = np.maximum.accumulate(np.where((tokens == _START) | (tokens == _MESSAGE), places, 0))
-    in_header: NDArray[np.bool_] = tokens[last] == _START
-    return in_header
+def _as_string(tokens: Sequence[int]) -> str:
+    try:
+        return struct.pack(f"<{len(tokens)}I", *tokens).decode("utf-32-le", "surrogatepass")
+    except (struct.error, ValueError):
+        raise PromptError("the prompt has a token id that is out of vocabulary") from None
 
 
-def _messages(tokens: NDArray[np.int64], wanted: NDArray[np.bool_]) -> list[str]:
-    """The text after each wanted `<|start|>`, with a line break for each other special token."""
-    kept = tokens[wanted]
-    plain = np.where((kept >= 0) & (kept < FIRST_SPECIAL) & (kept != _BYTE_FF), kept, _LINE_BREAK)
-    plain[kept == _START] = _BYTE_FF  # No other token holds that byte.
-    return encoding().decode(plain.tolist(), errors="surrogateescape").split("\udcff")[1:]
+def _decode(pieces: Iterable[str]) -> list[str]:
+    """The text of each piece, with a line break for each special token."""
+    plain = _NOT_TEXT.sub(_LINE_BREAK, _START.join(pieces))
+    tokens = list(map(ord, plain.replace(_START, _BYTE_FF)))  # No other token holds that byte.
+    return encoding().decode(tokens, errors="surrogateescape").split("\udcff")

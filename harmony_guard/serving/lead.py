@@ -19,29 +19,34 @@ class Lead:
     def __init__(self, written: list[int] = _OPENING) -> None:
         self.written = written
         self.is_fresh = written == _OPENING
-        # The parser starts after an opening. Any other start is a point after a closed message.
-        opened = written[: len(_OPENING)] == _OPENING
-        tokens = (written if opened else _EMPTY_REASONING + written)[len(_OPENING) :]
-        start = _character_start(tokens, min(_LONGEST_HEADER, len(tokens)))
-        end = max(start, _character_start(tokens, len(tokens) - 1))
-        self._head, self._middle, self._tail = tokens[:start], tokens[start:end], tokens[end:]
-        self.length = len(self._head) + len(self._tail)
-        """The position that a parser then gives to the first generated token."""
+
+    @property
+    def length(self) -> int:
+        """The position that a parser gives to the first generated token."""
+        head, _, tail = self._pieces
+        return len(head) + len(tail)
 
     @property
     def tokens(self) -> list[int]:
         """What a parser reads before the generated tokens."""
-        return self._head + self._middle + self._tail
+        # The parser starts after an opening. Any other start is a point after a closed message.
+        opened = self.written[: len(_OPENING)] == _OPENING
+        return (self.written if opened else _EMPTY_REASONING + self.written)[len(_OPENING) :]
 
     def read_into(self, parser: StreamParser) -> list[Event]:
-        events = parser.feed(self._head)
-        if self._middle:
-            parser._add(Delta(self._middle_text, len(self._head) - 1))
-        return events + parser.feed(self._tail)
+        head, middle, tail = self._pieces
+        events = parser.feed(head)
+        if middle:
+            parser._add(Delta(middle, len(head) - 1))
+        return events + parser.feed(tail)
 
     @cached_property
-    def _middle_text(self) -> str:
-        return encoding().decode([token for token in self._middle if token < FIRST_SPECIAL])
+    def _pieces(self) -> tuple[list[int], str, list[int]]:
+        tokens = self.tokens
+        start = _character_start(tokens, min(_LONGEST_HEADER, len(tokens)))
+        end = max(start, _character_start(tokens, len(tokens) - 1))
+        middle = [token for token in tokens[start:end] if token < FIRST_SPECIAL]
+        return tokens[:start], encoding().decode(middle), tokens[end:]
 
 
 def _character_start(tokens: Sequence[int], at: int) -> int:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from harmony_guard.decoding.sampling import Change
@@ -46,22 +45,22 @@ class TurnRequest(NamedTuple):
     """`arguments` were written for the guard itself, so a fault in them is refused."""
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     settings: GuardSettings
     """Its mode is the one that will run."""
     spec: TurnSpec | None = None
     """Always set in mode `guard`."""
     stood_down: str | None = None
     """Why the mode is not the one that was asked for."""
-    sampling: Mapping[str, Change] = field(default_factory=dict)
+    sampling: Mapping[str, Change] = {}
     is_prefill: bool = False
     unenforced: tuple[str, ...] = ()
     """The tools, and `response_format`, whose schemas a mask does not hold in full."""
     unguardable: str | None = None
     """In mode `repair`: why mode `guard` would run without the mask, or `REJECTED`."""
-    lead: Lead = field(default_factory=Lead)
-    allowance: Allowance = field(default_factory=Allowance)
+    lead: Lead = Lead()
+    allowance: Allowance | None = None
+    """Shared by all the turns that run on this plan."""
 
     @property
     def guarded_spec(self) -> TurnSpec | None:
@@ -85,25 +84,26 @@ class Plan:
             return _left_alone(settings, "not_harmony")
         lead = Lead(written or [])
         if settings.unoffered is Unoffered.RETRY and not lead.is_fresh:
-            settings = replace(settings, unoffered=Unoffered.STEER)  # The prompt may hold the call.
+            settings = settings._replace(unoffered=Unoffered.STEER)  # The prompt may hold the call.
         spec = self.spec and self.spec._with_room(room, settings.reserve)
-        planned = replace(self, settings=settings, spec=spec, lead=lead)
+        planned = self._replace(settings=settings, spec=spec, lead=lead)
         if spec:
-            spec._delivers_unoffered = planned.unoffered is Unoffered.DELIVER
-            spec._withholds_unoffered = planned.unoffered is Unoffered.RETRY
+            unoffered = planned.unoffered
+            spec._delivers_unoffered = unoffered is Unoffered.DELIVER
+            spec._withholds_unoffered = unoffered is Unoffered.RETRY
         return planned
 
     def unmasked(self, reason: str) -> "Plan":
         if self.settings.mode is Mode.REPAIR:
-            return replace(self, unguardable=self.unguardable or reason)
-        settings = replace(self.settings, mode=Mode.REPAIR)
-        return replace(self, settings=settings, stood_down=reason, sampling={})
+            return self._replace(unguardable=self.unguardable or reason)
+        settings = self.settings._replace(mode=Mode.REPAIR)
+        return self._replace(settings=settings, stood_down=reason, sampling={})
 
     def refusing(self, error: SpecError) -> "Plan":
         """Mode `guard` raises it. Mode `repair` refuses nothing that the host takes."""
         if self.settings.mode is Mode.GUARD:
             raise error
-        return replace(self, unguardable=REJECTED)
+        return self._replace(unguardable=REJECTED)
 
     def tolerating(self, error: SpecError) -> "Plan":
         """Go on despite a part that cannot be enforced, if the settings and the limits let us."""
@@ -113,11 +113,11 @@ class Plan:
 
 def plan(request: TurnRequest) -> Plan:
     """It compiles nothing: see `review`. Raises SpecError if the request is at fault."""
-    settings = replace(request.settings, reserve=0) if request.is_prefill else request.settings
+    settings = request.settings._replace(reserve=0) if request.is_prefill else request.settings
     if settings.mode is Mode.OFF:
         return Plan(settings)
     if settings.unoffered is Unoffered.RETRY and not request.can_retry:
-        settings = replace(settings, unoffered=Unoffered.STEER)
+        settings = settings._replace(unoffered=Unoffered.STEER)
     if request.prompt is not None and open_message(request.prompt) is None:
         return _left_alone(settings, "not_harmony")
     if request.wants_scores and request.arguments is None and not request.response_format:
@@ -129,7 +129,9 @@ def plan(request: TurnRequest) -> Plan:
         return Plan(settings, is_prefill=request.is_prefill).refusing(error)
     changes = settings.sampling.changes(request.sampling, request.sampling_defaults)
     changes = changes if settings.mode is Mode.GUARD else {}
-    planned = Plan(settings, spec, None, changes, request.is_prefill, ambiguous)
+    planned = Plan(
+        settings, spec, None, changes, request.is_prefill, ambiguous, allowance=Allowance()
+    )
     if ambiguous:
         planned = planned.tolerating(SpecError(f"duplicate tool name {ambiguous[0]!r} in tools"))
     if obstacle:
@@ -160,7 +162,7 @@ def load_json(source: Any, what: str) -> Any:
 
 
 def _left_alone(settings: GuardSettings, reason: str) -> Plan:
-    return Plan(replace(settings, mode=Mode.OFF), stood_down=reason)
+    return Plan(settings._replace(mode=Mode.OFF), stood_down=reason)
 
 
 def _offer(request: TurnRequest) -> Offer:

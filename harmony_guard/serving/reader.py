@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from harmony_guard.decoding.budget import Budget
 from harmony_guard.parsing import StreamParser, Turn
+from harmony_guard.parsing.bodies import Allowance
 from harmony_guard.parsing.events import Event
 from harmony_guard.protocol.faults import FaultKind
 from harmony_guard.protocol.vocabulary import STOP_TOKENS, Marker
@@ -31,7 +32,7 @@ class TurnReader:
         self._tries = 0
         self._ahead: deque[tuple[Sequence[int], list[Event]]] = deque()
         self._parser = StreamParser(plan.spec)
-        self._parser._out._checker.allowance = plan.allowance
+        self._parser._out._checker.allowance = plan.allowance or Allowance()
         self._begin(Retry(plan, prompt))
         self._lead = plan.lead.length
         self.stops = StopFilter(stops or Stops(), self._lead)

@@ -6,7 +6,6 @@ client    reasoning  <|start|>assistant                                   answer
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -122,12 +121,12 @@ def plan_retry(
     asides = [end - start - 1 for start, end in pairwise(marks) if sampled[end] == _END]
     # The reserve stays that of the whole turn, so reasoning must end where it had to before.
     reserve = default_reserve(spec.max_tokens) if settings.reserve is None else settings.reserve
-    settings = replace(settings, reserve=reserve)
+    settings = settings._replace(reserve=reserve)
     if is_last:
-        settings = replace(settings, unoffered=Unoffered.STEER)
+        settings = settings._replace(unoffered=Unoffered.STEER)
     spec = spec._continued(asides, only_answer=is_last)
     spec.thinking_budget = spec.thinking_budget if may_reason else 0
-    plan = replace(last.plan, settings=settings, spec=spec, sampling={})
+    plan = last.plan._replace(settings=settings, spec=spec, sampling={})
     return Retry(plan.for_prompt(prompt, room), prompt, room)
 
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from harmony_guard import constraints
@@ -25,7 +24,7 @@ def review(plan: Plan) -> Plan:
         return plan
     try:
         for name, cause in _gaps(spec):
-            plan = replace(plan.tolerating(SpecError(cause)), unenforced=(*plan.unenforced, name))
+            plan = plan.tolerating(SpecError(cause))._replace(unenforced=(*plan.unenforced, name))
     except SpecError as error:
         return plan.refusing(error)
     return plan

@@ -3,9 +3,8 @@
 import os
 import reprlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from harmony_guard.decoding.sampling import SamplingPolicy
 from harmony_guard.protocol.errors import SpecError
@@ -68,6 +67,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
     "unoffered": (f"{NAME}_unoffered", Unoffered, '"retry", "deliver" or "steer"'),
     "unenforceable": (f"{NAME}_unenforceable", Unenforceable, '"report" or "reject"'),
 }
+XARGS = {key: setting for setting, (key, _, _) in _SETTINGS.items()}
 
 
 def _read(setting: str, value: Any, source: str) -> Any:
@@ -78,8 +78,7 @@ def _read(setting: str, value: Any, source: str) -> Any:
         raise SpecError(f"{source} is {reprlib.repr(value)}; use {good_values}") from None
 
 
-@dataclass(frozen=True)
-class GuardSettings:
+class GuardSettings(NamedTuple):
     mode: Mode = Mode.OFF
     sampling: SamplingPolicy = SamplingPolicy.CLAMP
     reserve: int | None = None
@@ -112,23 +111,19 @@ class GuardSettings:
         values = {setting: getattr(self, setting) for setting in _SETTINGS if setting != "mode"}
         return ", ".join(f"{key}={'auto' if v is None else v}" for key, v in values.items())
 
-    def to_dict(self) -> dict[str, Any]:
-        """As a request's `vllm_xargs` would give them."""
-        return {key: getattr(self, setting) for setting, (key, _, _) in _SETTINGS.items()}
-
     def for_request(self, xargs: Mapping[str, Any] | None) -> "GuardSettings":
         """Raises SpecError for a bad value, or for a change that the operator has forbidden."""
         settings = self
-        for setting, (key, _, _) in _SETTINGS.items():
-            if not xargs or xargs.get(key) is None:
+        for key, given in (xargs or {}).items():
+            if given is None or (setting := XARGS.get(key)) is None:
                 continue
-            value = _read(setting, xargs[key], f"vllm_xargs.{key}")
+            value = _read(setting, given, f"vllm_xargs.{key}")
             if value != getattr(self, setting) and setting not in self.overrides:
                 raise SpecError(
                     f"this server does not let a request change harmony-guard's {setting}; "
                     "see HARMONY_GUARD_OVERRIDES"
                 )
-            settings = replace(settings, **{setting: value})
+            settings = settings._replace(**{setting: value})
         return settings
 
 

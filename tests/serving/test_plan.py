@@ -6,6 +6,7 @@ import pytest
 
 from harmony_guard import Guard, SpecError, TurnSpec
 from harmony_guard.constraints import guidance
+from harmony_guard.decoding.guard import current_row, fork
 from harmony_guard.parsing import bodies, schemas
 from harmony_guard.protocol.prompt import offered_tools
 from harmony_guard.protocol.vocabulary import encode
@@ -87,6 +88,28 @@ def test_a_long_open_message_is_read_and_guarded_whole(text):
             reader.feed(tokens[cut:])
             assert reader.turn.messages[-1].text == body and not reader.turn.faults
             assert all(map(Guard(planned.spec, prompt=prompt).accept, tokens[cut:]))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_forks_of_a_guard_go_their_own_ways_from_any_prompt(strict):
+    spec = TurnSpec([tool | {"strict": strict} for tool in strict_tools(8, "a")])
+    opened = encode(OPENED)
+    turn = encode(f"<|channel|>analysis<|message|>棚🫙<|end|><|start|>assistant{HEADER}")
+    turn += encode('{"a7":12}<|call|>')
+    for cut in range(len(turn)):
+        first = Guard(spec, prompt=opened + turn[:cut])
+        for twin in fork(first), fork(first), first:
+            plain = Guard(spec, prompt=opened + turn[:cut])
+            for token in turn[cut:]:
+                assert (current_row(twin) == current_row(plain)).all()
+                assert twin.accept(token) and plain.accept(token)
+            assert twin.finished
+
+
+@pytest.mark.parametrize("token", [-1, 2**31, 2**70])
+def test_a_prompt_with_an_id_that_no_token_has_is_refused(token):
+    with pytest.raises(SpecError, match="out of vocabulary"):
+        plan(TurnRequest(GUARD, prompt=[token, *encode(OPENED)]))
 
 
 def test_a_bad_token_in_a_long_open_message_is_still_found():

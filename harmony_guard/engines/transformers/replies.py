@@ -1,7 +1,7 @@
 """From messages to parsed turns, with the guard, the budget and the sampling policy applied."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -91,13 +91,16 @@ def chat(
     }
     # With or without the mask, a bad argument is refused and the sampling policy applies.
     ours = GuardSettings(
-        Mode.GUARD, reserve=answer_reserve, mask=MaskPolicy.ALWAYS, unoffered=Unoffered(unoffered)
+        Mode.GUARD,
+        reserve=answer_reserve,
+        mask=MaskPolicy.ALWAYS,
+        unoffered=Unoffered(unoffered),
+        unenforceable=Unenforceable.REJECT,
     )
-    ours = replace(ours, unenforceable=Unenforceable.REJECT)
     request = TurnRequest(ours, arguments, None, response_format, thinking_budget)
     planned = plan(request._replace(can_retry=True, is_literal=True))
     if not guard:
-        planned = replace(planned, settings=replace(ours, mode=Mode.REPAIR))
+        planned = planned._replace(settings=ours._replace(mode=Mode.REPAIR))
     builtins = planned.spec.builtin_tools if planned.spec else ()
     prompts = [render(each, tools, builtins, reasoning_effort) for each in _batch(messages)]
     width, context = max(map(len, prompts)), model.config.max_position_embeddings

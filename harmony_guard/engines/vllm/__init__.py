@@ -2,7 +2,7 @@
 
     HTTP       chat, responses, completions -> endpoints -> exchange -> outputs, parser
     front end  inputs, for what passes no endpoint of ours
-    engine     backend, grammar
+    engine     backend -> turns, grammar, scheduler
 
 `patches` ties them to vLLM, `channels` to each other, and `compat` holds vLLM's own names.
 """

@@ -10,9 +10,10 @@ from concurrent.futures import Future
 from functools import partial
 from typing import cast
 
+from cachetools import LRUCache
+
 from harmony_guard.constraints.limits import stop_clock
 from harmony_guard.decoding.follower import Follower
-from harmony_guard.decoding.guard import Guard
 from harmony_guard.engines.vllm import compat
 from harmony_guard.engines.vllm.channels import Ticket
 from harmony_guard.engines.vllm.compat.engine import (
@@ -33,15 +34,16 @@ from harmony_guard.engines.vllm.grammar import Grammar
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.params import params_for, plan_params
 from harmony_guard.engines.vllm.scheduler import SchedulerHooks
-from harmony_guard.protocol import forms
-from harmony_guard.protocol.errors import PromptError, SpecError
-from harmony_guard.protocol.spec import TurnSpec
+from harmony_guard.engines.vllm.turns import Turns
+from harmony_guard.protocol.errors import SpecError
 from harmony_guard.serving import background, log
 from harmony_guard.serving.checker import TurnChecker
-from harmony_guard.serving.review import is_quick, without_obstacles
+from harmony_guard.serving.review import without_obstacles
 from harmony_guard.serving.settings import NAME, MaskPolicy
 
 _MAX_UNCACHED_PROMPT = 2048
+_MAX_PARENTS = 8
+"""A request's choices arrive together, but those from several front ends may alternate."""
 
 
 class Backend:
@@ -52,6 +54,10 @@ class Backend:
         if self._in_lockstep:
             stop_clock()
         self._hooks: SchedulerHooks | None = None
+        self._by_parent: LRUCache[str, Turns] = LRUCache(_MAX_PARENTS)
+        self._constraint = StructuredOutputsParams(grammar=NAME)
+        """What makes vLLM ask for a request's mask."""
+        self._constraint._backend = NAME
         allocate_bitmask(manager, config)
         compat.wrap(manager, "grammar_init", _grammar_init)
         if config.parallel_config.pipeline_parallel_size > 1:
@@ -68,10 +74,9 @@ class Backend:
         if grammar is None or request.sampling_params is None:
             return stock(core, request)
         params = request.sampling_params = copy.copy(request.sampling_params)
-        params.structured_outputs = StructuredOutputsParams(grammar=NAME)
-        params.structured_outputs._backend = NAME
+        params.structured_outputs = self._constraint
         request.reasoning_ended = True  # Mask from the first token.
-        if self._in_lockstep:
+        if self._in_lockstep and isinstance(grammar, Future):
             grammar.exception()
         admitted, wave = stock(core, request)
         assert admitted.structured_output_request is not None
@@ -80,28 +85,24 @@ class Backend:
 
     def _prepare(
         self, core: EngineCore, request: EngineCoreRequest
-    ) -> Future[StructuredOutputGrammar] | None:
+    ) -> Grammar | Future[StructuredOutputGrammar] | None:
         """Plan a request, and start to compile its grammar if it is to have one."""
         if (params := request.sampling_params) is None:
             return None
-        written = prompt = () if request.prompt_token_ids is None else request.prompt_token_ids
-        ticket, spec, always, is_open, is_slow = None, None, False, False, False
+        prompt = () if request.prompt_token_ids is None else request.prompt_token_ids
+        ticket, turns = None, None
         try:
             ticket = Ticket.of(params)
-            plan = plan_params(self._host, params, prompt, ticket)
-            is_planned = ticket and ticket.spec
-            plan = plan if is_planned else without_obstacles(plan)
-            request.sampling_params = params if is_planned else params_for(plan, params)
+            planned = self._plan(params, prompt, ticket)
+            is_ready = ticket and ticket.spec
+            request.sampling_params = params if is_ready else params_for(planned.plan, params)
             refresh_stop_tokens(request.sampling_params)
-            if (spec := plan.guarded_spec) is None:
+            if planned.plan.guarded_spec is None:
                 return None
-            always, is_open = plan.settings.mask is MaskPolicy.ALWAYS, plan.opens_recipient
-            is_slow = not (is_quick(plan) and plan.lead.is_fresh)
-            written = plan.lead.written or prompt
+            turns = planned
         except SpecError as error:
-            # vLLM answers an error from here with a 500, and one from a grammar with a 400.
             log.warn("refused", f"refused: {error}", request.request_id)
-            return _done(error)
+            return _failed(error)
         except Exception as error:
             log.warn_of_error("admit", error)
             if params.structured_outputs is not None:
@@ -113,25 +114,38 @@ class Backend:
             )
         has_cache = self._config.cache_config.enable_prefix_caching
         reads_cache = has_cache and not params.skip_reading_prefix_cache
-        is_dear = not reads_cache and len(prompt) > _MAX_UNCACHED_PROMPT
-        reason = None if always else self._why_no_redraws(core, params, is_dear)
+        is_costly = not reads_cache and len(prompt) > _MAX_UNCACHED_PROMPT
+        always = turns is not None and turns.plan.settings.mask is MaskPolicy.ALWAYS
+        reason = None if always else self._why_no_redraws(core, params, is_costly)
 
         def build() -> Grammar:
-            guard, failure = _compile(spec, written, is_open) if spec else (None, "admit")
+            guard, failure = turns.new_guard() if turns else (None, "admit")
             follower = Follower(guard, partial(log.warn_of_lost_mask, request.request_id))
             follower.failure = failure
             checker = TurnChecker(follower, always, reason, params.min_tokens)
             return Grammar(checker, ticket is not None and ticket.watcher is not None, reads_cache)
 
-        if is_slow:
+        if turns and turns.is_slow:
             return background.submit(build)
         try:  # Most requests have nothing to compile, and must not queue behind those that do.
-            return _done(build())
+            return build()
         except SpecError as error:
-            return _done(error)
+            return _failed(error)
+
+    def _plan(self, params: SamplingParams, prompt: Sequence[int], ticket: Ticket | None) -> Turns:
+        parent = ticket.parent if ticket else None
+        if parent and parent in self._by_parent:
+            return self._by_parent[parent]
+        plan = plan_params(self._host, params, prompt, ticket)
+        turns = Turns(
+            plan if ticket and ticket.spec else without_obstacles(plan), prompt, bool(parent)
+        )
+        if parent:
+            self._by_parent[parent] = turns
+        return turns
 
     def _why_no_redraws(
-        self, core: EngineCore, params: SamplingParams, is_dear: bool
+        self, core: EngineCore, params: SamplingParams, is_costly: bool
     ) -> str | None:
         """Why preempting this request would be costly, or is not known to be safe."""
         scores_prompt = (params.prompt_logprobs, params.prompt_logprob_token_ids)
@@ -142,39 +156,16 @@ class Backend:
             "pipeline_parallel": self._config.parallel_config.pipeline_parallel_size > 1,
             "v1_model_runner": has_old_runner(self._config),
             "custom_scheduler": not isinstance(core.scheduler, Scheduler),
-            "no_prefix_cache": is_dear,
+            "no_prefix_cache": is_costly,
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def _done(outcome: Grammar | SpecError) -> Future[StructuredOutputGrammar]:
+def _failed(error: SpecError) -> Future[StructuredOutputGrammar]:
+    """vLLM answers an error from `admit` with a 500, and one from a grammar with a 400."""
     future: Future[StructuredOutputGrammar] = Future()
-    if isinstance(outcome, SpecError):
-        future.set_exception(outcome)
-    else:
-        future.set_result(outcome)
+    future.set_exception(error)
     return future
-
-
-def _compile(
-    spec: TurnSpec, prompt: Sequence[int], is_open: bool
-) -> tuple[Guard | None, str | None]:
-    """The guard, and why it does not cover the whole turn."""
-    try:
-        return Guard(spec, prompt=prompt, open_recipient=is_open), None
-    except PromptError as error:
-        log.warn("bad_prefill", f"a request runs unmasked: {error}")
-    except SpecError:
-        raise
-    except Exception as error:
-        log.warn_of_error("compile", error)
-        return None, "compile"
-    if spec.answer_constraint is None:
-        return None, "bad_prefill"
-    # The client's own constraint must still hold: on the new text, as in stock vLLM.
-    answer = TurnSpec(response_format=spec.answer_constraint.to_response_format())
-    answer._is_lenient = spec._is_lenient
-    return Guard(answer, prompt=forms.write_header(forms.Channel.FINAL)), "bad_prefill"
 
 
 def _grammar_init(stock: Callable[[Request], None], request: Request) -> None:

@@ -6,9 +6,11 @@ reader -> parser      events, on the list of token ids: `ReadTokens`
 """
 
 import json
+import secrets
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import NamedTuple
+
+import msgspec
 
 from harmony_guard.engines.vllm.compat.engine import SamplingParams
 from harmony_guard.parsing.events import Event
@@ -27,27 +29,23 @@ class Ticket(NamedTuple):
     settings: GuardSettings
     watcher: int | None = None
     """Set if the front end reads the output, and so wants notes."""
-    spec: bytes = b""
+    spec: str = ""
     """`TurnSpec`'s arguments as JSON. Empty if the front end has not planned the request."""
     earlier_asides: int = 0
+    parent: str | None = None
+    """Set if the request has several choices: the same for all of them, and for no other."""
 
     def put_on(self, params: SamplingParams, key: str = BACKEND) -> None:
-        parts = self.settings.to_dict(), [self.watcher, self.earlier_asides]
-        data = b"\n".join([*(json.dumps(part).encode() for part in parts), self.spec])
-        params.extra_args = {**(params.extra_args or {}), key: data}
+        ticket = self._replace(parent=secrets.token_hex()) if params.n > 1 else self
+        params.extra_args = {**(params.extra_args or {}), key: msgspec.json.encode(ticket)}
 
-    @classmethod
-    def of(cls, params: SamplingParams, key: str = BACKEND) -> "Ticket | None":
-        if not isinstance(data := (params.extra_args or {}).get(key), bytes):
-            return None
-        settings, numbers, spec = data.split(b"\n")
-        watcher, earlier_asides = json.loads(numbers)
-        return cls(_read_settings(settings), watcher, spec, earlier_asides)
+    @staticmethod
+    def of(params: SamplingParams, key: str = BACKEND) -> "Ticket | None":
+        data = (params.extra_args or {}).get(key)
+        return _read_ticket(data) if isinstance(data, bytes) else None
 
 
-@lru_cache(maxsize=256)
-def _read_settings(text: bytes) -> GuardSettings:
-    return GuardSettings().for_request(json.loads(text))
+_read_ticket = msgspec.json.Decoder(Ticket).decode
 
 
 def with_note(headers: Mapping[str, str] | None, note: Note) -> Mapping[str, str]:

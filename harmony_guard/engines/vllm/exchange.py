@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import aclosing
-from dataclasses import replace
 from typing import Any
 
 from harmony_guard.engines.vllm.compat.api import EngineClient, tokens_input
@@ -65,7 +64,7 @@ class Exchange:
     def watch(self, prompt: Any, params: SamplingParams) -> Watcher:
         tokens = prompt.get("prompt_token_ids") or []
         plan = next(self._plans).for_prompt(tokens, self._host.room(tokens, params.max_tokens))
-        plan = replace(plan, allowance=self._allowance)
+        plan = plan._replace(allowance=self._allowance)
         self.report.add_plan(plan)
         return Watcher(plan, params, tokens)
 

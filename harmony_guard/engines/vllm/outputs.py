@@ -64,12 +64,14 @@ def start_reading(
         if not params or not (ticket := Ticket.of(params)) or ticket.settings.mode is Mode.OFF:
             return state
         watcher = None if ticket.watcher is None else _watchers.get(ticket.watcher)
+        if watcher:
+            setattr(state, NAME, watcher.notes)
+        if not params.stop or not isinstance(state.detokenizer, BaseIncrementalDetokenizer):
+            return state
         prompt = () if request.prompt_token_ids is None else request.prompt_token_ids
-        if watcher is None:
-            plan = Plan(ticket.settings, lead=Lead(open_message(prompt) or []))
-            watcher = Watcher(plan, params, prompt)
-        setattr(state, NAME, watcher.notes)
-        if params.stop and isinstance(state.detokenizer, BaseIncrementalDetokenizer):
+        if watcher is None and (written := open_message(prompt)) is not None:
+            watcher = Watcher(Plan(ticket.settings, lead=Lead(written)), params, prompt)
+        if watcher:
             _stop_in_answer_only(state.detokenizer, watcher.reader(state.request_index), params)
     return state
 

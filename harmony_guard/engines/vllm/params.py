@@ -3,7 +3,6 @@
 import copy
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from harmony_guard.decoding.sampling import RECOMMENDED
@@ -64,13 +63,13 @@ def plan_params(
         is_prefill=host.is_prefill(params.max_tokens, extra.get("kv_transfer_params")),
     )
     planned = plan(request).for_prompt(prompt, host.room(prompt, params.max_tokens))
-    return replace(planned, spec=planned.guarded_spec)  # Nothing here parses or reports.
+    return planned._replace(spec=planned.guarded_spec)  # Nothing here parses or reports.
 
 
 def params_for(plan: Plan, params: SamplingParams, watcher: int | None = None) -> SamplingParams:
     """A copy, since callers reuse their params. Planning that copy again changes nothing."""
     params, spec = copy.copy(params), plan.guarded_spec
-    arguments = json.dumps(spec.to_dict() if spec else {}).encode()
+    arguments = json.dumps(spec.to_dict() if spec else {})
     Ticket(plan.settings, watcher, arguments, spec._earlier_asides if spec else 0).put_on(params)
     if plan.settings.mode is not Mode.OFF and not params.ignore_eos:
         # A checkpoint's generation_config.json may lack them, and the model would then run on.

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
-from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
@@ -49,7 +48,7 @@ async def serve(
 def _passes(first: Plan) -> Iterator[Plan]:
     """A required call is required once. Otherwise a tool loop could never reach its answer."""
     yield first
-    yield from repeat(replace(first, spec=first.spec and first.spec._after_a_call()))
+    yield from repeat(first._replace(spec=first.spec and first.spec._after_a_call()))
 
 
 def _arguments(

@@ -81,16 +81,17 @@ class SchedulerHooks:
         if request is None or grammar is None:
             self._in_free_text.add(name)
             return
-        is_discarded = request.num_stale_output_tokens > 0 and request.drop_stale_output
+        is_discarded = request.drop_stale_output and request.num_stale_output_tokens > 0
         if not tokens or is_discarded or request.is_finished():
             return
         checker = grammar.checker
-        if (seen := checker.follower.length) < request.num_output_tokens:
-            checker.follower.skip(request.output_token_ids[seen:])
-        del tokens[checker.check(tokens) :]
-        if checker.has_strayed or grammar.has_news:
+        follower = checker.follower
+        if follower.length < request.num_output_tokens:
+            follower.skip(request.output_token_ids[follower.length :])
+        if (count := checker.check(tokens)) < len(tokens) or grammar.has_news:
+            del tokens[count:]
             self._touched[name] = request, grammar
-        if checker.follower.runs_free(self._steps_to_review * self._tokens_per_step):
+        if follower.runs_free(self._steps_to_review * self._tokens_per_step):
             self._in_free_text.add(name)
         else:
             self._in_free_text.discard(name)

@@ -12,7 +12,7 @@ from openai_harmony import ToolNamespaceConfig
 from vllm.entrypoints.mcp.tool_server import ToolServer
 
 from harmony_guard.decoding import follower
-from harmony_guard.engines.vllm import backend, chat, inputs, outputs
+from harmony_guard.engines.vllm import backend, chat, inputs, outputs, turns
 from tests.worker import ScriptedWorker
 
 
@@ -66,10 +66,10 @@ def _plan_params(host, params, *rest, stock=backend.plan_params):
 
 
 class _Ticket(inputs.Ticket):
-    @classmethod
-    def of(cls, params):
+    @staticmethod
+    def of(params, stock=inputs.Ticket.of):
         _fail_if(_asks(params.extra_args, "input"))
-        return super().of(params)
+        return stock(params)
 
 
 def _reader(watcher, choice, stock=outputs.Watcher.reader):
@@ -80,7 +80,7 @@ def _reader(watcher, choice, stock=outputs.Watcher.reader):
     return reader
 
 
-class _Guard(backend.Guard):
+class _Guard(turns.Guard):
     def __init__(self, spec, **kwargs):
         self.tools = spec.functions
         _fail_if("fail_compile" in self.tools)
@@ -110,6 +110,6 @@ def _serve_messages(host, settings, serving, request, *rest, stock=chat.serve_me
 chat.serve_messages = _serve_messages
 inputs.Ticket = _Ticket
 outputs.Watcher.reader = _reader
-backend.Guard = _Guard
+turns.Guard = _Guard
 follower.current_row = _current_row
 backend.plan_params = _plan_params

@@ -26,6 +26,14 @@ def test_a_prompt_is_guarded_from_wherever_it_stops(server):
         assert judge.END_OF_TEXT not in choice["token_ids"] and report["mode"] == "guard"
 
 
+def test_each_choice_of_each_prompt_goes_on_from_its_own_open_message(server):
+    prompts = [f"{PROMPT}<|channel|>{channel}<|message|>Hi" for channel in ("analysis", "final")]
+    body = {"n": 3, "max_tokens": 40, "return_token_ids": True}
+    reply = server.json("/v1/completions", prompt=prompts, vllm_xargs=replay("!<|call|>"), **body)
+    closers = [choice["token_ids"][1] for choice in reply["choices"]]
+    assert closers == script("<|end|>" * 3 + "<|return|>" * 3)
+
+
 def test_a_prompt_that_is_not_harmony_is_left_alone(server, plain_server):
     body = {"seed": 3, "temperature": 1.5, "max_tokens": 30, "stop": " the"}
     choice, report = complete(server, "Once upon a time", **body)

@@ -150,6 +150,9 @@ found = {
         list(output.token_ids)
         for output in run_to_end(PROMPT, SamplingParams(max_tokens=99, extra_args=replay(BROKEN)))
     ],
+    "story": run_to_end(
+        "Once", SamplingParams(stop="first", extra_args=replay(CALL))
+    )[0].stop_reason,
     "call": chat(SamplingParams(max_tokens=99, extra_args=replay(CALL))),
     "reused": [llm.chat(QUESTION, wet, use_tqdm=False)[0].outputs[0].text for _ in range(2)],
     "refusals": [],
@@ -180,6 +183,7 @@ def test_an_offline_engine_in_this_process(standin_model, tmp_path):
     assert verdicts(found["guard"]) == {None} != verdicts(found["off"])
     assert found["clamped"] == found["pinned"] == found["recommended"] != found["guard"]
     assert verdicts(found["text"]) == {None}
+    assert found["story"] == "first"  # After a prompt that is not Harmony a stop counts anywhere.
     assert found["call"] == [script(CALL)]
     assert all(text.endswith("wet") for text in found["reused"])
     assert len(found["refusals"]) == 2 and '"guard", "repair"' in found["refusals"][0]
