@@ -65,10 +65,13 @@ DOUBLING = {
 }
 NAMESPACES = script("<|start|>developer<|message|>" + "namespace functions {\n" * 5000 + "<|end|>")
 REASONING = script(PROMPT + "<|channel|>analysis<|message|>") + script(" one two") * 50_000
+ARGUMENTS = script(f'{PROMPT} to=functions.f<|channel|>commentary json<|message|>{{"a":"')
+ARGUMENTS += (script("🫙") * 100_000)[:100_000]
 CASES = {
     "5,000 lines of `namespace functions {`": lambda: raw(NAMESPACES + script(PROMPT)),
     "A prompt of 50,000 messages": lambda: raw(script("<|start|>assistant") * 50_000),
     "n=16, 100,000 tokens of open reasoning": lambda: raw(REASONING, n=16),
+    "n=16, 100,000 tokens of emoji in an open call": lambda: raw(ARGUMENTS, n=16),
     "n=64, a pattern that backtracks": lambda: chat(
         call({"a": "a" * 80 + "b"}), n=64, tools=[tool(with_field({"pattern": "^(a|aa)+$"}))]
     ),
@@ -79,6 +82,7 @@ CASES = {
         tools=[tool(with_field({"pattern": "\\S", "maxLength": 2000}), strict=True)],
     ),
     "1,024 new strict tools": lambda: chat(ANSWER, tools=new_tools(1024)),
+    "n=64, 1,024 new strict tools": lambda: chat(ANSWER, n=64, tools=new_tools(1024)),
     "n=4, 256 new strict tools that use `not`": lambda: chat(
         ANSWER, n=4, tools=new_tools(256, {"not": {"enum": [0]}, "contains": {}})
     ),

@@ -5,21 +5,29 @@ import statistics
 from benchmarks.common import table
 from harmony_guard.standin import activate
 
-ROUNDS = 9
+ROUNDS = 31
+_OUTSIDE = 9
+"""The median of 31 lies between the 10th lowest and the 10th highest, with 97% confidence."""
 LOADS = [(256, 5, 0), (512, 10, 0), (256, 5, 3), (512, 10, 3)]
 
 
 def throughput(device, llm, requests):
     for arm in device.ARMS:
         device.generate(llm, arm, 2)
-    # The order turns round, so that a drift in the machine's speed favours no arm.
-    orders = (["off", "on demand"][:: (-1) ** n] + ["always"] * (n % 3 == 0) for n in range(ROUNDS))
+    # The order alternates, so that a drift in the machine's speed favours no arm.
+    orders = (
+        ["off", "on demand"][:: (-1) ** n] + ["always"] * (n % 12 == 0) for n in range(ROUNDS)
+    )
     rounds = [{arm: device.generate(llm, arm, requests) for arm in order} for order in orders]
-    cells = [statistics.median(rates["off"] for rates in rounds)]
-    for arm in ("on demand", "always"):
-        ratios = [rates[arm] / rates["off"] for rates in rounds if arm in rates]
-        cells.append(f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
-    return cells
+    off, ours, always = ([each[arm] for each in rounds if arm in each] for arm in device.ARMS)
+    ratios = sorted(each["on demand"] / each["off"] for each in rounds)
+    median, low, high = statistics.median(ratios), ratios[_OUTSIDE], ratios[-1 - _OUTSIDE]
+    return [
+        statistics.median(off),
+        f"{median:.3f} ({low:.2f} to {high:.2f})",
+        f"{max(ours) / max(off):.3f}",
+        f"{statistics.median(always) / statistics.median(off):.2f}",
+    ]
 
 
 def delays(device, llm, requests=16):
@@ -46,6 +54,6 @@ if __name__ == "__main__":
         if step_ms == 10:
             late.append([drafts, *delays(device, llm)])
         llm.llm_engine.engine_core.shutdown()
-    header = ["Requests", "ms a step", "Drafts", "off, tokens/s", "on demand", "always"]
+    header = ["Requests", "ms a step", "Drafts", "off, tokens/s", "on demand", "fastest", "always"]
     table("Simulated device, 1% of turns straying: throughput over off", header, results)
     table("Delay from one intervention, in steps", ["Drafts", "Its turn", "The others"], late)

@@ -63,6 +63,11 @@ class Bodies:
         return TextPhase(closer, may_be_empty=False)
 
 
+def validate(spec: TurnSpec) -> None:
+    """Raises the SpecError that a guard would. What it compiles stays in the cache."""
+    Bodies(spec)
+
+
 def constraints_of(spec: TurnSpec) -> Iterator[Strict]:
     for recipient in spec.may_call.names:
         if (function := spec.function_at(recipient)) and function.constraint:

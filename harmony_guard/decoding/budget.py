@@ -1,6 +1,6 @@
 """When reasoning must end, so that the turn still reaches its answer.
 
-    0                      asides_end                        max_tokens
+    0                      deadline                          max_tokens
     | reasoning, preambles | closing | header | reserve ...... |
 
 Positions count generated tokens. The budget only closes reasoning and preambles, and shortens
@@ -19,7 +19,7 @@ from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker
 
 _CHARACTER = 4
 """The most tokens that one character can take."""
-_ASIDE_HEADER = 3
+_REASONING_HEADER = 3
 
 
 def default_reserve(max_tokens: int) -> int:
@@ -31,7 +31,7 @@ def default_reserve(max_tokens: int) -> int:
 class Budget:
     def __init__(self, spec: TurnSpec) -> None:
         self._thinking = math.inf if spec.thinking_budget is None else spec.thinking_budget
-        self._asides_end = self.last_header_end = math.inf
+        self._deadline = self.last_header_end = math.inf
         """`last_header_end` leaves the answer or the call at least one whole character."""
         self.is_on = spec.max_tokens is not None and spec.answer_reserve != 0
         if spec.max_tokens is None or not self.is_on:
@@ -39,20 +39,20 @@ class Budget:
         reserve = spec.answer_reserve or default_reserve(spec.max_tokens)
         header = header_lengths(spec.may_answer, spec.may_call).shortest_last
         # Closing takes the rest of an open character and <|end|>: a character's worth at most.
-        self._asides_end = spec.max_tokens - reserve - header - _CHARACTER
+        self._deadline = spec.max_tokens - reserve - header - _CHARACTER
         self.last_header_end = spec.max_tokens - min(reserve, _CHARACTER)
 
-    def aside_end(self, start: int, spent: float) -> float:
+    def reasoning_end(self, start: int, spent: float) -> float:
         """Where reasoning that starts at `start` must close, after `spent` earlier tokens."""
-        return min(self._asides_end, start + self._thinking - spent)
+        return min(self._deadline, start + self._thinking - spent)
 
-    def aside_header_end(self, spent: float) -> float:
+    def reasoning_header_end(self, spent: float) -> float:
         """Where a reasoning header must be finished, if the message is to hold any text."""
-        return self._asides_end - 1 if spent < self._thinking else -math.inf
+        return self._deadline - 1 if spent < self._thinking else -math.inf
 
-    def fits_aside(self, start: int, spent: float) -> bool:
+    def fits_reasoning(self, start: int, spent: float) -> bool:
         """Whether reasoning can still open, if its `<|channel|>` stands at `start`."""
-        return start + _ASIDE_HEADER <= self.aside_header_end(spent)
+        return start + _REASONING_HEADER <= self.reasoning_header_end(spent)
 
     def first_cut(
         self, tokens: Sequence[int], written: Sequence[int] = ()
@@ -64,7 +64,7 @@ class Budget:
         start = spent = 0
         if Marker.MESSAGE in written:
             start = written.index(Marker.MESSAGE) + 1 - len(written)
-        elif not self.fits_aside(0, 0):
+        elif not self.fits_reasoning(0, 0):
             return BUDGET, 0
         for position, token in enumerate(tokens):
             if token < FIRST_SPECIAL:
@@ -72,7 +72,7 @@ class Budget:
             if token == Marker.MESSAGE:
                 start = position + 1
             elif token == Marker.END:
-                if position >= self.aside_end(start, spent):
+                if position >= self.reasoning_end(start, spent):
                     return BUDGET, position
                 text = [*(written[start:] if start < 0 else ()), *tokens[max(0, start) : position]]
                 if self.is_on and is_loop(text[: len(text) - len(text) % STRIDE]):

@@ -12,7 +12,7 @@ import xgrammar as xgr
 from harmony_guard.constraints import export_schema
 from harmony_guard.constraints.limits import MAX_WHITESPACE
 from harmony_guard.decoding import ebnf
-from harmony_guard.decoding.bodies import Bodies
+from harmony_guard.decoding.bodies import validate
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.constraint import Constraint, ConstraintKind
 from harmony_guard.protocol.forms import Kind
@@ -42,7 +42,7 @@ _ASIDE = _Message("aside", Kind.ASIDE)
 
 class Export:
     def __init__(self, spec: TurnSpec) -> None:
-        Bodies(spec)  # It raises what a guard would.
+        validate(spec)
         self.unenforced: list[str] = []
         """The tools, or the response format, whose constraint xgrammar cannot hold soundly."""
         self._endings = [*self._answer(spec), *self._calls(spec)]
@@ -69,9 +69,9 @@ class Export:
         return "\n".join(f"# {comment}\n{rules}\n" for comment, rules in sections.items())
 
     def structural_tag(self) -> str:
-        aside = _sequence([_tag_message(_ASIDE), _tag_text(forms.OPENING)])
-        asides = {"type": "repeat", "min": 0, "max": forms.MAX_ASIDES, "content": aside}
-        turn = _sequence([asides, _either([_tag_message(m) for m in self._endings])])
+        message = _sequence([_tag_message(_ASIDE), _tag_text(forms.OPENING)])
+        earlier = {"type": "repeat", "min": 0, "max": forms.MAX_ASIDES, "content": message}
+        turn = _sequence([earlier, _either([_tag_message(m) for m in self._endings])])
         return _layout({"type": "structural_tag", "format": turn}) + "\n"
 
     def _answer(self, spec: TurnSpec) -> list[_Message]:

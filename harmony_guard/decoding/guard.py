@@ -71,10 +71,11 @@ class _Stage(NamedTuple):
 
     phase: _Phase
     start: int
-    asides: int = 0
+    messages: int = 0
+    """Those of reasoning, and preambles, which count as reasoning throughout."""
     spent: float = 0
     """Tokens of text in those messages. Infinite after a loop, which ends all reasoning."""
-    is_aside: bool = False
+    is_reasoning: bool = False
     is_withheld: bool = False
 
 
@@ -115,9 +116,9 @@ class Guard:
         self._budget = _NO_BUDGET  # What is written already is not the budget's to refuse.
         budget = Budget(spec)
         is_fresh = len(written) <= len(_OPENING)
-        first = self._headers(not is_fresh or budget.fits_aside(0, 0))
+        first = self._headers(not is_fresh or budget.fits_reasoning(0, 0))
         self._stages = [
-            _Stage(HeaderPhase(first, prompt is None), self._position, spec._earlier_asides)
+            _Stage(HeaderPhase(first, prompt is None), self._position, spec._earlier_messages)
         ]
         self._enter()
         if not self._follow(written):
@@ -187,7 +188,7 @@ class Guard:
         return self._open if self._open and not is_futile else self._closed
 
     def _stage_after(self, token: Marker) -> _Stage:
-        phase, start, asides, spent, *_ = self._stages[-1]
+        phase, start, messages, spent, *_ = self._stages[-1]
         following = self._position + 1
         if isinstance(phase, HeaderPhase):
             header = phase.header()
@@ -195,7 +196,7 @@ class Guard:
             return _Stage(
                 body,
                 following,
-                asides,
+                messages,
                 spent,
                 header.kind is Kind.ASIDE,
                 self._bodies.is_withheld(header),
@@ -203,8 +204,10 @@ class Guard:
         if token == Marker.END:
             has_looped = isinstance(phase, TextPhase) and phase.has_looped
             spent += math.inf if has_looped else self._position - start
-            next_headers = self._headers(self._budget.fits_aside(following + len(_OPENING), spent))
-            return _Stage(HeaderPhase(next_headers, opened=False), following, asides + 1, spent)
+            next_headers = self._headers(
+                self._budget.fits_reasoning(following + len(_OPENING), spent)
+            )
+            return _Stage(HeaderPhase(next_headers, opened=False), following, messages + 1, spent)
         return _Stage(_Finished(token), following)
 
     def _enter(self) -> None:
@@ -213,21 +216,21 @@ class Guard:
         self._phase = stage.phase
         if isinstance(stage.phase, HeaderPhase):
             self._tight_from = min(self._header_ends()) - stage.phase.headers.lengths.longest
-        elif (stage.is_aside or stage.is_withheld) and isinstance(stage.phase, TextPhase):
+        elif (stage.is_reasoning or stage.is_withheld) and isinstance(stage.phase, TextPhase):
             # A call that is withheld must leave room for the answer, as reasoning must.
             stage.phase.ends_loops = self._budget.is_on
-            spent = stage.spent if stage.is_aside else -math.inf
-            self._tight_from = self._budget.aside_end(stage.start, spent)
+            spent = stage.spent if stage.is_reasoning else -math.inf
+            self._tight_from = self._budget.reasoning_end(stage.start, spent)
         else:
             self._tight_from = math.inf
         self._row = None
 
     def _header_ends(self) -> HeaderEnds:
         stage = self._stages[-1]
-        may_aside = stage.asides < MAX_ASIDES
-        aside = self._budget.aside_header_end(stage.spent) if may_aside else -math.inf
+        may_reason = stage.messages < MAX_ASIDES
+        reasoning = self._budget.reasoning_header_end(stage.spent) if may_reason else -math.inf
         limit = stage.start + _MAX_OPEN_HEADER if self._open else math.inf
-        return HeaderEnds(aside, min(self._budget.last_header_end, limit))
+        return HeaderEnds(reasoning, min(self._budget.last_header_end, limit))
 
     def _tight_row(self) -> rows.Bitmask:
         if isinstance(self._phase, TextPhase):
@@ -235,9 +238,11 @@ class Guard:
         assert isinstance(self._phase, HeaderPhase)
         if self._phase.is_in_open_name and self._position < self._stages[-1].start + _LONG_NAME:
             return self._phase.row()  # A name that was cut short might be another tool's.
-        aside, last = self._header_ends()
-        row = self._phase.row_within(HeaderEnds(aside - self._position, last - self._position))
-        reasoning_is_over = not self._budget.fits_aside(self._position - 1, self._stages[-1].spent)
+        reasoning, last = self._header_ends()
+        row = self._phase.row_within(HeaderEnds(reasoning - self._position, last - self._position))
+        reasoning_is_over = not self._budget.fits_reasoning(
+            self._position - 1, self._stages[-1].spent
+        )
         if reasoning_is_over and self._spec.may_answer:
             # A model that writes `analysis` most likely means to reason on. Only a call could
             # follow it now, and the mask must not make one up.

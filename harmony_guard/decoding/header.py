@@ -149,11 +149,11 @@ def _row(headers: Headers, state: bytes) -> rows.Bitmask:
 @lru_cache(maxsize=512)
 def _row_within(headers: Headers, state: bytes, room: HeaderEnds) -> rows.Bitmask:
     groups = _tokens_by_length(headers, state)
-    fitting = [left for left in groups if left.aside < room.aside or left.last < room.last]
+    fitting = [left for left in groups if left.reasoning < room.reasoning or left.last < room.last]
     if len(fitting) == len(groups):
         return _row(headers, state)
     if not fitting:
-        fitting = [min(groups, key=lambda left: (left.last, left.aside))]
+        fitting = [min(groups, key=lambda left: (left.last, left.reasoning))]
     row = rows.blank()
     for left in fitting:
         row |= groups[left]

@@ -20,7 +20,7 @@ _Slots = tuple[tuple[bytes, ...], ...]
 class HeaderEnds(NamedTuple):
     """Numbers of tokens, up to and including `<|message|>`. Infinite where there is no way."""
 
-    aside: float
+    reasoning: float
     last: float
     """For the turn's last message: an answer or a call."""
 
@@ -39,14 +39,14 @@ class HeaderLengths:
                 return (to_bytes(slot),)
             return tuple(map(to_bytes, names if slot is forms.RECIPIENT else slot.options))
 
-        self._asides: list[_Slots] = []
+        self._reasoning: list[_Slots] = []
         self._lasts: list[_Slots] = []
         for form in forms.allowed_forms(may_answer, bool(recipients)):
             slots = tuple(map(options, (forms.OPENING, *form.slots, Marker.MESSAGE.symbol)))
-            (self._asides if form.kind is forms.Kind.ASIDE else self._lasts).append(slots)
+            (self._reasoning if form.kind is forms.Kind.ASIDE else self._lasts).append(slots)
 
         self.longest = max(
-            sum(max(map(len, slot)) for slot in slots) for slots in self._asides + self._lasts
+            sum(max(map(len, slot)) for slot in slots) for slots in self._reasoning + self._lasts
         )
         """No header takes more tokens than this, not counting a namespace member."""
         # An answer's header is shorter than any call's, which spares measuring every name.
@@ -57,7 +57,7 @@ class HeaderLengths:
     def after(self, written: bytes) -> HeaderEnds:
         """The fewest tokens that finish a header of which `written` is the start."""
         return HeaderEnds(
-            min(_fewest(slots, written) for slots in self._asides),
+            min(_fewest(slots, written) for slots in self._reasoning),
             min(_fewest(slots, written) for slots in self._lasts),
         )
 

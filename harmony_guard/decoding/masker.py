@@ -87,7 +87,7 @@ class Masker:
 
 
 class CpuMasker(Masker):
-    """The same result from few reads and writes, since on the CPU a pass over a row is dear.
+    """The same result from few reads and writes, since on the CPU a pass over a row is costly.
 
     Free text forbids few tokens and a header allows few, so only those are touched. One legal
     token with a finite logit proves that a row is not stuck.

@@ -48,7 +48,7 @@ def diagnose(guard: Guard, token: int) -> Stray:
         if not (phase.is_whole if token == Marker.MESSAGE else phase.after(token)):
             return Stray(_header_fault(guard._spec, phase, token))
         stage = guard._stages[-1]
-        if stage.asides >= forms.MAX_ASIDES:
+        if stage.messages >= forms.MAX_ASIDES:
             return Stray(FaultKind.TOO_MANY_ASIDES)
         return Stray(FaultKind.LOOP if stage.spent == math.inf else BUDGET)
     if not isinstance(phase, _Body):

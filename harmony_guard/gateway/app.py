@@ -19,7 +19,7 @@ from harmony_guard.gateway.startup import Engine
 from harmony_guard.gateway.upstream import expecting_shape
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.serving import metrics
-from harmony_guard.serving.capture import Capture, Origin
+from harmony_guard.serving.capture import Capture
 from harmony_guard.serving.metrics import TurnOutcome
 from harmony_guard.serving.settings import GuardSettings, Mode, with_mode_flag
 
@@ -48,8 +48,9 @@ def create_app(
             settings = defaults.for_request(with_mode_flag(body.get("vllm_xargs"), body))
             if settings.mode is Mode.OFF:
                 return await _pass_on(engine, body, raw)
-            job = await prepare(ChatRequest.read(body), len(raw), settings, engine)
-            completion = Completion(job, engine.adapter, capture, Origin(_CHAT, raw))
+            recorder = capture.recorder(_CHAT, raw) if capture else None
+            job = await prepare(ChatRequest.read(body), len(raw), settings, engine, recorder)
+            completion = Completion(job, engine.adapter)
             if job.request.stream:
                 return await responses.stream(completion.chunks())
             return _json(await completion.whole())

@@ -13,7 +13,6 @@ from harmony_guard.gateway.sampler import Sampler
 from harmony_guard.parsing.events import Event
 from harmony_guard.protocol.vocabulary import STOP_TOKENS
 from harmony_guard.serving import metrics
-from harmony_guard.serving.capture import Capture, Origin
 from harmony_guard.serving.metrics import TurnOutcome
 from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.retry import Retry
@@ -32,9 +31,9 @@ class _Piece(NamedTuple):
 class Completion:
     """Call either `whole` or `chunks`. Several choices are drawn one after the other."""
 
-    def __init__(self, job: Job, adapter: Adapter, capture: Capture | None, origin: Origin) -> None:
+    def __init__(self, job: Job, adapter: Adapter) -> None:
         self._request, self._first, self._draw, self._report = job
-        self._adapter, self._capture, self._origin = adapter, capture, origin
+        self._adapter = adapter
         self._id, self._created = f"chatcmpl-{secrets.token_hex(12)}", int(time.time())
         self._sampled = 0
 
@@ -91,8 +90,6 @@ class Completion:
         events = reader.finish(ended)
         self._sampled += reader.sampled
         self._report.add_turn(index, reader, self._id)
-        if self._capture:
-            self._capture.record(self._origin, self._report, index, reader, self._id)
         yield _Piece(events, reader.tokens[sent:], _ending(reader, ended))
 
     def _writer(self) -> DeltaWriter:

@@ -8,7 +8,7 @@ from harmony_guard.gateway.startup import Engine
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.serving import background
 from harmony_guard.serving.plan import plan
-from harmony_guard.serving.report import Report
+from harmony_guard.serving.report import Recorder, Report
 from harmony_guard.serving.retry import Retry
 from harmony_guard.serving.review import review_on_loop
 from harmony_guard.serving.settings import GuardSettings
@@ -24,7 +24,13 @@ class Job(NamedTuple):
     report: Report
 
 
-async def prepare(request: ChatRequest, size: int, settings: GuardSettings, engine: Engine) -> Job:
+async def prepare(
+    request: ChatRequest,
+    size: int,
+    settings: GuardSettings,
+    engine: Engine,
+    recorder: Recorder | None,
+) -> Job:
     """`size` is that of the body. Raises SpecError if the request is at fault.
 
     Slow work goes to a thread, so that it holds up no other stream.
@@ -45,7 +51,7 @@ async def prepare(request: ChatRequest, size: int, settings: GuardSettings, engi
         request.turn_request(settings, sampling_defaults=defaults, conflict=engine.conflict)
     )
     planned = (await review_on_loop(planned)).for_prompt(prompt, room)
-    report = Report(settings.mode)
+    report = Report(settings.mode, recorder)
     report.add_plan(planned)
 
     model, sampling = request.model or adapter.model, request.sampling(planned)

@@ -76,13 +76,13 @@ class TurnSpec:
         max_tokens: the room for the whole turn. It turns the budget on.
         answer_reserve: how much of `max_tokens` reasoning must leave to the answer or call.
             None derives it from `max_tokens`; 0 turns that budget off.
-        thinking_budget: the most tokens of text that the turn's asides may hold together.
+        thinking_budget: the most tokens of text that reasoning and preambles may hold together.
 
     Raises:
         SpecError: an argument is malformed, or the arguments contradict each other.
     """
 
-    _earlier_asides = 0
+    _earlier_messages = 0
     """How many the turn had before the generation that this spec is for."""
     _is_lenient = False
     """Whether a schema is masked as far as it can be, and not refused."""
@@ -164,12 +164,12 @@ class TurnSpec:
             return self._with_choice({**choice, "mode": "auto"})
         return self._with_choice("auto")
 
-    def _continued(self, asides: Sequence[int], only_answer: bool) -> "TurnSpec":
+    def _continued(self, lengths: Sequence[int], only_answer: bool) -> "TurnSpec":
         """For the rest of a turn that has had reasoning or preambles of these lengths."""
         spec = copy.copy(self)
-        spec._earlier_asides += len(asides)
+        spec._earlier_messages += len(lengths)
         if self.thinking_budget is not None:
-            spec.thinking_budget = max(0, self.thinking_budget - sum(asides))
+            spec.thinking_budget = max(0, self.thinking_budget - sum(lengths))
         if only_answer:
             spec.tool_choice, spec.may_call = "none", Recipients()
         return spec

@@ -12,34 +12,24 @@ import random
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from threading import Semaphore
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, Self
 
 from filelock import FileLock
 
 from harmony_guard.protocol.errors import SpecError
-from harmony_guard.serving import captured, log
-
-if TYPE_CHECKING:
-    from harmony_guard.serving.plan import Plan
-    from harmony_guard.serving.reader import TurnReader
-    from harmony_guard.serving.report import Report
+from harmony_guard.serving import captured, log, metrics
+from harmony_guard.serving.plan import Plan
+from harmony_guard.serving.reader import TurnReader
+from harmony_guard.serving.report import Recorder, Report
 
 _VARIABLE = "HARMONY_GUARD_CAPTURE"
 _DEFAULT_MB = 1000
 _FILES_IN_LIMIT = 16
 _MAX_WAITING = 256
 _LOCK_SECONDS = 5
-
-
-class Origin(NamedTuple):
-    """The HTTP request that a turn answers."""
-
-    route: str
-    """The URL's path, with no query."""
-    body: bytes
 
 
 class Capture:
@@ -68,20 +58,29 @@ class Capture:
             raise SpecError(f"{_VARIABLE} is {name!r}, where this user cannot write")
         return cls(folder, int(megabytes * 10**6), sample)
 
-    def record(
-        self, origin: Origin, report: "Report", choice: int, reader: "TurnReader", request_id: str
+    def recorder(self, route: str, body: bytes) -> Recorder:
+        """For the turns of one HTTP request. It neither waits nor raises. `route` has no query."""
+        return partial(self._record, route, body)
+
+    def _record(
+        self,
+        route: str,
+        body: bytes,
+        report: Report,
+        choice: int,
+        reader: TurnReader,
+        request_id: str,
     ) -> None:
-        """Call after `report.add_turn`, with the same arguments. It neither waits nor raises."""
         is_notable = reader.turn.faults or reader.interventions or reader.failure
-        if reader.plan.is_prefill or not (is_notable or self._dice.random() < self._sample):
+        if not (is_notable or self._dice.random() < self._sample):
             return
         if not self._room.acquire(blocking=False):
             _drop("backlog", "the disk cannot keep up")
             return
         try:
             time, own = datetime.now(UTC).isoformat(timespec="seconds"), _own(report, reader)
-            turn = captured.Captured(time, request_id, origin.route, choice, {}, reader.tokens, own)
-            self._thread.submit(self._write, turn, origin.body, reader.plan)
+            turn = captured.Captured(time, request_id, route, choice, {}, reader.tokens, own)
+            self._thread.submit(self._write, turn, body, reader.plan)
         except Exception as error:
             self._room.release()
             _drop("error", type(error).__name__)
@@ -90,7 +89,7 @@ class Capture:
         """Wait for what is not written yet. A normal exit does so too."""
         self._thread.shutdown()
 
-    def _write(self, turn: captured.Captured, body: bytes, plan: "Plan") -> None:
+    def _write(self, turn: captured.Captured, body: bytes, plan: Plan) -> None:
         try:
             line = turn._replace(
                 request=_request(body, turn.choice),
@@ -125,7 +124,7 @@ class Capture:
         return self._file
 
 
-def _own(report: "Report", reader: "TurnReader") -> dict[str, Any]:
+def _own(report: Report, reader: TurnReader) -> dict[str, Any]:
     """The request's report, without what its earlier turns added."""
     own = copy.copy(report)
     own.faults = {0: [fault.kind for fault in reader.turn.faults]}
@@ -171,7 +170,5 @@ def _append(path: Path, line: bytes) -> None:
 
 
 def _drop(reason: str, cause: str) -> None:
-    from harmony_guard.serving import metrics  # Only a front end keeps counters.
-
     metrics.CAPTURE_DROPS.labels(reason).inc()
     log.warn("capture", f"a turn was not captured: {cause}")

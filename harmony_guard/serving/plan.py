@@ -39,7 +39,7 @@ class TurnRequest(NamedTuple):
     """It only computes the prompt, for another server to go on from."""
     can_retry: bool = False
     """The host can go on with a turn after a call that is withheld."""
-    earlier_asides: int = 0
+    earlier_messages: int = 0
     """How many the turn has had, if this request goes on with one."""
     is_literal: bool = False
     """`arguments` were written for the guard itself, so a fault in them is refused."""
@@ -138,7 +138,7 @@ def plan(request: TurnRequest) -> Plan:
         reason, cause = obstacle
         return planned.tolerating(cause).unmasked(reason)
     assert spec is not None
-    spec._earlier_asides = request.earlier_asides
+    spec._earlier_messages = request.earlier_messages
     spec._is_lenient = settings.unenforceable is Unenforceable.REPORT
     conflict = request.conflict or ("bad_words" if _may_force(request.bad_words, spec) else None)
     return planned.unmasked(conflict) if conflict else planned

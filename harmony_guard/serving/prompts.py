@@ -68,9 +68,12 @@ def render_tool_result(recipient: str, text: str) -> list[int]:
 
 def text_of(message: Mapping[str, Any]) -> str:
     content = message.get("content") or ""
-    if not isinstance(content, str) and not all("text" in part for part in content):
+    if isinstance(content, str):
+        return content
+    texts = [part.get("text", part.get("refusal")) for part in content]
+    if None in texts:
         raise ValueError("gpt-oss reads only text, and a message has a part of another type")
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return "".join(texts)
 
 
 def reasoning_of(message: Mapping[str, Any]) -> Any:

@@ -1,6 +1,6 @@
 """The `harmony_guard` field of a response, and the counters that say the same."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from harmony_guard.decoding.sampling import Change
@@ -11,11 +11,15 @@ from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.settings import MaskPolicy, Mode, Unoffered
 
+Recorder = Callable[["Report", int, TurnReader, str], None]
+"""Gets the report, and the arguments of each `add_turn`."""
+
 
 class Report:
     """It never holds generated text."""
 
-    def __init__(self, mode: Mode) -> None:
+    def __init__(self, mode: Mode, recorder: Recorder | None = None) -> None:
+        self._recorder = recorder
         self._asked = self.mode = mode
         """The mode that was asked for, until a turn runs in a weaker one."""
         self.stood_down: str | None = None
@@ -89,6 +93,8 @@ class Report:
                 TurnOutcome.TRUNCATED if FaultClass.TRUNCATION in classes else TurnOutcome.CLEAN
             )
         metrics.REQUESTS.labels(mode, outcome).inc()
+        if self._recorder:
+            self._recorder(self, choice, reader, request_id)
 
     def _add_interventions(self, choice: int, reader: TurnReader) -> None:
         found = reader.interventions

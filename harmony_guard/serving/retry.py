@@ -118,13 +118,13 @@ def plan_retry(
     if room < _LEAST_ROOM:
         return None
     marks = [at for at, token in enumerate(sampled) if token in (_MESSAGE, _END)]
-    asides = [end - start - 1 for start, end in pairwise(marks) if sampled[end] == _END]
+    lengths = [end - start - 1 for start, end in pairwise(marks) if sampled[end] == _END]
     # The reserve stays that of the whole turn, so reasoning must end where it had to before.
     reserve = default_reserve(spec.max_tokens) if settings.reserve is None else settings.reserve
     settings = settings._replace(reserve=reserve)
     if is_last:
         settings = settings._replace(unoffered=Unoffered.STEER)
-    spec = spec._continued(asides, only_answer=is_last)
+    spec = spec._continued(lengths, only_answer=is_last)
     spec.thinking_budget = spec.thinking_budget if may_reason else 0
     plan = last.plan._replace(settings=settings, spec=spec, sampling={})
     return Retry(plan.for_prompt(prompt, room), prompt, room)

@@ -17,7 +17,7 @@ from harmony_guard.cli.saved_output import read_saved
 from harmony_guard.parsing.tokens import spell
 from harmony_guard.protocol.vocabulary import encode
 from harmony_guard.serving import capture, metrics
-from harmony_guard.serving.capture import Capture, Origin
+from harmony_guard.serving.capture import Capture
 from harmony_guard.serving.captured import files_in
 from harmony_guard.serving.checker import Intervention, Note
 from harmony_guard.serving.plan import TurnRequest, plan
@@ -37,7 +37,7 @@ HI = ask("Hi")
 def serve(writer, body=HI, turns=(ANSWER,), found=CLOSED, name="r", prompt=PROMPT, **offer):
     """What a host does with a request, whose choices are `turns`."""
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
-    origin, report, prompt = Origin("/v1/any", body), Report(Mode.REPAIR), encode(prompt)
+    report, prompt = Report(Mode.REPAIR, writer.recorder("/v1/any", body)), encode(prompt)
     planned = plan(TurnRequest(GuardSettings(Mode.REPAIR), offer)).for_prompt(prompt, 100)
     for choice, turn in enumerate(turns):
         reader = TurnReader(planned, prompt)
@@ -45,7 +45,6 @@ def serve(writer, body=HI, turns=(ANSWER,), found=CLOSED, name="r", prompt=PROMP
         reader.end_generation(Note(interventions=found), 1000)
         reader.finish(ended=False)
         report.add_turn(choice, reader, name)
-        writer.record(origin, report, choice, reader, name)
 
 
 def records(folder):

@@ -14,6 +14,7 @@ import numpy.typing as npt
 import torch
 from transformers import LogitsProcessor
 
+from harmony_guard.decoding.bodies import validate
 from harmony_guard.decoding.closers import plan_move
 from harmony_guard.decoding.effect import Effect, Meter
 from harmony_guard.decoding.follower import Follower
@@ -55,7 +56,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         if not self._specs or not all(isinstance(each, TurnSpec) for each in self._specs):
             raise SpecError("spec must be a TurnSpec, or a list with a TurnSpec for each prompt")
         for each in self._specs:
-            Guard(each)  # Compile now, so that a bad spec fails before the model has run.
+            validate(each)  # Now, so that a bad spec fails before the model has run.
         self._meter = Meter(temperature) if measure else None
         self._temperature, self._in_place = temperature, in_place
         self._is_open = open_recipient

@@ -31,7 +31,7 @@ class Ticket(NamedTuple):
     """Set if the front end reads the output, and so wants notes."""
     spec: str = ""
     """`TurnSpec`'s arguments as JSON. Empty if the front end has not planned the request."""
-    earlier_asides: int = 0
+    earlier_messages: int = 0
     parent: str | None = None
     """Set if the request has several choices: the same for all of them, and for no other."""
 

@@ -24,7 +24,6 @@ from harmony_guard.engines.vllm.parser import TolerantParser
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.vocabulary import Marker
 from harmony_guard.serving import background, metrics
-from harmony_guard.serving.capture import Origin
 from harmony_guard.serving.metrics import TurnOutcome
 from harmony_guard.serving.plan import Plan, plan
 from harmony_guard.serving.review import make_strict_where_possible, review_on_loop
@@ -55,8 +54,8 @@ def handler(serve: Callable[..., Awaitable[api.Serving]]) -> Callable[..., Await
                     metrics.REQUESTS.labels(Mode.OFF, TurnOutcome.UNREAD).inc()
                 else:
                     if host.capture and raw_request is not None:
-                        origin = Origin(raw_request.url.path, await raw_request.body())
-                        host = host._replace(origin=origin)
+                        route, body = raw_request.url.path, await raw_request.body()
+                        host = host._replace(recorder=host.capture.recorder(route, body))
                     served = await serve(host, settings, serving, request)
             reply = await stock(served, request, raw_request)
         except SpecError as error:

@@ -13,7 +13,6 @@ from harmony_guard.engines.vllm.params import params_for
 from harmony_guard.parsing.bodies import Allowance
 from harmony_guard.serving import metrics
 from harmony_guard.serving.plan import Plan
-from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.report import Report
 from harmony_guard.serving.settings import Mode
 
@@ -33,7 +32,7 @@ class Exchange:
         self._host, self._plans, self._raw = host, plans, raw
         self._started = self._running = 0
         self._allowance = Allowance()
-        self.report = Report(mode)
+        self.report = Report(mode, host.recorder)
         self.withheld = 0
         """How many sampled tokens the client does not get."""
         self.was_cut = False
@@ -99,14 +98,9 @@ class Exchange:
                         reader = watcher.reader(choice.index)
                         self.withheld += reader.sampled - len(reader.tokens)
                         self.was_cut |= not all(each.complete for each in reader.turn.messages)
-                        self._add_turn(first_choice + choice.index, reader, output.request_id)
+                        self.report.add_turn(first_choice + choice.index, reader, output.request_id)
                     yield output
         finally:
             if unfinished > 0:
                 mode = watcher.plan.settings.mode
                 metrics.REQUESTS.labels(mode, metrics.TurnOutcome.UNFINISHED).inc(unfinished)
-
-    def _add_turn(self, choice: int, reader: TurnReader, request_id: str) -> None:
-        self.report.add_turn(choice, reader, request_id)
-        if self._host.capture and self._host.origin:
-            self._host.capture.record(self._host.origin, self.report, choice, reader, request_id)

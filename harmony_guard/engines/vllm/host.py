@@ -1,15 +1,18 @@
 """Whether this engine serves a Harmony model, and with what settings."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from harmony_guard.decoding.guard import warm_up
 from harmony_guard.decoding.sampling import RECOMMENDED
 from harmony_guard.engines.vllm.compat.engine import VllmConfig
 from harmony_guard.protocol.vocabulary import TOKENIZER_SIZE, find_mismatch
 from harmony_guard.serving import log
-from harmony_guard.serving.capture import Capture, Origin
 from harmony_guard.serving.settings import NAME, GuardSettings, Mode
+
+if TYPE_CHECKING:  # These bring counters, which only a front end keeps.
+    from harmony_guard.serving.capture import Capture
+    from harmony_guard.serving.report import Recorder
 
 
 class Host(NamedTuple):
@@ -18,8 +21,9 @@ class Host(NamedTuple):
     is_kv_producer: bool = False
     chosen_sampling: Mapping[str, float] = {}
     """What the operator gave with `--override-generation-config`."""
-    capture: Capture | None = None
-    origin: Origin | None = None
+    capture: "Capture | None" = None
+    """Only a front end has one."""
+    recorder: "Recorder | None" = None
     """With capture on, each HTTP request gets a copy of the host that has this."""
 
     def room(self, prompt: Sequence[int], max_tokens: int | None) -> int:
@@ -51,8 +55,7 @@ def inspect_host(config: VllmConfig, tokenizer: Any) -> Host | None:
         is_producer = (
             transfer is not None and transfer.is_kv_producer and not transfer.is_kv_consumer
         )
-        capture = Capture.from_environment()
-        return Host(settings, config.model_config.max_model_len, is_producer, chosen, capture)
+        return Host(settings, config.model_config.max_model_len, is_producer, chosen)
     if settings.mode is Mode.OFF:
         return None
     raise RuntimeError(

@@ -58,7 +58,7 @@ def plan_params(
         arguments=json.loads(ticket.spec) if ticket and ticket.spec else given_arguments(extra),
         is_literal=True,
         can_retry=bool(ticket and ticket.spec),
-        earlier_asides=ticket.earlier_asides if ticket else 0,
+        earlier_messages=ticket.earlier_messages if ticket else 0,
         wants_scores=params.max_tokens == 1 and has_scores,
         is_prefill=host.is_prefill(params.max_tokens, extra.get("kv_transfer_params")),
     )
@@ -70,7 +70,7 @@ def params_for(plan: Plan, params: SamplingParams, watcher: int | None = None) -
     """A copy, since callers reuse their params. Planning that copy again changes nothing."""
     params, spec = copy.copy(params), plan.guarded_spec
     arguments = json.dumps(spec.to_dict() if spec else {})
-    Ticket(plan.settings, watcher, arguments, spec._earlier_asides if spec else 0).put_on(params)
+    Ticket(plan.settings, watcher, arguments, spec._earlier_messages if spec else 0).put_on(params)
     if plan.settings.mode is not Mode.OFF and not params.ignore_eos:
         # A checkpoint's generation_config.json may lack them, and the model would then run on.
         wanted = [*(params.stop_token_ids or ()), Marker.CALL.value, Marker.RETURN.value]

@@ -78,4 +78,6 @@ def _start_front_end(
                 raise RuntimeError(problem) from error
             log.logger.warning("%s. Responses will not be repaired.", problem)
         else:
-            setattr(processor, NAME, host)
+            from harmony_guard.serving.capture import Capture
+
+            setattr(processor, NAME, host._replace(capture=Capture.from_environment()))

@@ -33,7 +33,7 @@ async def serve(
     )
     served.parser = TolerantParser
 
-    # A background response outlives its handler, so the reply is mended where it is made.
+    # A background response outlives its handler, so the report is added where the reply is made.
     async def whole(*args: Any, **kwargs: Any) -> Any:
         response = await serving.responses_full_generator(*args, **kwargs)
         return endpoints.with_report(response, exchange)
