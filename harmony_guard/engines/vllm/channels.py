@@ -29,23 +29,27 @@ class Ticket(NamedTuple):
     settings: GuardSettings
     watcher: int | None = None
     """Set if the front end reads the output, and so wants notes."""
-    spec: str = ""
+    spec: bytes = b""
     """`TurnSpec`'s arguments as JSON. Empty if the front end has not planned the request."""
     earlier_messages: int = 0
     parent: str | None = None
     """Set if the request has several choices: the same for all of them, and for no other."""
 
     def put_on(self, params: SamplingParams, key: str = BACKEND) -> None:
-        ticket = self._replace(parent=secrets.token_hex()) if params.n > 1 else self
-        params.extra_args = {**(params.extra_args or {}), key: msgspec.json.encode(ticket)}
+        """The spec has a line of its own, since it can be long and few readers need it."""
+        head = self._replace(spec=b"", parent=secrets.token_hex() if params.n > 1 else None)
+        data = b"%b\n%b" % (msgspec.json.encode(head), self.spec)
+        params.extra_args = {**(params.extra_args or {}), key: data}
 
     @staticmethod
     def of(params: SamplingParams, key: str = BACKEND) -> "Ticket | None":
-        data = (params.extra_args or {}).get(key)
-        return _read_ticket(data) if isinstance(data, bytes) else None
+        if not isinstance(data := (params.extra_args or {}).get(key), bytes):
+            return None
+        head, _, spec = data.partition(b"\n")
+        return _read_head(head)._replace(spec=spec)
 
 
-_read_ticket = msgspec.json.Decoder(Ticket).decode
+_read_head = msgspec.json.Decoder(Ticket).decode
 
 
 def with_note(headers: Mapping[str, str] | None, note: Note) -> Mapping[str, str]:

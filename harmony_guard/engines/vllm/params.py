@@ -69,7 +69,7 @@ def plan_params(
 def params_for(plan: Plan, params: SamplingParams, watcher: int | None = None) -> SamplingParams:
     """A copy, since callers reuse their params. Planning that copy again changes nothing."""
     params, spec = copy.copy(params), plan.guarded_spec
-    arguments = json.dumps(spec.to_dict() if spec else {})
+    arguments = json.dumps(spec.to_dict() if spec else {}).encode()
     Ticket(plan.settings, watcher, arguments, spec._earlier_messages if spec else 0).put_on(params)
     if plan.settings.mode is not Mode.OFF and not params.ignore_eos:
         # A checkpoint's generation_config.json may lack them, and the model would then run on.
