@@ -3,13 +3,13 @@
     analysisTally them.assistantcommentary to=functions.count json{"shelf":1}
 
 A header is then the role with a channel or an address glued to it. A body may hold the same
-words, so doubt leans to privacy: only the last `final` is the answer, and words that are quoted
-or follow a space are a header only if the turn has no other answer or call.
+words. So that reasoning stays hidden, only the last `final` is the answer. Quoted words are never
+a header, and words after a space are one only if the turn has no other answer or call.
 """
 
 import json
 import re
-from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from harmony_guard.parsing.headers import Reading
@@ -27,7 +27,7 @@ _HEADER = re.compile(
     (?: (?P<side> {_SIDE} )? (?: [ ] | (?<!\S) ) to= (?! {ROLE} )
         (?: (?P<python> {PYTHON} ) (?![_.-]) {_LATE_SIDE} (?: [ ]?code )?
           | (?P<named> [^\n{{]{_UP_TO} ) {_LATE_SIDE}
-            (?: (?(side) [ ] | [ ]? ) (?:{_TYPE}) )? (?= \s*+ \{{ )
+            (?: (?(side) [ ] | [ ]? ) (?:{_TYPE}) )? (?= \s{{0,64}}+ \{{ )
           | (?P<other> \S{_UP_TO} ) (?: {_LATE_SIDE} [ ] (?:{_TYPE}) | \Z )
         )
       | (?P<channel> {_SIDE} | final ) (?! [ ] (?: to= | t?o?\Z ) )
@@ -41,6 +41,8 @@ _QUOTED = re.compile(r"""(?:[ ]|[\s:(\[][`"'\u201c\u2018])\Z""")
 _GLUED_TYPE = re.compile(r"(?<=[^\W_])json\Z")
 _PROMPT = re.compile(r"\s*(?:system|developer|user)[^a-z\s]")
 _RESULT = f" to={ROLE}"
+_OTHER_SPEAKER = re.compile(rf"(?<! )(?:user|developer)|{_RESULT}")
+_AWAITS_TURN = re.compile(rf"(?<! ){ROLE}\s*+\Z")
 _DECODER = json.JSONDecoder(parse_int=str)
 
 
@@ -55,7 +57,7 @@ class Span(NamedTuple):
 
 def find_messages(text: str, spec: TurnSpec | None) -> list[Span]:
     """Empty unless `text` has lost its markers. What follows the last span is not of the turn."""
-    found = list(_headers(text))
+    found = _headers(text)
     if not found or (len(found) == 1 and _is_plain_word(found[0])):
         return []
     spans = []
@@ -74,21 +76,36 @@ def find_messages(text: str, spec: TurnSpec | None) -> list[Span]:
     return spans
 
 
-def _headers(text: str) -> Iterator[re.Match[str]]:
-    found = list(_HEADER.finditer(text))
-    sure = [h for h in found if not _is_quoted(text, h.start())]
-    yield from sure
-    if not any(map(_ends_turn, sure)):
-        after = sure[-1].start() if sure else 0
-        spaced = [h for h in found if h.start() > after and text[h.start() - 1] == " "]
-        # With no header before them, the words are those of a plain answer.
-        yield from list(filter(_ends_turn, spaced))[-1:] if sure else ()
+def prompt_length(text: str) -> int:
+    """How much of `text` is a prompt without markers, earlier turns included. 0 if none is."""
+    text = text.partition("<|")[0]
+    if not _PROMPT.match(text):
+        return 0
+    if _AWAITS_TURN.search(text):
+        return len(text)
+    found = [header for header in _HEADER.finditer(text) if header["role"]]
+    openers = found[:1] + [
+        header
+        for previous, header in pairwise(found)
+        if _ends_turn(previous) and _OTHER_SPEAKER.search(text, previous.end(), header.start())
+    ]
+    return openers[-1].start() if openers else 0
 
 
-def _is_quoted(text: str, at: int) -> bool:
-    """A backtick that closes code quotes nothing."""
-    opens_code = text.endswith("`", 0, at) and text.count("`", 0, at) % 2 == 1
-    return opens_code or bool(_QUOTED.search(text, max(at - 2, 0), at))
+def _headers(text: str) -> list[re.Match[str]]:
+    sure, fallback = [], []
+    backticks = counted = 0
+    for header in _HEADER.finditer(text):
+        at = header.start()
+        backticks, counted = backticks + text.count("`", counted, at), at
+        opens_code = text.endswith("`", 0, at) and backticks % 2 == 1
+        if not opens_code and not _QUOTED.search(text, max(at - 2, 0), at):
+            sure.append(header)
+            fallback = []
+        elif text[at - 1] == " " and _ends_turn(header):
+            fallback = [header]
+    # With no header before them, the words are those of a plain answer.
+    return sure + fallback if sure and not any(map(_ends_turn, sure)) else sure
 
 
 def _ends_turn(header: re.Match[str]) -> bool:

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from harmony_guard import parse
+from harmony_guard.parsing.stripped import find_messages
 from harmony_guard.parsing.tokens import spell
 from tests.parsing.reading import fields, kinds, offering, read
 from tests.parsing.test_properties import turns
@@ -101,3 +102,16 @@ def test_the_same_words_in_a_body_are_text(body):
 def test_a_plain_answer_is_not_divided(text):
     turn = read(text, SPEC, "stop")
     assert (turn.content, kinds(turn)) == (text, ["missing_message_marker"])
+
+
+def test_backticks_are_counted_once():
+    class Text(str):
+        scanned = 0
+
+        def count(self, part, start, end):
+            self.scanned += end - start
+            return super().count(part, start, end)
+
+    text = Text("analysis" + "`x`assistantanalysis" * 200)
+    assert len(find_messages(text, None)) == 201
+    assert text.scanned <= len(text)
