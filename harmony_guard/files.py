@@ -1,10 +1,12 @@
 """Text on its way in from a user's file, and on its way out to a terminal."""
 
 import codecs
+import csv
 import io
 import re
 import sys
 from collections.abc import Iterator
+from itertools import islice
 from os import PathLike, fspath
 from pathlib import PurePath
 
@@ -15,17 +17,22 @@ STDIN = "-"
 _UNICODE = ["utf-8", *(f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be"))]
 _ARCHIVES = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip", b"(\xb5/\xfd": "zstd", b"\xfd7zXZ": "xz"}
 
+_TABLE = "a table"
+_HEAD = 1 << 16
+_COLUMN_NAME = re.compile(r"(?![\d ])[\w .:#%/-]{0,40}(?:\([^()]*\))?(?<!\w{4}\.)")
+_USUAL_COLUMN = re.compile(
+    r"(?:(?:user|system|model|raw|prompt|expected)[ _])?"
+    r"(?:id|prompt|question|text|input|completion|output|response|answer)s?",
+    re.IGNORECASE,
+)
+
 # What a format is called: its suffixes, and how such a file starts.
 _FORMATS = {
     "RTF": (".rtf", r"\{\\rtf"),
     "a PDF": (".pdf", "%PDF-"),
     "HTML or XML": (".html .htm .xml", r"(?i:<\?xml|<!doctype|<html)"),
-    "YAML": (".yaml .yml", r"%YAML|---\n|\w+:\n\s*- |- \w+:.*\n(?:  |- )\w+:"),
-    "a table": (
-        ".csv .tsv .tab .psv",
-        r"""sep=.\n|(?:"?\w*"?[,;\t|])+"?\w+"?\n(?s:.*)[,;\t|]|\|.*\|\n\| ?:?-"""
-        r"""|"?(?i:prompt|text|completion|output|response)"?\n""",
-    ),
+    "YAML": (".yaml .yml", r"%YAML|(?:#.*\n+)*+(?:---\n|\w+:\n\s*- |- \w+:.*\n(?:  |- )\w+:)"),
+    _TABLE: (".csv .tsv .tab .psv", r"sep=.\n|\|.*\|\n\| ?:?-"),
     "a marked-up document": (".md .markdown .rst .tex .org .adoc .doc .eml", r"\\documentclass"),
     "a settings file": (".toml .ini .cfg .conf .properties", r"\[+\w+\]+\n\w+ ?="),
     "source code": (".py .js .ts .sh .sql .http", "#!/"),
@@ -75,10 +82,30 @@ def read_text(path: str | PathLike[str]) -> str:
 
 def other_format(path: str | PathLike[str], head: str) -> str | None:
     """What kind of file this is, by its name or its start, if it would be misread as plain text."""
-    suffix, head = PurePath(path).suffix.lower(), head.lstrip()[:1000]
+    suffix, head = PurePath(path).suffix.lower(), head[:_HEAD].lstrip()
     by_name = (kind for kind, (suffixes, _) in _FORMATS.items() if suffix in suffixes.split())
     by_start = (kind for kind, (_, start) in _FORMATS.items() if re.match(start, head))
-    return next(by_name, None) or next(by_start, None)
+    return next(by_name, None) or next(by_start, _TABLE if is_table(head) else None)
+
+
+def is_table(head: str) -> bool:
+    """Whether text starts as CSV does: with a row of column names, or with numbered rows."""
+    for delimiter in ",;\t|":
+        reader = csv.reader(head[:_HEAD].split("\n"), delimiter=delimiter)
+        if len(rows := list(islice(filter(None, reader), 4))) < 2:
+            continue
+        names = rows[0]
+        is_wide = len(names) > 1 and len(rows[1]) > 1
+        is_usual = any(_USUAL_COLUMN.fullmatch(name.strip()) for name in names)
+        if is_usual and (is_wide or len(names) == 1):
+            # Prose has a space after its commas: "Question, what is it?"
+            names = [name.strip() for name in names if name.startswith(" ")]
+        elif not is_wide:
+            continue
+        is_numbered = all(len(row) > 1 and row[0].isdigit() for row in rows)
+        if is_numbered or all(map(_COLUMN_NAME.fullmatch, names)):
+            return True
+    return False
 
 
 def display_name(path: str | PathLike[str]) -> str:

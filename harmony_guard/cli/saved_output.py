@@ -12,7 +12,7 @@ from typing import Any
 
 from harmony_guard.ab.records import NumberedLines, json_records
 from harmony_guard.cli.saved_turn import FIELDS, Found, from_ids, from_json, from_text, is_turn
-from harmony_guard.files import other_format, read_lines
+from harmony_guard.files import is_table, other_format, read_lines
 from harmony_guard.parsing.tokens import spell
 from harmony_guard.protocol.vocabulary import STOP_TOKENS
 from harmony_guard.streams import Unreadable, event_values
@@ -21,42 +21,51 @@ _HEAD_LINES = 8
 _MAX_HEADER = 600
 
 _IDS = re.compile(r"[\d\s,;()\[\]]*")
+_DIVIDER = re.compile(r"[-=*_~#\s]{3,}|[-=]{3}[^<]*[-=]{3}")  # ---, or === Turn 2 ===
 _STOPPED = re.compile(r"<\|(?:return|call|endoftext)\|>\s*$")
 _OPENS_TURN = re.compile(r"\s*(?:(?:<\|endoftext\|>)*<\|(?:channel|start)\|>|to=)")
 _NEXT_MESSAGE = re.compile(r"<\|start\|>|<\|end\|>(?=<\|channel)")
 _LAST_HEADER = re.compile(r"[^<]*(?:<\|channel\|>)?(?:final\W|[^<]*to=.*<\|message\|>)", re.S)
-_OPENS_STRIPPED = re.compile(r"(?:assistant)?(?:(?:analysis|final|commentary)[\w {]| to=)")
+_OPENS_STRIPPED = re.compile(
+    r"(?:assistant)?(?:(?:analysis|final|commentary)[\w {]| to=)|(?:system|developer|user)[A-Z#]"
+)
 _STRIPPED_PROMPT = "systemYou are "
 _ENDS_STRIPPED = re.compile(r"^final|(?:^|assistant)(?:final|(?:analysis|commentary)? to=)")
 
 _DATA = re.compile(rf'"(?:{"|".join(FIELDS)})":|\b20000\d\b')  # a field that we read, or an id
 _AFTER_LABEL = re.compile(r"""(?:(?!<\|).)*?[,;|:="'\t\n] *<\|(?:start|channel)\|>""", re.DOTALL)
-_STRIPPED_AFTER_LABEL = re.compile(r"""[^\n<]{0,200}?[,;|:=\t] *["']?analysis[A-Z]""")
+_STRIPPED_AFTER_LABEL = re.compile(r"""[^<]{0,200}?[,;|:=\t\n] *["']?analysis[A-Z]""")
 _BEFORE_CELL = re.compile(r"""<\|(?:return|call)\|>["']?[,;\t]""")
 _WAY_OUT = 'save each turn as a line of JSON, such as {"completion": "..."}'
 
 
 def read_saved(path: str, stop_stripped: bool = False) -> Iterator[Found]:
     """Stream what a file holds. Raises `UnreadableFileError` if it is not text."""
-    rest = dropwhile(lambda line: not line[1].strip(), enumerate(read_lines(path), 1))
+    rest = dropwhile(lambda line: _is_filler(line[1]), enumerate(read_lines(path), 1))
     if not (head := list(islice(rest, _HEAD_LINES))):
         return
     lines, texts = chain(head, rest), [text.strip() for _, text in head if text.strip()]
-    first = texts[0]
-    if _is_json(texts):
+    first, start = texts[0], "".join(text for _, text in head)
+    if _is_json(texts) and not (first.startswith('"') and is_table(start)):
         yield from (found for record in json_records(lines) for found in from_json(*record))
     elif first.startswith(("data:", "event:", ": ")):
         yield from _read_events(lines)
     elif _IDS.fullmatch(first):
         yield from _read_ids(lines, stop_stripped)
-    elif not _opens_turn(first) and (kind := other_format(path, "".join(t for _, t in head))):
+    elif not _opens_turn(first) and (kind := other_format(path, start)):
         yield Unreadable(head[0][0], f"the file is {kind}; {_WAY_OUT}")
     else:
         yield from _read_text(lines, stop_stripped)
 
 
+def _is_filler(line: str) -> bool:
+    return not (text := line.strip()) or bool(_DIVIDER.fullmatch(text))
+
+
 def _opens_turn(line: str) -> bool:
-    return bool(_OPENS_TURN.match(line) or (_OPENS_STRIPPED.match(line) and is_turn(line)))
+    if _OPENS_TURN.match(line) or line.startswith(_STRIPPED_PROMPT):
+        return True
+    return bool(_OPENS_STRIPPED.match(line)) and is_turn(line)
 
 
 def _is_json(texts: list[str]) -> bool:
@@ -89,7 +98,7 @@ class _Boundaries:
     def add(self, line: str) -> None:
         *earlier, last = _NEXT_MESSAGE.split(line)
         self._message = (last if earlier else self._message + last)[:_MAX_HEADER]
-        self._closed = line.rstrip().endswith("|>") if line.strip() else self._closed
+        self._closed = self._closed if _is_filler(line) else line.rstrip().endswith("|>")
 
     def ends_before(self, line: str) -> bool:
         """After an answer or a call, or if the line starts reasoning inside reasoning."""
@@ -103,33 +112,34 @@ class _Boundaries:
 
 def _read_text(lines: NumberedLines, stop_stripped: bool) -> Iterator[Found]:
     """One turn, or several if one ends with a line and the next line opens a message."""
-    start, turn, boundaries = 0, list[str](), _Boundaries()
-    stopped = marked = answered = False
+    turn, boundaries = list[tuple[int, str]](), _Boundaries()
+    stop = 0  # How many lines the turn has up to its stop token, if that ends a line.
+    marked = answered = False
     for number, line in lines:
         if (
-            (stopped and _OPENS_TURN.match(line))
+            (stop and _OPENS_TURN.match(line))
             or (stop_stripped and boundaries.ends_before(line))
-            or (
-                answered and not marked and (_opens_turn(line) or line.startswith(_STRIPPED_PROMPT))
-            )
+            or (answered and not marked and _opens_turn(line))
         ):
-            yield _from_lines(start, turn)
-            turn, boundaries, marked, answered = [], _Boundaries(), False, False
-        start = start if turn else number
-        turn.append(line)
+            yield _from_lines(turn[: stop or None])
+            if stop and (labels := [at for at, text in turn[stop:] if not _is_filler(text)]):
+                yield Unreadable(labels[0], f"this text stands between two turns; {_WAY_OUT}")
+            turn, boundaries, stop, marked, answered = [], _Boundaries(), 0, False, False
+        turn.append((number, line))
         boundaries.add(line)
-        stopped = stopped if line.isspace() else bool(_STOPPED.search(line))
+        stop = len(turn) if _STOPPED.search(line) else 0 if "<|" in line else stop
         marked = marked or "<|" in _STOPPED.sub("", line)
         answered = answered or bool(_ENDS_STRIPPED.search(line))
-    yield _from_lines(start, turn)
+    yield _from_lines(turn)
 
 
-def _from_lines(line: int, lines: list[str]) -> Found:
-    text = "".join(lines)
-    # Final blank lines, and any whitespace outside the outermost markers, came with saving it.
+def _from_lines(lines: list[tuple[int, str]]) -> Found:
+    # Final blank lines and dividers, and whitespace outside the markers, came with saving it.
+    while len(lines) > 1 and _is_filler(lines[-1][1]):
+        lines.pop()
+    line, text = lines[0][0], "".join(text for _, text in lines).removesuffix("\n")
     text = text.lstrip() if text.lstrip().startswith("<|") else text
-    body = text.rstrip()
-    text = body if body.endswith("|>") else body + text[len(body) :].partition("\n")[0]
+    text = text.rstrip() if text.rstrip().endswith("|>") else text
     if not _opens_turn(text) and not text.endswith("|>") and _DATA.search(text):
         return Unreadable(line, "JSON or token ids are mixed with other text; remove that text")
     if not is_turn(text):

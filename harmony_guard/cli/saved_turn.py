@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from harmony_guard.parsing import parse
-from harmony_guard.parsing.stripped import find_messages
+from harmony_guard.parsing.stripped import find_messages, prompt_length
 from harmony_guard.parsing.tokens import tokenize
 from harmony_guard.protocol.faults import FaultKind
 from harmony_guard.protocol.forms import OPENING, ROLE, to_tokens
@@ -48,13 +48,17 @@ Found = Saved | Unreadable
 
 def is_turn(text: str) -> bool:
     """Whether text is raw output, with its markers or with the words of its headers."""
-    return "<|" in text or bool(find_messages(text, None))
+    return "<|" in text or bool(find_messages(text, None) or prompt_length(text))
 
 
 def from_text(line: int, text: str, finish_reason: str | None = None) -> Found:
     if "<|" not in text and is_turn(text):
         finish_reason = finish_reason or "stop"  # The stop token went with the other markers.
-    return _after_prompt(line, tokenize(text), finish_reason)
+    if not (start := prompt_length(text)):
+        return _after_prompt(line, tokenize(text), finish_reason)
+    if start == len(text):
+        return Unreadable(line, _ONLY_PROMPT)
+    return Saved(line, tokenize(text[start:]), finish_reason, len(tokenize(text[:start])))
 
 
 def from_ids(line: int, ids: list[Any], finish_reason: str | None = None) -> Found:

@@ -115,6 +115,13 @@ def test_all_bad_lines_are_named_at_once(read):
         ("w.txt", f"requests\n{GOOD}", "line 1: not valid JSON"),
         ("w.csv", "id,prompt\n1,Hi", "is a table"),
         ("w.txt", "id;prompt\n1;Hi", "is a table"),
+        ("w.txt", 'First line,Right reply (if any)\n"Hi, you",Hello', "is a table"),
+        ("w.txt", '"What to ask"\t"Max. tokens"\nHi\t9', "is a table"),
+        ("w.txt", "id, user prompt\n1, Hi", "is a table"),
+        ("w.txt", "id,What did they ask?\n7a,Hi", "is a table"),
+        ("w.txt", "User prompt\nHi\nBye", "is a table"),
+        ("w.txt", "1,How are you?\n2,Why?", "is a table"),
+        ("w.txt", "# Mine\nprompts:\n  - Hi", "is YAML"),
         ("w.yaml", "- Hi\n- Bye", "is YAML"),
         ("w.txt", "prompts:\n  - Hi\n  - Bye", "is YAML"),
         ("w.rtf", "{\\rtf1\\ansi\nHi\\par}", "is RTF"),
@@ -127,6 +134,22 @@ def test_all_bad_lines_are_named_at_once(read):
 def test_a_file_that_would_be_misread_is_refused(read, name, text, cause):
     with pytest.raises(RunError, match=cause):
         read(text, name)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Hello, world\nGood morning, Oslo",
+        "Compute gcd(12,18)\nCompute gcd(4,6)",
+        "Double 1,000\nHalve 2,000",
+        "Quick question, what time is it\nThanks, bye",
+        "Sort pear,apple.\nSort fig,date.",
+        "Question, what is it?\nThanks, bye",
+        "red,green\nWhat is a jar",
+    ],
+)
+def test_prompts_with_commas_are_no_table(read, text):
+    assert read(text, "w.txt") == [Case(ask(line)) for line in text.split("\n")]
 
 
 def test_the_builtin_workload_is_a_valid_file_with_even_groups(read):

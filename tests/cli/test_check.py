@@ -47,6 +47,8 @@ LAYOUTS = {
     "text": BAD,
     "blank lines": f"\n\n{BAD} \n\n",
     "windows": f"{BAD}\n".replace("\n", "\r\n").encode("utf-16"),
+    "dividers": f"---\n{BAD}\n---\n",
+    "prompt without markers": f"userJars?assistant{BAD}",
     "opening": f"<|start|>assistant{BAD}",
     "prompt": f"{PROMPT}<|start|>assistant{BAD}",
     "history": f"{HISTORY}<|start|>assistant{BAD}",
@@ -113,10 +115,38 @@ def test_a_clean_turn_does_not_hide_the_next(check, content):
     assert (totals["turns"], totals["faults"]) == (2, {"missing_message_marker": 1})
 
 
-def test_a_prompt_without_markers_starts_a_turn(check):
-    prompt = "systemYou are ChatGPT.\nReasoning: low.userJars?assistantanalysisTally.assistantfinal"
-    turns = json.loads(check(f"{prompt}Nine.\n{prompt}Ten.\n", "--json")[1])["turns"]
-    assert [turn["content"] for turn in turns] == ["Nine.", "Ten."]
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        'systemYou are ChatGPT.\nReasoning: low.userIs {"text": 1} JSON?assistant',
+        "userJars? assistant",
+        "userJars?assistantfinalEight.userAgain?assistant",
+        "userJars?assistant to=functions.fcommentary json{}"
+        "functions.f to=assistantcommentary9assistant",
+    ],
+)
+def test_a_prompt_without_markers_is_skipped(check, prompt):
+    text = "".join(f"{prompt}analysisTally.assistantfinal{n}.\n" for n in ("Nine", "Ten"))
+    found = json.loads(check(text, "--json")[1])
+    turns = [(turn["reasoning"], turn["content"]) for turn in found["turns"]]
+    assert turns == [("Tally.", "Nine."), ("Tally.", "Ten.")]
+    assert found["totals"]["faults"] == {"markers_stripped": 2}
+
+
+@pytest.mark.parametrize("divider", ["---", "\n* * *\n", "=" * 80, "=== Turn 2 ==="])
+@pytest.mark.parametrize("remove", ["", r"<\|(return|call)\|>", r"<\|\w+\|>"])
+def test_a_divider_is_part_of_no_turn(check, divider, remove):
+    text = re.sub(remove, "", f"\n{divider}\n".join([GOOD, CALL, GOOD, ""]))
+    found = json.loads(check(text, "--json", *["--stop-stripped"] * bool(remove))[1])
+    assert [turn["content"] for turn in found["turns"]] == ["Nine jars.", None, "Nine jars."]
+    assert set(found["totals"]["faults"]) <= {"markers_stripped"}
+
+
+def test_other_text_after_a_stop_token_is_named(check):
+    status, out, err = check(f"{GOOD}\n\nPrompt: Lids?\n{GOOD}")
+    assert (status, out) == (2, "2 turns checked, 0 with faults, 1 unreadable\n")
+    assert "line 4: this text stands between two turns" in err
+    assert "trailing_output" in check(f"{GOOD}\nlids lids")[1]
 
 
 def test_a_fault_is_shown_in_place_and_cannot_steer_the_terminal(check):
@@ -172,9 +202,14 @@ def test_a_missing_stop_token_is_a_cut_unless_it_was_stripped(check):
         (f'id,completion\n1,"{GOOD}"', "is a table"),
         (f"output\n{CALL}", "is a table"),
         ("id;text\n1;analysisTally.assistantfinalNine.", "is a table"),
-        (f"1\t{CALL}\n2\t{CALL}", "other columns"),
+        (f'"Run (n)";"Raw turn"\n1;"{GOOD}"', "is a table"),
+        ("Run,The turn\n1,analysisTally.assistantfinalNine.", "is a table"),
+        (f"1\t{CALL}\n2\t{CALL}", "is a table"),
+        (f"1\t{CALL}", "other columns"),
+        ("First run\nanalysisTally.assistantfinalNine.", "labels"),
+        ("systemYou are ChatGPT.userJars?assistant\n", "only a prompt"),
         (f"{CALL},stop\n{CALL},stop", "other columns"),
-        ("1,analysisA.assistantfinalB.\n2,analysisC.assistantfinalD.", "other columns"),
+        ("1,analysisA.assistantfinalB.\n2,analysisC.assistantfinalD.", "is a table"),
         ("Output: analysisTally.assistantfinalNine.", "labels"),
         (f"INFO generated: {CALL}", "labels"),
         (f"turns:\n  - {CALL}", "is YAML"),
