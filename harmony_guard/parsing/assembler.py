@@ -1,8 +1,7 @@
-"""From messages to a turn: what is delivered, as what, and what is wrong with the whole.
+"""From messages to a turn: which field each goes to, and the faults of the turn as a whole.
 
-A body has one of three fates, which its header decides. It streams, if the header leaves no
-doubt where it belongs. It is set aside, if it must not be delivered. Or it is held until the
-way it ends decides, or, if its channel may be only the first word of a sentence, what follows it.
+The header decides what happens to a body. It streams if its field is certain. It goes to a fault
+if it must not be delivered. Otherwise it is buffered until its closer, or the next header, decides.
 """
 
 from dataclasses import dataclass, field
@@ -10,8 +9,8 @@ from enum import Enum, auto
 
 from harmony_guard.parsing.bodies import BodyChecker
 from harmony_guard.parsing.events import Closed, Delta, Event, Opened
-from harmony_guard.parsing.headers import Reading
-from harmony_guard.parsing.recipients import route
+from harmony_guard.parsing.headers import ParsedHeader
+from harmony_guard.parsing.recipients import Routing, route
 from harmony_guard.parsing.turn import Message, Part, Turn
 from harmony_guard.protocol.faults import Fault, FaultKind
 from harmony_guard.protocol.forms import MAX_ASIDES, PYTHON, Channel, Kind
@@ -34,24 +33,24 @@ class Ending(Enum):
 
     @property
     def stops(self) -> bool:
-        return self is Ending.CALL or self in _ANSWERING
+        return self is Ending.CALL or self in _ENDS_ANSWER
 
 
-_ANSWERING = (Ending.RETURN, Ending.END_OF_TEXT, Ending.STRIPPED)
-_PROPER = {Kind.ASIDE: Ending.END, Kind.ANSWER: Ending.RETURN, Kind.CALL: Ending.CALL}
+_ENDS_ANSWER = (Ending.RETURN, Ending.END_OF_TEXT, Ending.STRIPPED)
+_RIGHT_CLOSER = {Kind.ASIDE: Ending.END, Kind.ANSWER: Ending.RETURN, Kind.CALL: Ending.CALL}
 
 
 @dataclass(slots=True)
 class _Body:
-    reading: Reading
+    parsed: ParsedHeader
     header: str
     position: int
     opened: Opened | None = None
-    refusal: FaultKind | None = None
-    if_call: FaultKind = FaultKind.UNCLEAR_RECIPIENT
-    """Why a held body is refused, if it turns out to be a call."""
+    drop_fault: FaultKind | None = None
+    fault_if_call: FaultKind = FaultKind.UNCLEAR_RECIPIENT
+    """The fault of a buffered body that turns out to be a call."""
     callee: str | None = None
-    """The tool that a held `final` message is addressed to."""
+    """The tool that a buffered `final` message is addressed to."""
     awaits_text: bool = False
     """A preamble, which streams once its first character shows that it is one."""
     deltas: list[Delta] = field(default_factory=list)
@@ -68,7 +67,7 @@ class Assembler:
         self.turn = Turn([], [])
         self.events: list[Event] = []
         self.tokens: list[int] = []
-        """All that were read, for the positions of deltas to point into."""
+        """Every token so far. A delta's position is an index into it."""
         self.body: _Body | None = None
         self.answered = False
         """An answer or a call has been delivered."""
@@ -76,13 +75,14 @@ class Assembler:
         self.hides_preambles = bool(spec and spec.answer_constraint)
         """A client that gave a response format reads all of the content as that format."""
         self._checker = BodyChecker(spec)
-        self._asides = 0
-        self._fault_if_more: Fault | None = None
-        self._undecided: tuple[_Body, Channel, Ending, int] | None = None
-        """A closed message that is shown unless the assistant goes on."""
+        self._non_final_count = 0
+        self._deferred_fault: Fault | None = None
+        """It is a fault only if more output follows."""
+        self._pending: tuple[_Body, Channel, Ending, int] | None = None
+        """A closed message that is visible unless the assistant writes another."""
 
     @property
-    def private(self) -> bool:
+    def is_hidden(self) -> bool:
         """Whether the open body is kept from the user."""
         if self.body and self.body.awaits_text:
             return False
@@ -90,48 +90,45 @@ class Assembler:
         return not opened or opened.part is Part.REASONING
 
     def report(self, fault: Fault) -> None:
-        self._more_follows()
+        self._report_deferred()
         self.turn.faults.append(fault)
         self.events.append(fault)
 
-    def begin(self, reading: Reading, header: str, position: int, damage: FaultKind | None) -> None:
-        """Start a body. `header` is as written, and `damage` is the fault that it has."""
-        self._settle(goes_on=not reading.foreign, calls=bool(reading.addresses))
-        self._more_follows()
-        body = self.body = _Body(reading, header, position)
-        if reading.foreign:
-            body.refusal = FaultKind.FOREIGN_MESSAGE
+    def begin(
+        self, parsed: ParsedHeader, header: str, position: int, header_fault: FaultKind | None
+    ) -> None:
+        """Start a body. `header` is the header's text as written."""
+        self._close_pending(goes_on=not parsed.foreign, calls=bool(parsed.addresses))
+        self._report_deferred()
+        body = self.body = _Body(parsed, header, position)
+        if parsed.foreign:
+            body.drop_fault = FaultKind.FOREIGN_MESSAGE
             return
-        recipient, fault = (
-            route(reading.addresses, self._spec) if reading.addresses else (None,) * 2
-        )
-        if (
-            recipient
-            and recipient not in reading.addresses
-            and fault is not FaultKind.UNOFFERED_TOOL
-        ):
-            damage = damage or FaultKind.BAD_HEADER
-        if damage:
-            self.report(Fault(damage, position, header))
+        addresses = parsed.addresses
+        recipient, fault = route(addresses, self._spec) if addresses else Routing(None)
+        if recipient and recipient not in addresses and fault is not FaultKind.UNOFFERED_TOOL:
+            header_fault = header_fault or FaultKind.BAD_HEADER
+        if header_fault:
+            self.report(Fault(header_fault, position, header))
 
-        channel = reading.channel
+        channel = parsed.channel
         if recipient:
             if fault:
                 self.report(Fault(fault, position))
-            side = channel if channel is Channel.ANALYSIS else Channel.COMMENTARY
+            call_channel = channel if channel is Channel.ANALYSIS else Channel.COMMENTARY
             if channel is Channel.FINAL and recipient != PYTHON:
                 body.callee = recipient
             else:
-                self._open(body, side, recipient)
+                self._open(body, call_channel, recipient)
         elif fault and channel is Channel.FINAL:
-            body.if_call = fault  # it may be an answer, with noise that looks like an address
+            body.fault_if_call = fault  # it may be an answer, with noise that looks like an address
         elif fault:
-            body.refusal = fault
-        elif channel is Channel.COMMENTARY and (self.hides_preambles or not reading.well_formed):
-            pass  # Held: it may be a preamble to a format, or a call that lost its recipient.
+            body.drop_fault = fault
+        elif channel is Channel.COMMENTARY and (self.hides_preambles or not parsed.well_formed):
+            pass  # Buffered: a preamble to a formatted answer, or a call with no recipient.
         elif channel is Channel.COMMENTARY:
             body.awaits_text = True
-        elif channel is Channel.ANALYSIS or (channel and not reading.doubtful):
+        elif channel is Channel.ANALYSIS or (channel and not parsed.may_be_prose):
             self._open(body, channel)
 
     def add(self, delta: Delta) -> None:
@@ -141,7 +138,7 @@ class Assembler:
             self.events.append(delta)
         elif self.body.awaits_text and (text := delta.text.lstrip()):
             self.body.awaits_text = False
-            if not text.startswith("{"):  # Or else it is held: it may be a call's arguments.
+            if not text.startswith("{"):  # `{` stays buffered: it may open a call's arguments.
                 self._open(self.body, Channel.COMMENTARY)
 
     def end(self, ending: Ending, position: int) -> None:
@@ -151,11 +148,11 @@ class Assembler:
         text = body.text
         if body.callee and (ending is Ending.CALL or text.lstrip()[:1] in ("{", "")):
             self._open(body, Channel.COMMENTARY, body.callee)
-        elif not body.opened and not body.refusal and (text or body.awaits_text):
-            if not (channel := self._decide(body.reading, text, ending)):
-                body.refusal = body.if_call
-            elif body.reading.doubtful and ending in (Ending.END, Ending.INTERRUPTED):
-                self._undecided = body, channel, ending, position
+        elif not body.opened and not body.drop_fault and (text or body.awaits_text):
+            if not (channel := self._choose_channel(body.parsed, text, ending)):
+                body.drop_fault = body.fault_if_call
+            elif body.parsed.may_be_prose and ending in (Ending.END, Ending.INTERRUPTED):
+                self._pending = body, channel, ending, position
                 return
             else:
                 self._open(body, channel)
@@ -163,50 +160,50 @@ class Assembler:
 
     def conclude(self, ending: Ending, position: int, leftover: str = "") -> None:
         """End the turn. `leftover` is the part of a header or a character that a cut left."""
-        self._settle(goes_on=bool(leftover))
-        if ending is Ending.CUT and (leftover or not self._fault_if_more):
+        self._close_pending(goes_on=bool(leftover))
+        if ending is Ending.CUT and (leftover or not self._deferred_fault):
             self.report(Fault(FaultKind.TRUNCATED, position, leftover))
         elif not self.answered:
-            self._fault_if_more = None
+            self._deferred_fault = None
             self.report(Fault(FaultKind.NO_ANSWER, position))
 
-    def _settle(self, goes_on: bool, calls: bool = False) -> None:
-        """An answer ends the turn, and a preamble comes before a call. The rest was reasoning."""
-        if self._undecided:
-            (body, channel, ending, position), self._undecided = self._undecided, None
+    def _close_pending(self, goes_on: bool, calls: bool = False) -> None:
+        """The pending message is visible if it is last, or a preamble to a call. Else reasoning."""
+        if self._pending:
+            (body, channel, ending, position), self._pending = self._pending, None
             is_preamble = calls and Channel.COMMENTARY in body.header
             self._open(body, Channel.ANALYSIS if goes_on and not is_preamble else channel)
             self._close(body, body.text, ending, position)
 
     def _close(self, body: _Body, text: str, ending: Ending, position: int) -> None:
-        if body.refusal:
-            self.report(Fault(body.refusal, body.position, body.header + text))
+        if body.drop_fault:
+            self.report(Fault(body.drop_fault, body.position, body.header + text))
         elif body.opened:
             self._deliver(body.opened, text, ending, body.position, position)
             if len(body.deltas) >= SPAN and self.turn.messages[-1].kind is not Kind.ASIDE:
                 self._find_loop([delta.position for delta in body.deltas])
 
-    def _decide(self, reading: Reading, text: str, ending: Ending) -> Channel | None:
-        """The channel of a body that was held. None if it is a call to nobody."""
-        hidden = self.hides_preambles and ending not in _ANSWERING
+    def _choose_channel(self, parsed: ParsedHeader, text: str, ending: Ending) -> Channel | None:
+        """The channel of a buffered body. None if it is a call with no recipient."""
+        hidden = self.hides_preambles and ending not in _ENDS_ANSWER
         commentary = Channel.ANALYSIS if hidden else Channel.COMMENTARY
         arguments = text.lstrip().startswith("{")
-        if reading.well_formed:
-            return Channel.ANALYSIS if arguments and ending not in _ANSWERING else commentary
-        if reading.channel is Channel.FINAL and not reading.addresses:
+        if parsed.well_formed:
+            return Channel.ANALYSIS if arguments and ending not in _ENDS_ANSWER else commentary
+        if parsed.channel is Channel.FINAL and not parsed.addresses:
             return Channel.FINAL
-        if ending is Ending.CALL or (arguments and reading.addresses):
+        if ending is Ending.CALL or (arguments and parsed.addresses):
             return None
-        if reading.channel is Channel.COMMENTARY:
+        if parsed.channel is Channel.COMMENTARY:
             return None if arguments and ending is not Ending.RETURN else commentary
         if text.startswith(Channel.ANALYSIS):  # its label came after an early <|message|>
             return Channel.ANALYSIS
-        # A label of the model's own may be its word for reasoning, unless it has reasoned already.
-        could_answer = not reading.mislabelled or bool(self.turn.messages)
-        return Channel.FINAL if ending in _ANSWERING and could_answer else Channel.ANALYSIS
+        # A made-up channel name may mean reasoning, unless the model has reasoned already.
+        could_answer = not parsed.mislabelled or bool(self.turn.messages)
+        return Channel.FINAL if ending in _ENDS_ANSWER and could_answer else Channel.ANALYSIS
 
     def _open(self, body: _Body, channel: Channel, recipient: str | None = None) -> None:
-        content_type = body.reading.content_type
+        content_type = body.parsed.content_type
         if not recipient and (channel is not Channel.FINAL or content_type == "code"):
             content_type = None
         body.opened = Opened(Part.of(channel, recipient), channel, recipient, content_type)
@@ -216,7 +213,7 @@ class Assembler:
         part, channel, recipient, content_type = opened
         if recipient:
             kind = Kind.CALL
-        elif channel is Channel.FINAL or (part is Part.CONTENT and ending in _ANSWERING):
+        elif channel is Channel.FINAL or (part is Part.CONTENT and ending in _ENDS_ANSWER):
             kind = Kind.ANSWER
         else:
             kind = Kind.ASIDE
@@ -225,8 +222,8 @@ class Assembler:
         self.events.append(Closed(message))
 
         if kind is Kind.ASIDE:
-            self._asides += 1
-            if self._asides == MAX_ASIDES + 1:
+            self._non_final_count += 1
+            if self._non_final_count == MAX_ASIDES + 1:
                 self.report(Fault(FaultKind.TOO_MANY_ASIDES, start))
         elif recipient or text:
             self.answered = True
@@ -239,8 +236,8 @@ class Assembler:
             self.report(Fault(FaultKind.MISSING_CLOSER, end))
         elif ending is Ending.END and kind is Kind.ANSWER:
             # This is how a stored conversation closes its last answer.
-            self._fault_if_more = Fault(FaultKind.WRONG_CLOSER, end)
-        elif ending not in (_PROPER[kind], Ending.STRIPPED, Ending.CUT):
+            self._deferred_fault = Fault(FaultKind.WRONG_CLOSER, end)
+        elif ending not in (_RIGHT_CLOSER[kind], Ending.STRIPPED, Ending.CUT):
             self.report(Fault(FaultKind.WRONG_CLOSER, end))
 
     def _find_loop(self, positions: list[int]) -> None:
@@ -249,7 +246,7 @@ class Assembler:
             self.turn.faults.append(fault)
             self.events.append(fault)
 
-    def _more_follows(self) -> None:
-        if fault := self._fault_if_more:
-            self._fault_if_more = None
+    def _report_deferred(self) -> None:
+        if fault := self._deferred_fault:
+            self._deferred_fault = None
             self.report(fault)

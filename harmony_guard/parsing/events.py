@@ -28,7 +28,7 @@ class Delta(NamedTuple):
 
     text: str
     position: int
-    """The token's index in the turn. Text that was held comes later than its token."""
+    """The token's index in the turn. Buffered text is emitted later than its token."""
 
 
 class Closed(NamedTuple):

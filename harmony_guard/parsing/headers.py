@@ -1,10 +1,10 @@
-"""What a header says, even a damaged one.
+"""Parsing a header, also a malformed one.
 
-A header here is all that stands between two bodies, the opening included, with each marker as
-its `Marker.symbol`. The markers divide it into slots. Three rules read what fits no form:
+A header here is all the text between two bodies, `<|start|>assistant` included, with each marker
+as its `Marker.symbol`. The markers divide it into slots. If it fits no form, three rules apply:
 
 - Known words count in any slot, and all else is noise.
-- Doubt leans to privacy. `analysis` counts anywhere, a visible channel only at the start of a
+- Reasoning stays hidden. `analysis` counts anywhere, a visible channel only at the start of a
   slot, and a visible channel after `analysis` leaves the channel unknown.
 - With no `<|message|>`, the header ends at its last known word, and the body begins there.
 """
@@ -31,7 +31,7 @@ from harmony_guard.protocol.vocabulary import Marker
 _START, _CHANNEL, _CONSTRAIN = Marker.START.symbol, Marker.CHANNEL.symbol, Marker.CONSTRAIN.symbol
 _SYMBOLS = _START + _CHANNEL + _CONSTRAIN
 BLANK = _SYMBOLS + string.whitespace
-"""Characters that name nothing."""
+"""Markers and white space."""
 
 _OTHER_ROLES = "user|system|developer|tool"
 _TYPES = "|".join(CONTENT_TYPES)
@@ -45,7 +45,7 @@ _NOT_A_TOOL = re.compile(rf"(?:{ROLE}|{_OTHER_ROLES}|all)(?![\w-]|\S*\.\w)|\W*$"
 _ANALYSIS = re.compile("analy", re.IGNORECASE)
 _VISIBLE = re.compile(rf"(?:[\W\d_]|{ROLE})*+(?:(final)|comment)", re.IGNORECASE)
 _TYPE = re.compile(rf"\b(?:{_TYPES})\b")
-_OTHER_SPEAKER = re.compile(rf"(?:{_OTHER_ROLES}|python|browser)(?![a-z])|\w+\.\w", re.IGNORECASE)
+_OTHER_AUTHOR = re.compile(rf"(?:{_OTHER_ROLES}|python|browser)(?![a-z])|\w+\.\w", re.IGNORECASE)
 _ARGUMENTS = re.compile(r"[^{]*+\{.*\}", re.DOTALL)
 _TWO_LETTERS = re.compile(r"[\W\d_]*+\w[\W\d_]*+\w")
 _PROSE = re.compile(r"[a-z]\S{0,40}\s+\S{0,40}[a-z]|[^\W\x00-\x7f]{2}", re.IGNORECASE)
@@ -78,24 +78,22 @@ _UNMASK = {masked: code for code, masked in _MASK.items()}
 _SPACE = re.compile(r"\s")
 
 
-class Reading(NamedTuple):
-    """What could be made of a header."""
-
+class ParsedHeader(NamedTuple):
     channel: Channel | None
     addresses: Sequence[str] = ()
     """What follows each `to=` in its slot, unless it is a role."""
     content_type: str | None = None
     well_formed: bool = False
     foreign: bool = False
-    """It speaks for someone other than the assistant."""
+    """Its author is not the assistant."""
     mislabelled: bool = False
-    """It has a label of its own making where the channel should be."""
-    doubtful: bool = False
+    """A made-up name stands where the channel should be."""
+    may_be_prose: bool = False
     """What looks like its channel may be only the first word of a sentence."""
 
 
 def mask_names(header: str, spec: TurnSpec | None, cut: bool = False) -> str:
-    """The header, as long as before, with the name of each offered tool in it as one word."""
+    """Make each offered tool's name one word, by masking its spaces. The length is kept."""
     if spec is None or TO not in header:
         return header
     for name in sorted(filter(_SPACE.search, spec.offered.names), key=len, reverse=True):
@@ -108,26 +106,27 @@ def mask_names(header: str, spec: TurnSpec | None, cut: bool = False) -> str:
     return header
 
 
-def read(header: str) -> Reading:
+def read(header: str) -> ParsedHeader:
     """Read a header that reached its `<|message|>`."""
     usual = header.replace(_CONSTRAIN + " ", _CONSTRAIN, 1).replace(
         f"{_CHANNEL}final json", f"{_CHANNEL}final {_CONSTRAIN}json"
     )
     if usual.startswith(OPENING) and (form := read_header(usual.removeprefix(OPENING))):
         if form.recipient is None:
-            return Reading(form.channel, (), form.content_type, well_formed=True)
+            return ParsedHeader(form.channel, (), form.content_type, well_formed=True)
         if not _NOT_A_TOOL.match(form.recipient):
             address = form.recipient.translate(_UNMASK)
-            return Reading(form.channel, (address,), form.content_type, well_formed=True)
-    return _read_damaged(header)
+            return ParsedHeader(form.channel, (address,), form.content_type, well_formed=True)
+    return _read_malformed(header)
 
 
-def read_unfinished(markup: str) -> Reading:
-    """Read the header that `body_start` found. A channel name needs its marker to show text."""
-    reading = _read_damaged(markup)
+def read_unfinished(markup: str) -> ParsedHeader:
+    """Read a header that has no `<|message|>`, as far as `body_start`."""
+    parsed = _read_malformed(markup)
     if _CHANNEL in markup:
-        return reading._replace(mislabelled=True, doubtful=True)
-    return reading if reading.channel is Channel.ANALYSIS else reading._replace(channel=None)
+        return parsed._replace(mislabelled=True, may_be_prose=True)
+    # A channel name without its marker is too weak a sign to make text visible.
+    return parsed if parsed.channel is Channel.ANALYSIS else parsed._replace(channel=None)
 
 
 def body_start(header: str) -> int:
@@ -138,11 +137,11 @@ def body_start(header: str) -> int:
 
 
 def is_prose(text: str) -> bool:
-    """Whether text found in a header was meant to be read, and is not just debris."""
+    """Whether text in a header is words, and not just noise."""
     return bool(_PROSE.search(text))
 
 
-def traps_prose(slot: str) -> bool:
+def runs_into_body(slot: str) -> bool:
     """Whether a slot, given with its marker, runs on into a body."""
     return is_prose(slot[body_start(slot) :]) and not _ADDRESSEE.search(slot)
 
@@ -166,7 +165,7 @@ def _starts(text: str, slots: Sequence[str | Slot]) -> bool:
     )
 
 
-def _read_damaged(header: str) -> Reading:
+def _read_malformed(header: str) -> ParsedHeader:
     words = _ADDRESSEE.sub("", header)
     slots = [slot for slot in _SLOT.split(words) if slot]
     channel = _channel(slots)
@@ -179,17 +178,17 @@ def _read_damaged(header: str) -> Reading:
     ]
     types = _TYPE.findall(words)
     labelled = any(_TYPE.sub("", slot).replace(ROLE, "").strip(BLANK) for slot in slots)
-    return Reading(
+    return ParsedHeader(
         channel,
         addresses,
         types[-1] if types else None,
         foreign=_is_foreign(header, channel, addressed=bool(addresses)),
         mislabelled=labelled and not any(map(_VISIBLE.match, slots)),
-        doubtful=any(map(_runs_on, slots)),
+        may_be_prose=any(map(_continues_as_prose, slots)),
     )
 
 
-def _runs_on(slot: str) -> bool:
+def _continues_as_prose(slot: str) -> bool:
     """Whether a visible channel's name goes on as a longer word or a sentence."""
     match = _VISIBLE.match(slot)
     rest = slot[match.end() :].removeprefix("ary") if match else ""
@@ -197,23 +196,23 @@ def _runs_on(slot: str) -> bool:
 
 
 def _channel(slots: Sequence[str]) -> Channel | None:
-    channel, private = None, False
+    channel, saw_analysis = None, False
     for slot in slots:
         if _ANALYSIS.search(slot):
-            channel, private = Channel.ANALYSIS, True
+            channel, saw_analysis = Channel.ANALYSIS, True
         elif (match := _VISIBLE.match(slot)) and (slot[0] == _CHANNEL or not is_prose(slot)):
-            channel = None if private else Channel.FINAL if match[1] else Channel.COMMENTARY
+            channel = None if saw_analysis else Channel.FINAL if match[1] else Channel.COMMENTARY
     return channel
 
 
 def _is_foreign(header: str, channel: Channel | None, addressed: bool) -> bool:
-    """A role or a tool is someone else. So is any other name on what looks like a tool result."""
-    speaker = _first_word(header.removeprefix(_START).lstrip())
-    if not speaker or ROLE in speaker.lower():
+    """Whether the author is another role, a tool, or any name on what looks like a tool result."""
+    author = _first_word(header.removeprefix(_START).lstrip())
+    if not author or ROLE in author.lower():
         return False
-    if _OTHER_SPEAKER.match(speaker):
+    if _OTHER_AUTHOR.match(author):
         return True
-    named = header[0] == _START and not _channel([speaker]) and not _ADDRESS.match(speaker)
+    named = header[0] == _START and not _channel([author]) and not _ADDRESS.match(author)
     return named and not addressed and (channel is Channel.COMMENTARY or f"={ROLE}" in header)
 
 

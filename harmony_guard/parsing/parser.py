@@ -1,12 +1,12 @@
 """From tokens to messages: where each header and each body starts and ends.
 
-Tokens gather as a header until `<|message|>`, and then flow into a body until a closer. Three
-rules bring damaged output back into step:
+Tokens are buffered as a header until `<|message|>`, and then go to a body until a closer. Three
+rules recover from malformed output:
 
 - A special token that has no meaning where it stands is skipped.
-- A header that ends before its `<|message|>` gives back the text that it trapped.
-- `<|start|>` or `<|channel|>` inside a body starts a header on trial. If no header comes of it,
-  the marker was stray and the body goes on.
+- If a header ends before its `<|message|>`, the text after its last known word is the body.
+- `<|start|>` or `<|channel|>` inside a body starts a tentative header. If no header follows, the
+  marker was stray and the body goes on.
 
 A turn with no marker at all is one long header, which `stripped` may divide into messages.
 """
@@ -151,14 +151,14 @@ class StreamParser:
         start = _start(pieces, self._position)
         if self._out.body:
             self._out.end(Ending.INTERRUPTED, start)
-        reading = headers.read(headers.mask_names(_text(pieces), self._spec))
-        if reading.well_formed:
-            damage = None
-        elif reading.channel or reading.addresses:
-            damage = FaultKind.BAD_HEADER
+        parsed = headers.read(headers.mask_names(_text(pieces), self._spec))
+        if parsed.well_formed:
+            fault = None
+        elif parsed.channel or parsed.addresses:
+            fault = FaultKind.BAD_HEADER
         else:
-            damage = FaultKind.UNKNOWN_CHANNEL
-        self._out.begin(reading, _written(pieces) + Marker.MESSAGE.text, start, damage)
+            fault = FaultKind.UNKNOWN_CHANNEL
+        self._out.begin(parsed, _written(pieces) + Marker.MESSAGE.text, start, fault)
 
     def _end(self, ending: Ending) -> None:
         over = ending is not Ending.END
@@ -167,7 +167,7 @@ class StreamParser:
         leftover = self._end_header(ending)
         if body := self._out.body:
             # Whatever follows an invented reply to the answer or call is invented too.
-            over = over or (body.reading.foreign and self._out.answered)
+            over = over or (body.parsed.foreign and self._out.answered)
             self._out.end(ending, self._position)
         if over:
             self._trailing = []
@@ -194,14 +194,14 @@ class StreamParser:
             if self._out.body:
                 self._out.end(Ending.END, start)
             if span.body < len(text) or ending is not Ending.CUT:
-                self._out.begin(span.reading, _text(head), start, None)
-                self._release(body)
+                self._out.begin(span.parsed, _text(head), start, None)
+                self._move_to_body(body)
         if trailing := _text(rest := next(parts)):
             self._out.end(Ending.STRIPPED, rest[0].position)
             self._out.report(Fault(FaultKind.TRAILING_OUTPUT, rest[0].position, trailing))
 
     def _end_header(self, ending: Ending) -> str:
-        """Settle a header that has no `<|message|>`. Returns what a cut leaves of it."""
+        """End a header that has no `<|message|>`. Returns its text if the output was cut in it."""
         pieces, self._header = self._header, []
         if not pieces:
             return ""
@@ -212,14 +212,14 @@ class StreamParser:
 
         if self._out.body:
             if not cut and not self._interrupts(markup, ending):
-                self._release(pieces)
+                self._move_to_body(pieces)
                 return ""
             self._out.end(Ending.INTERRUPTED, start)
 
-        reading = headers.read_unfinished(markup)
+        parsed = headers.read_unfinished(markup)
         text = header[len(markup) :]
-        fault = _debris(markup, text, reading, ending)
-        if not fault and reading.addresses and not self._is_call(markup, text, reading, ending):
+        fault = _fault_if_no_body(markup, text, parsed, ending)
+        if not fault and parsed.addresses and not self._is_call(markup, text, parsed, ending):
             fault = FaultKind.STRAY_TEXT
         if fault:
             if ending is Ending.CUT:
@@ -227,30 +227,32 @@ class StreamParser:
             self._out.report(Fault(fault, start, _written(pieces)))
         else:
             head, tail = _split(pieces, [len(markup)])
-            self._out.begin(reading, _written(head), start, FaultKind.MISSING_MESSAGE_MARKER)
-            self._release(tail)
+            self._out.begin(parsed, _written(head), start, FaultKind.MISSING_MESSAGE_MARKER)
+            self._move_to_body(tail)
         return ""
 
-    def _is_call(self, markup: str, text: str, reading: headers.Reading, ending: Ending) -> bool:
+    def _is_call(
+        self, markup: str, text: str, parsed: headers.ParsedHeader, ending: Ending
+    ) -> bool:
         """An address with no `<|message|>` needs the call token, or a channel and arguments."""
         if ending is Ending.CALL or (ending is Ending.STRIPPED and not self._out.answered):
             return True
-        has_channel = reading.channel is not None and Marker.CHANNEL.symbol in markup
-        has_arguments = text.lstrip().startswith("{") or reading.addresses[0].startswith(PYTHON)
-        return has_channel and (has_arguments or reading.channel is Channel.FINAL)
+        has_channel = parsed.channel is not None and Marker.CHANNEL.symbol in markup
+        has_arguments = text.lstrip().startswith("{") or parsed.addresses[0].startswith(PYTHON)
+        return has_channel and (has_arguments or parsed.channel is Channel.FINAL)
 
     def _interrupts(self, markup: str, ending: Ending) -> bool:
-        """Whether a header on trial counts. Reasoning may quote one, so it takes more to end it."""
+        """Whether a tentative header ends the body. Reasoning may quote one, so it needs more."""
         if not markup.strip(headers.BLANK + ":"):
             return False
-        return markup.startswith(OPENING) or ending.stops or not self._out.private
+        return markup.startswith(OPENING) or ending.stops or not self._out.is_hidden
 
     def _slot_holds_prose(self) -> bool:
         slot = list(takewhile(lambda piece: piece.text not in _SPELLINGS, reversed(self._header)))
-        return len(slot) > 1 and headers.traps_prose(_text(self._header[-len(slot) - 1 :]))
+        return len(slot) > 1 and headers.runs_into_body(_text(self._header[-len(slot) - 1 :]))
 
-    def _release(self, pieces: list[Delta]) -> None:
-        """Pass to the open body what had gathered as a header."""
+    def _move_to_body(self, pieces: list[Delta]) -> None:
+        """Move tokens that were buffered as a header into the open body."""
         for piece in pieces:
             if marker := _SPELLINGS.get(piece.text):
                 self._out.report(Fault(FaultKind.STRAY_TOKEN, piece.position, marker))
@@ -277,7 +279,9 @@ class StreamParser:
         return events
 
 
-def _debris(markup: str, text: str, reading: headers.Reading, ending: Ending) -> FaultKind | None:
+def _fault_if_no_body(
+    markup: str, text: str, parsed: headers.ParsedHeader, ending: Ending
+) -> FaultKind | None:
     """The fault of an unfinished header that holds no body. None if `text` is a body."""
     prose = headers.is_prose(text)
     if not markup.strip():
@@ -285,8 +289,8 @@ def _debris(markup: str, text: str, reading: headers.Reading, ending: Ending) ->
         return FaultKind.STRAY_TEXT if between or not text else None
     if not text.strip(headers.BLANK):
         return FaultKind.BAD_HEADER
-    vouched_for = reading.addresses or reading.channel in (Channel.ANALYSIS, Channel.FINAL)
-    if vouched_for or prose or ending.stops or Marker.CHANNEL.symbol not in markup:
+    is_labelled = parsed.addresses or parsed.channel in (Channel.ANALYSIS, Channel.FINAL)
+    if is_labelled or prose or ending.stops or Marker.CHANNEL.symbol not in markup:
         return None
     return FaultKind.BAD_HEADER
 

@@ -1,7 +1,7 @@
 """Whom a call is for, and whether it is delivered.
 
-An address is repaired only into a tool that was offered, and only by dropping noise around the
-name. A name is never changed into a similar one.
+An address is the raw text after `to=`. It is repaired only into a tool that was offered, and only
+by dropping noise around the name. A name is never changed into a similar one.
 """
 
 import re
@@ -14,8 +14,9 @@ from harmony_guard.protocol.forms import CONTENT_TYPES, FUNCTIONS, MAX_NAME_LENG
 from harmony_guard.protocol.spec import TurnSpec
 
 _CLEAN = re.compile(rf"(?!{FUNCTIONS}$)\w[\w./:@-]*(?<![./:])")
-_NOISE_BEFORE = re.compile(r"^(?:\W|to=|functions?\W)*")
-_NOISE_AFTER = re.compile(rf"(?:<\|.*|\W|{'|'.join([ROLE, *CONTENT_TYPES, *Channel])})$")
+_NOISE_BEFORE = re.compile(r"(?:\W|to=|functions?\W)*+")
+_NOISE_AFTER = re.compile(rf"(?:\W|{'|'.join([ROLE, *CONTENT_TYPES, *Channel])})\Z")
+_LONGEST_NOISE = len(Channel.COMMENTARY)
 
 
 class Routing(NamedTuple):
@@ -64,15 +65,18 @@ def _resolve(address: str, spec: TurnSpec | None) -> str | None:
         for candidate in candidates:
             if spec.offered.admits(candidate):
                 return candidate
-            if (name := _NOISE_BEFORE.sub("", candidate)) in spec.functions:
+            if (name := _NOISE_BEFORE.sub("", candidate, count=1)) in spec.functions:
                 return forms.FUNCTION_PREFIX + name
     return next(filter(_CLEAN.fullmatch, candidates), None)
 
 
 def _candidates(address: str) -> Iterator[str]:
-    """The address, then ever less of it: a name may hold spaces, or have noise glued to it."""
+    """The address, then shorter and shorter: a name may hold spaces, or have noise after it."""
     while address:
         yield address
-        address, found = _NOISE_AFTER.subn("", address, count=1)
-        if not found:
+        if "<|" in address:
+            address = address.partition("<|")[0]
+        elif noise := _NOISE_AFTER.search(address, len(address) - _LONGEST_NOISE):
+            address = address[: noise.start()]
+        else:
             address = address.rpartition(" ")[0]

@@ -1,6 +1,6 @@
 """JSON Schema validation that a hostile schema or instance cannot stall.
 
-`jsonschema` does the work. Every step that it takes looks at the clock first, and the keywords
+`jsonschema` does the work. Each of its steps checks a deadline first, and the keywords
 that can run long within one step are replaced by ones that cannot.
 """
 
@@ -33,7 +33,7 @@ class _UndecidedError(Exception):
 
 
 @dataclass
-class _Allowance:
+class _Limits:
     deadline: float
     depth: int = 0
 
@@ -43,7 +43,7 @@ class _Allowance:
         return left
 
 
-_allowance: ContextVar[_Allowance] = ContextVar("allowance")
+_limits: ContextVar[_Limits] = ContextVar("limits")
 
 
 def find_mismatch(text: str, schema: Any, deadline: float) -> str | None:
@@ -54,7 +54,7 @@ def find_mismatch(text: str, schema: Any, deadline: float) -> str | None:
     """
     if len(text) > _MAX_TEXT:
         return None
-    _allowance.set(_Allowance(deadline))
+    _limits.set(_Limits(deadline))
     try:
         dialect = validators.validator_for(schema, default=Draft202012Validator)
         # A registry of our own has no way to retrieve a document.
@@ -68,7 +68,7 @@ def find_mismatch(text: str, schema: Any, deadline: float) -> str | None:
 @cache
 def _bounded(dialect: Any) -> Any:
     keywords = {
-        name: _metered(_REPLACEMENTS.get(name, keyword))
+        name: _with_deadline(_REPLACEMENTS.get(name, keyword))
         for name, keyword in dialect.VALIDATORS.items()
     }
     bounded = validators.extend(dialect, keywords)
@@ -78,21 +78,21 @@ def _bounded(dialect: Any) -> Any:
 
 def _evolve(validator: Any, **changes: Any) -> Any:
     """Step into a subschema. The stock method turns to a stock class wherever `$schema` stands."""
-    _allowance.get().seconds_left()
+    _limits.get().seconds_left()
     return attrs.evolve(validator, **changes)
 
 
-def _metered(keyword: _Keyword) -> _Keyword:
+def _with_deadline(keyword: _Keyword) -> _Keyword:
     def run(*arguments: Any) -> _Errors:
-        allowance = _allowance.get()
-        allowance.seconds_left()
-        allowance.depth += 1
+        limits = _limits.get()
+        limits.seconds_left()
+        limits.depth += 1
         try:
             for error in keyword(*arguments) or ():
-                allowance.seconds_left()
+                limits.seconds_left()
                 yield error
         finally:
-            allowance.depth -= 1
+            limits.depth -= 1
 
     return run
 
@@ -115,7 +115,7 @@ def _unrolled_length(pattern: str) -> float:
 
 
 def _matches(pattern: str, text: str) -> bool:
-    return bool(_compile(pattern).search(text, timeout=_allowance.get().seconds_left()))
+    return bool(_compile(pattern).search(text, timeout=_limits.get().seconds_left()))
 
 
 def _pattern(validator: Any, pattern: Any, instance: Any, schema: Any) -> _Errors:
@@ -144,7 +144,7 @@ def _unique_items(validator: Any, unique: Any, instance: Any, schema: Any) -> _E
 
 def _identity(value: Any) -> Any:
     """Hashable, and equal where JSON values are: 1 is 1.0, and is not true."""
-    _allowance.get().seconds_left()
+    _limits.get().seconds_left()
     if isinstance(value, dict):
         return frozenset((key, _identity(item)) for key, item in value.items())
     if isinstance(value, list):

@@ -12,7 +12,7 @@ import re
 from itertools import pairwise
 from typing import NamedTuple
 
-from harmony_guard.parsing.headers import Reading
+from harmony_guard.parsing.headers import ParsedHeader
 from harmony_guard.protocol.forms import CONTENT_TYPES, MAX_NAME_LENGTH, PYTHON, ROLE, Channel
 from harmony_guard.protocol.spec import TurnSpec
 
@@ -41,7 +41,7 @@ _QUOTED = re.compile(r"""(?:[ ]|[\s:(\[][`"'\u201c\u2018])\Z""")
 _GLUED_TYPE = re.compile(r"(?<=[^\W_])json\Z")
 _PROMPT = re.compile(r"\s*(?:system|developer|user)[^a-z\s]")
 _RESULT = f" to={ROLE}"
-_OTHER_SPEAKER = re.compile(rf"(?<! )(?:user|developer)|{_RESULT}")
+_OTHER_AUTHOR = re.compile(rf"(?<! )(?:user|developer)|{_RESULT}")
 _AWAITS_TURN = re.compile(rf"(?<! ){ROLE}\s*+\Z")
 _DECODER = json.JSONDecoder(parse_int=str)
 
@@ -49,7 +49,7 @@ _DECODER = json.JSONDecoder(parse_int=str)
 class Span(NamedTuple):
     """One message, by offsets into the text."""
 
-    reading: Reading
+    parsed: ParsedHeader
     start: int
     body: int
     end: int
@@ -62,8 +62,8 @@ def find_messages(text: str, spec: TurnSpec | None) -> list[Span]:
         return []
     spans = []
     if lead := found[0].start():
-        reading = Reading(Channel.ANALYSIS, foreign=bool(_PROMPT.match(text)))
-        spans.append(Span(reading, 0, 0, lead))
+        parsed = ParsedHeader(Channel.ANALYSIS, foreign=bool(_PROMPT.match(text)))
+        spans.append(Span(parsed, 0, 0, lead))
     answer = next(filter(_ends_turn, reversed(found)), None)
     for header, end in zip(found, [*(h.start() for h in found[1:]), len(text)], strict=True):
         if not header["channel"]:
@@ -71,8 +71,8 @@ def find_messages(text: str, spec: TurnSpec | None) -> list[Span]:
         channel = Channel(header["channel"])
         if channel is Channel.FINAL and header is not answer:
             channel = Channel.ANALYSIS
-        reading = Reading(channel, (), header["type"], well_formed=not header["type"])
-        spans.append(Span(reading, header.start(), header.end(), end))
+        parsed = ParsedHeader(channel, (), header["type"], well_formed=not header["type"])
+        spans.append(Span(parsed, header.start(), header.end(), end))
     return spans
 
 
@@ -87,25 +87,26 @@ def prompt_length(text: str) -> int:
     openers = found[:1] + [
         header
         for previous, header in pairwise(found)
-        if _ends_turn(previous) and _OTHER_SPEAKER.search(text, previous.end(), header.start())
+        if _ends_turn(previous) and _OTHER_AUTHOR.search(text, previous.end(), header.start())
     ]
     return openers[-1].start() if openers else 0
 
 
 def _headers(text: str) -> list[re.Match[str]]:
-    sure, fallback = [], []
+    certain: list[re.Match[str]] = []
+    fallback: list[re.Match[str]] = []
     backticks = counted = 0
     for header in _HEADER.finditer(text):
         at = header.start()
         backticks, counted = backticks + text.count("`", counted, at), at
         opens_code = text.endswith("`", 0, at) and backticks % 2 == 1
         if not opens_code and not _QUOTED.search(text, max(at - 2, 0), at):
-            sure.append(header)
+            certain.append(header)
             fallback = []
         elif text[at - 1] == " " and _ends_turn(header):
             fallback = [header]
     # With no header before them, the words are those of a plain answer.
-    return sure + fallback if sure and not any(map(_ends_turn, sure)) else sure
+    return certain + fallback if certain and not any(map(_ends_turn, certain)) else certain
 
 
 def _ends_turn(header: re.Match[str]) -> bool:
@@ -138,4 +139,4 @@ def _call(header: re.Match[str], next_header: int, spec: TurnSpec | None) -> Spa
     channel = Channel.ANALYSIS if is_analysis else Channel.COMMENTARY
     written = next((name for name in CONTENT_TYPES if header[0].endswith(name)), None)
     content_type = None if header[0].endswith(address) else written
-    return Span(Reading(channel, (address,), content_type), header.start(), body, end)
+    return Span(ParsedHeader(channel, (address,), content_type), header.start(), body, end)

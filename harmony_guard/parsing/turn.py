@@ -75,8 +75,8 @@ class Turn:
 
     @property
     def usable(self) -> bool:
-        """Whether a client can go on: there is a whole answer or call, and no call is unsound."""
-        return not any(fault.kind in _UNSOUND for fault in self.faults) and any(
+        """Whether there is a whole answer or call, and no fault that makes it useless."""
+        return not any(fault.kind in _UNUSABLE for fault in self.faults) and any(
             m.complete and (m.recipient or (m.kind is Kind.ANSWER and m.text))
             for m in self.messages
         )
@@ -84,36 +84,34 @@ class Turn:
     def render(self) -> list[int]:
         """The turn in well-formed Harmony, as the token ids that follow `<|start|>assistant`.
 
-        Asides come first. Then come the calls, beside which an answer becomes a preamble, or
-        else the answers as one. A call that was cut is left out. Text that looks like a marker
-        stays text.
+        Reasoning and preambles come first, and then the calls or the answers, joined into one. If
+        there are both, the answer becomes a preamble. A call that was cut is left out. Text that
+        looks like a marker stays text.
         """
-        asides = [m for m in self.messages if m.kind is Kind.ASIDE]
+        leading = [m for m in self.messages if m.kind is Kind.ASIDE]
         ending = [m for m in self.messages if m.kind is Kind.CALL and m.complete]
         answers = [m for m in self.messages if m.kind is Kind.ANSWER]
         if answer := _join(answers):
             if ending:
-                asides.append(Message(Kind.ASIDE, Channel.COMMENTARY, answer))
+                leading.append(Message(Kind.ASIDE, Channel.COMMENTARY, answer))
             else:
                 ending = [
                     Message(Kind.ANSWER, Channel.FINAL, answer, None, answers[0].content_type)
                 ]
 
         tokens: list[int] = []
-        for message in asides + ending:
+        for message in leading + ending:
             tokens += write_header(message.channel, message.recipient, message.content_type)
             tokens += [*tokenize_text(message.text), CLOSERS[message.kind].value]
         return tokens[2:]  # The prompt holds the first opening.
 
 
-_UNSOUND = frozenset(
-    {
-        FaultKind.INVALID_ARGUMENTS,
-        FaultKind.UNKNOWN_FUNCTION,
-        FaultKind.TOOL_CHOICE_IGNORED,
-        FaultKind.CALL_AS_TEXT,
-    }
-)
+_UNUSABLE = {
+    FaultKind.INVALID_ARGUMENTS,
+    FaultKind.UNKNOWN_FUNCTION,
+    FaultKind.TOOL_CHOICE_IGNORED,
+    FaultKind.CALL_AS_TEXT,
+}
 
 
 def _join(messages: list[Message]) -> str:
