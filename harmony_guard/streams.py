@@ -18,7 +18,7 @@ class Unreadable(NamedTuple):
 def json_values(text: str, line: int = 1, between: str = r"[\s,]*") -> Iterator[tuple[int, Any]]:
     """Each value with its line. The last is an `Unreadable` if the JSON is broken.
 
-    `line` is the number of the first line, and `between` a regex for what parts the values.
+    `line` is the number of the first line, and `between` a regex for what separates the values.
     """
     text, separator, start, end = text.rstrip(), re.compile(between), 0, 0
     while (gap := separator.match(text, end)) and gap.end() < len(text):
@@ -40,8 +40,3 @@ def json_values(text: str, line: int = 1, between: str = r"[\s,]*") -> Iterator[
 def event_data(text: str) -> str:
     """The JSON in one line of server-sent events. Empty if it holds none."""
     return text[5:] if text.startswith("data:") and text[5:].strip() != "[DONE]" else ""
-
-
-def event_values(text: str, line: int = 1) -> Iterator[tuple[int, Any]]:
-    """What `json_values` gives for that JSON."""
-    return json_values(event_data(text), line)

@@ -10,7 +10,7 @@ import httpx
 from harmony_guard.ab.outcome import Outcome
 from harmony_guard.ab.wire import Received
 from harmony_guard.connection import Connection, NoReplyError
-from harmony_guard.streams import event_values, json_values
+from harmony_guard.streams import event_data, json_values
 
 BACKOFF_SECONDS = (0.5, 2.0, 6.0)
 """The wait before each retry."""
@@ -85,7 +85,7 @@ async def _values(response: httpx.Response, is_stream: bool) -> AsyncIterator[An
             # Not `aiter_lines`, which also splits at U+2028 and its kin. A model may write those.
             *lines, pending = (pending + text).split("\n")
             for line in lines:
-                for _, value in event_values(line):
+                for _, value in json_values(event_data(line)):
                     yield value
     else:
         await response.aread()

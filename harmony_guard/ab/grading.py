@@ -85,14 +85,14 @@ def grade(trial: Trial, outcome: Outcome) -> Grade:
 
 
 def made_up_call(unguarded: Grade, graded: Grade) -> bool:
-    """Whether a seed that alone calls a tool not on offer was steered into one that is."""
+    """Whether the mask turned a call to a tool that was not offered into a call to one that was."""
     outcome, spec = graded.outcome, graded.trial.case.spec
-    alone = parse(unguarded.outcome.token_ids or (), finish_reason=unguarded.outcome.finish_reason)
-    meant_another = any(not spec.may_call.admits(call.recipient) for call in alone.tool_calls)
-    was_told = outcome.output_tokens > len(outcome.token_ids or ())  # A call was withheld.
-    is_as_alone = outcome.token_ids == unguarded.outcome.token_ids
+    turn = parse(unguarded.outcome.token_ids or (), finish_reason=unguarded.outcome.finish_reason)
+    meant_another = any(not spec.may_call.admits(call.recipient) for call in turn.tool_calls)
+    was_withheld = outcome.output_tokens > len(outcome.token_ids or ())
+    is_unchanged = outcome.token_ids == unguarded.outcome.token_ids
     calls_offered = any(call["name"] in spec.functions for call in outcome.calls)
-    return meant_another and calls_offered and not was_told and not is_as_alone
+    return meant_another and calls_offered and not was_withheld and not is_unchanged
 
 
 def _strict_parser_refuses(ids: list[int]) -> bool:
@@ -109,14 +109,15 @@ def _strict_parser_refuses(ids: list[int]) -> bool:
 def _judge_reply(case: Case, outcome: Outcome) -> dict[Measure, bool]:
     texts = [outcome.content, *(text for call in outcome.calls for text in call.values())]
     # A model may quote a marker in ordinary tokens, and that is only text.
-    quoted = spell(token for token in outcome.token_ids or () if token < FIRST_SPECIAL)
+    ordinary = spell(token for token in outcome.token_ids or () if token < FIRST_SPECIAL)
+    quoted = set(_MARKUP.findall(ordinary))
     return {
         Measure.EMPTY: not outcome.content.strip() and not outcome.calls,
         Measure.BAD_CALL: any(
             call["name"] not in case.spec.functions or _arguments(call) is None
             for call in outcome.calls
         ),
-        Measure.MARKUP: any(found not in quoted for found in _MARKUP.findall("\n".join(texts))),
+        Measure.MARKUP: not set(_MARKUP.findall("\n".join(texts))) <= quoted,
     }
 
 

@@ -1,4 +1,4 @@
-"""Playing trials through transformers, with no server."""
+"""Running trials through transformers, with no server."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -46,7 +46,7 @@ class LocalModel:
                 raise RunError(f"a test request in arm {arm} failed: {printable(error)}")
         return []
 
-    def play(
+    def run_trials(
         self, arm: Arm, trials: Sequence[Trial], record: Callable[[Trial, Outcome], None]
     ) -> None:
         for trial in trials:

@@ -79,12 +79,12 @@ class Run:
         """Stored runs rely on this order. Only `random()` is the same in every Python."""
         sweep = _sweep(self.settings)
         # Shuffled, so that a short run is a fair sample of a file that is sorted by kind.
-        dice = random.Random(self.settings.seed)
-        cases = sorted(self.cases, key=lambda _: dice.random())
+        generator = random.Random(self.settings.seed)
+        cases = sorted(self.cases, key=lambda _: generator.random())
         trials = []
         for number in range(self.requests):
-            lap, step = divmod(number, len(sweep))
-            case, seed = cases[lap % len(cases)], int(dice.random() * 2**31)
+            index, step = divmod(number, len(sweep))
+            case, seed = cases[index % len(cases)], int(generator.random() * 2**31)
             trials.append(Trial(number, case, case.request | sweep[step] | {"seed": seed}))
         return trials
 

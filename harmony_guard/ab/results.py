@@ -123,10 +123,10 @@ class Results:
     def _mark_made_up_calls(self) -> None:
         for grades in self.grades.values():
             for number, graded in grades.items():
-                alone = self.grades[self.baseline].get(number)
-                if alone and alone.outcome.token_ids and graded.outcome.token_ids:
-                    is_suspect = any(fault.kind in UNOFFERED for fault in alone.faults)
-                    graded.marks[Measure.MADE_UP_CALL] = is_suspect and made_up_call(alone, graded)
+                free = self.grades[self.baseline].get(number)
+                if free and free.outcome.token_ids and graded.outcome.token_ids:
+                    is_suspect = any(fault.kind in UNOFFERED for fault in free.faults)
+                    graded.marks[Measure.MADE_UP_CALL] = is_suspect and made_up_call(free, graded)
 
     def _figures(self, arm: Arm) -> Figures:
         grades = list(self.grades[arm].values())

@@ -18,20 +18,20 @@ _ROUND = 16
 _MAX_FAILURES_IN_A_ROW = 8
 
 
-class Player(Protocol):
+class ModelUnderTest(Protocol):
     def engine(self) -> str | None:
         """The name and version of what runs the model."""
 
     def check(self, arms: Sequence[Arm]) -> list[str]:
         """Raises RunError if an arm would not take effect. Returns what it cannot tell."""
 
-    def play(
+    def run_trials(
         self, arm: Arm, trials: Sequence[Trial], record: Callable[[Trial, Outcome], None]
     ) -> None:
         """Call `record` for each trial as soon as it ends."""
 
 
-def send(run: Run, player: Player, store: Store) -> None:
+def send(run: Run, target: ModelUnderTest, store: Store) -> None:
     """Arms never overlap, since one masked request makes its whole batch wait.
 
     They take turns in rounds, so that a drift in the server's load falls on all alike, and a
@@ -63,4 +63,4 @@ def send(run: Run, player: Player, store: Store) -> None:
             for arm in run.arms:
                 trials = run.trials[start : start + size]
                 if trials := [trial for trial in trials if (arm, trial.number) not in done]:
-                    player.play(arm, trials, partial(record, arm))
+                    target.run_trials(arm, trials, partial(record, arm))

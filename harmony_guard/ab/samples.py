@@ -85,7 +85,7 @@ def _show(arm: Arm, graded: Grade) -> Shown:
     else:
         parts = [outcome.content, *(f"{c['name']}({c['arguments']})" for c in outcome.calls)]
     reply = _brief(" ".join(filter(None, parts)))
-    # A replay's tokens may not be those that the report speaks of.
+    # The report's positions do not apply to a replay that differs.
     redrawn = {} if outcome.replay == "different" else {at: k for k, at in outcome.interventions}
     pieces = list(_pieces(outcome.token_ids or [], faults, redrawn))
     return Shown(arm, pieces, faults, reply, graded.marks[Measure.BROKEN])

@@ -1,4 +1,4 @@
-"""Playing trials on a vLLM server, and making sure that each arm is what it claims to be."""
+"""Running trials on a server, and checking that each arm takes effect."""
 
 import asyncio
 import secrets
@@ -71,7 +71,7 @@ class RemoteModel:
             if arm.is_masked and not self._confirm_mask(arm)
         ]
 
-    def play(
+    def run_trials(
         self, arm: Arm, trials: Sequence[Trial], record: Callable[[Trial, Outcome], None]
     ) -> None:
         waiting = iter(trials)
@@ -88,13 +88,13 @@ class RemoteModel:
                         "blamed for that. Once it is up again, the same command resumes"
                     )
 
-        async def play() -> None:
+        async def run_workers() -> None:
             async with self._server.open() as http, asyncio.TaskGroup() as workers:
                 for _ in range(min(self._settings.concurrency, len(trials))):
                     workers.create_task(work(http))
 
         try:
-            asyncio.run(play())
+            asyncio.run(run_workers())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
@@ -113,8 +113,8 @@ class RemoteModel:
         return bool(masked and free and free[0] == word)
 
     def _probe(self, arm: Arm, request: dict[str, Any]) -> Outcome:
-        outcomes = []
-        self.play(arm, [Trial(0, Case(request), request)], lambda _, got: outcomes.append(got))
+        outcomes, trial = [], Trial(0, Case(request), request)
+        self.run_trials(arm, [trial], lambda _, outcome: outcomes.append(outcome))
         return outcomes[0]
 
     async def _is_up(self, http: httpx.AsyncClient, arm: Arm) -> bool:
@@ -143,7 +143,7 @@ class RemoteModel:
         first = await post("/v1/responses", body)
         if first.always_cut:
             # Stock vLLM drops the connection when it cannot stream a turn. If the replay gets
-            # through, the network is not to blame, and to set this aside would hide that turn.
+            # through, the network is not to blame, and to drop the trial would hide that turn.
             first.outcome.error, first.outcome.status = "the server broke off the stream", 200
         if first.outcome.undelivered:
             return first.outcome

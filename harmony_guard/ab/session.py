@@ -12,13 +12,13 @@ from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.plan import Run
 from harmony_guard.ab.report import render_report
 from harmony_guard.ab.results import Results
-from harmony_guard.ab.runner import Player, send
+from harmony_guard.ab.runner import ModelUnderTest, send
 from harmony_guard.ab.samples import choose_samples
 from harmony_guard.ab.store import Store
 from harmony_guard.files import display_name
 
 
-def compare(run: Run, player: Player, folder: Path, samples: int = 0) -> Results:
+def compare(run: Run, target: ModelUnderTest, folder: Path, samples: int = 0) -> Results:
     """Run or resume. Whatever stops the run, the results so far are reported.
 
     Args:
@@ -26,11 +26,11 @@ def compare(run: Run, player: Player, folder: Path, samples: int = 0) -> Results
     """
     with Store(folder).locked() as store:
         run = store.resumed(run)
-        notes = player.check(run.arms)
-        run = replace(run, engine=player.engine(), date=date.today().isoformat(), notes=notes)
+        notes = target.check(run.arms)
+        run = replace(run, engine=target.engine(), date=date.today().isoformat(), notes=notes)
         store.begin(run)
         try:
-            send(run, player, store)
+            send(run, target, store)
         finally:
             results = _publish(run, store, samples)
         return results

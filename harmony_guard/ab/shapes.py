@@ -152,20 +152,20 @@ def _effort(body: _Body) -> _Body:
 def _from_responses(body: _Body) -> list[_Body]:
     if field := next((field for field in _STORED_ON_SERVER if field in body), None):
         raise ValueError(f"`{field}` refers to what a server has stored, so it cannot be replayed")
-    messages = [_said("system", body["instructions"])] if body.get("instructions") else []
+    messages = [_message("system", body["instructions"])] if body.get("instructions") else []
     items = body["input"]
     for item in items if isinstance(items, list) else [{"role": "user", "content": items}]:
         match item:
             case {"type": "function_call", "name": name, "arguments": arguments}:
                 _add_call(messages, item.get("call_id"), name, arguments)
             case {"type": "function_call_output", "output": output}:
-                messages.append(_said("tool", output) | {"tool_call_id": item.get("call_id")})
+                messages.append(_message("tool", output) | {"tool_call_id": item.get("call_id")})
             case {"type": "reasoning"}:
                 _add(messages, "reasoning", _text(item.get("content") or item.get("summary")))
             case {"role": "assistant", "content": content}:
                 _add(messages, "content", _text(content))
             case {"role": role, "content": content}:
-                messages.append(_said(role, content))
+                messages.append(_message(role, content))
             case _:
                 raise ValueError(f"`input` holds {_kind(item)}, which chat cannot express")
     return messages
@@ -173,7 +173,7 @@ def _from_responses(body: _Body) -> list[_Body]:
 
 def _from_anthropic(body: _Body) -> Iterator[_Body]:
     if body.get("system"):
-        yield _said("system", body["system"])
+        yield _message("system", body["system"])
     if not isinstance(body["messages"], list):
         raise ValueError("`messages` must be a list")
     for message in body["messages"]:
@@ -192,7 +192,7 @@ def _from_blocks(role: Any, blocks: list[Any]) -> list[_Body]:
                 arguments = json.dumps(block.get("input") or {}, ensure_ascii=False)
                 _add_call(messages, block.get("id"), name, arguments)
             case {"type": "tool_result"}:
-                result = _said("tool", block.get("content"))
+                result = _message("tool", block.get("content"))
                 messages.append(result | {"tool_call_id": block.get("tool_use_id")})
             case {"type": "thinking" | "redacted_thinking"}:
                 _add(messages, "reasoning", _text(block.get("thinking")))
@@ -201,12 +201,12 @@ def _from_blocks(role: Any, blocks: list[Any]) -> list[_Body]:
     return messages
 
 
-def _said(role: Any, content: Any) -> _Body:
+def _message(role: Any, content: Any) -> _Body:
     return {"role": role, "content": _text(content)}
 
 
-def _latest(messages: list[_Body], role: Any) -> _Body:
-    """Chat has one message for all that a speaker says and calls in a row."""
+def _last_message(messages: list[_Body], role: Any) -> _Body:
+    """Chat has one message for all consecutive text and calls of one role."""
     if not messages or messages[-1]["role"] != role:
         messages.append({"role": role, "content": ""})
     return messages[-1]
@@ -214,13 +214,13 @@ def _latest(messages: list[_Body], role: Any) -> _Body:
 
 def _add(messages: list[_Body], field: str, text: str, role: Any = "assistant") -> None:
     if text:
-        message = _latest(messages, role)
+        message = _last_message(messages, role)
         message[field] = message.get(field, "") + text
 
 
 def _add_call(messages: list[_Body], call_id: Any, name: Any, arguments: Any) -> None:
     call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-    _latest(messages, "assistant").setdefault("tool_calls", []).append(call)
+    _last_message(messages, "assistant").setdefault("tool_calls", []).append(call)
 
 
 def _text(content: Any) -> str:

@@ -86,7 +86,7 @@ class Store:
             raise RunError(f"{display_name(self._run)} is missing; choose another --out")
         self.write(self._run.name, json.dumps({"format": FORMAT, **asdict(run)}) + "\n")
         if (log := self._log()) and not log.endswith(b"\n"):
-            self._append("")  # A crash tore the last line; keep the next one apart from it.
+            self._append("")  # A crash cut the last line short, so end it.
 
     def clear(self) -> None:
         self._outcomes.unlink(missing_ok=True)

@@ -1,20 +1,27 @@
 """The `harmony-guard` command.
 
 Each command is a module with `HELP`, `configure(parser)` and `run(args) -> int`. A module
-imports torch, xgrammar or vLLM only inside `run`, so that `--help` stays quick.
+imports torch, xgrammar or vLLM only inside `run`, so that `--help` stays quick. Status 1 is
+a command's verdict, so every error gives 2, even a crash.
 """
 
 import argparse
+import errno
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module, metadata
 
+from harmony_guard.ab.errors import RunError
 from harmony_guard.cli.errors import CommandError
-from harmony_guard.files import UnreadableFileError
+from harmony_guard.doctor.findings import CannotCheckError
+from harmony_guard.files import UnreadableFileError, printable
 
 _COMMANDS = ("ab", "check", "demo", "doctor", "gateway", "grammar", "standin")
+_WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,16 +34,42 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
-        return int(args.run(args))
-    except (CommandError, UnreadableFileError) as error:
-        print(f"harmony-guard {args.command}: {error}", file=sys.stderr)
-        return 2
+        try:
+            return int(args.run(args))
+        finally:
+            print(end="", flush=True)
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
-        # The reader left, as `head` does. Keep the flush at exit from raising again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader left, as `head` does.
+        _discard_output()
         return 141
+    except Exception as error:
+        try:
+            _report(f"harmony-guard {args.command}", error)
+        except OSError:
+            _discard_output()
+        return 2
+
+
+def _report(command: str, error: Exception) -> None:
+    from harmony_guard.connection import UnusableServerError  # httpx is slow to import
+
+    if isinstance(error, CommandError | RunError | UnreadableFileError):
+        print(f"{command}:", printable(str(error), keep="\n"), file=sys.stderr)
+    elif isinstance(error, CannotCheckError | UnusableServerError):  # They may quote a server.
+        print(f"{command}:", printable(str(error)), file=sys.stderr)
+    elif isinstance(error, OSError) and error.errno in _WRITE_ERRORS:
+        print(f"{command}: cannot write the output: {error.strerror}", file=sys.stderr)
+        _discard_output()
+    else:
+        traceback.print_exception(error)
+
+
+def _discard_output() -> None:
+    """Keep the flush at exit from raising again."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _parser() -> argparse.ArgumentParser:

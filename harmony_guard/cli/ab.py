@@ -8,9 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.plan import BUILT_IN, Arm, Run, Settings, one_pass
-from harmony_guard.cli.errors import CommandError, fails_with_2
+from harmony_guard.cli.errors import CommandError
 from harmony_guard.files import printable
 from harmony_guard.standin import MODEL_NAME
 
@@ -76,17 +75,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "A server's key is read from OPENAI_API_KEY."
 
 
-@fails_with_2
 def run(args: argparse.Namespace) -> int:
     if bool(args.rebuild) == bool(args.base_url or args.model):
         raise CommandError("give one of --base-url URL, --model PATH and --rebuild DIR")
     from harmony_guard.ab import session
-    from harmony_guard.connection import UnusableServerError
 
-    try:
-        results = session.rebuild(args.rebuild) if args.rebuild else _compare(args)
-    except (RunError, UnusableServerError) as error:
-        raise CommandError(printable(str(error), keep="\n")) from None
+    results = session.rebuild(args.rebuild) if args.rebuild else _compare(args)
     if args.fail_above is not None and (failure := results.gate(args.fail_above)):
         print(f"FAILED: {failure}")
         return 1
@@ -98,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
 def _compare(args: argparse.Namespace) -> "Results":
     from harmony_guard.ab import session
     from harmony_guard.ab.builtin import builtin_workload
-    from harmony_guard.ab.runner import Player
+    from harmony_guard.ab.runner import ModelUnderTest
     from harmony_guard.ab.server import RemoteModel, find_model
     from harmony_guard.ab.workload import read_workload
     from harmony_guard.connection import Connection
@@ -112,7 +106,7 @@ def _compare(args: argparse.Namespace) -> "Results":
         print(f"skipped {problem}", file=sys.stderr)
     names = ("temperature", "max_tokens", "sampling_policy", "seed")
     shared = {name: getattr(args, name) for name in names}
-    player: Player
+    target: ModelUnderTest
     if args.base_url:
         client = Connection(args.base_url, args.timeout)
         model, checkpoint = find_model(client, args.model)
@@ -121,13 +115,13 @@ def _compare(args: argparse.Namespace) -> "Results":
         arms = [arm for arm in Arm if not engine or arm is not Arm.STRICT_TOOLS]
         stream = engine in (None, "vllm") if args.stream is None else args.stream
         settings = Settings(model, client.url, args.api, stream, args.concurrency, **shared)
-        player = RemoteModel(client, settings)
+        target = RemoteModel(client, settings)
     else:
         from harmony_guard.ab.local import LocalModel
 
         model = checkpoint = args.model
         settings = Settings(model, stream=False, concurrency=1, **shared)
-        player, arms = LocalModel(settings), [Arm.OFF, Arm.REPAIR, Arm.GUARD]
+        target, arms = LocalModel(settings), [Arm.OFF, Arm.REPAIR, Arm.GUARD]
 
     default_requests = one_pass(settings, cases) if args.workload else _BUILTIN_REQUESTS
     plan = Run(
@@ -139,7 +133,7 @@ def _compare(args: argparse.Namespace) -> "Results":
         skipped_lines=len(skipped),
         stand_in=model == MODEL_NAME or Path(checkpoint).name.startswith("standin-"),
     )
-    return session.compare(plan, player, args.out)
+    return session.compare(plan, target, args.out)
 
 
 def _checked(
@@ -156,15 +150,11 @@ def _checked(
     return check
 
 
-def _whole(text: str) -> int:
-    return int(text) if text.strip().isdecimal() else 0
-
-
 def _share(text: str) -> float:
     return float(text[:-1]) / 100 if text.endswith("%") else float(text)
 
 
-count = _checked(_whole, "a whole number from 1 up", lambda number: number >= 1)
+count = _checked(int, "a whole number from 1 up", lambda number: number >= 1)
 _arm = _checked(Arm, f"one of {', '.join(Arm)}")
 _temperature = _checked(float, "a temperature, from 0 up", lambda value: 0 <= value < math.inf)
 _seconds = _checked(float, "a number of seconds", lambda value: 0 < value < math.inf)

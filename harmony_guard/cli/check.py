@@ -4,8 +4,8 @@ import argparse
 import sys
 
 from harmony_guard.ab.records import files_at
-from harmony_guard.cli.check_report import Checked, JsonReport, TextReport, Totals
-from harmony_guard.cli.errors import CommandError, fails_with_2
+from harmony_guard.cli.check_report import Checked, CheckReport, JsonReport, TextReport
+from harmony_guard.cli.errors import CommandError
 from harmony_guard.cli.saved_output import read_saved
 from harmony_guard.cli.saved_turn import Saved
 from harmony_guard.cli.tools_file import read_spec
@@ -38,7 +38,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exit status: 0 if there are no faults, 1 on faults, 2 on any error."
 
 
-@fails_with_2
 def run(args: argparse.Namespace) -> int:
     if not args.files and (sys.stdin is None or sys.stdin.isatty()):
         raise CommandError("name a file, or pipe saved output in")
@@ -56,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     return 2 if report.unreadable else 1 if report.faults else 0
 
 
-def _check_file(path: str, spec: TurnSpec | None, stop_stripped: bool, report: Totals) -> None:
+def _check_file(path: str, spec: TurnSpec | None, stop_stripped: bool, report: CheckReport) -> None:
     item = None
     try:
         for item in read_saved(path, stop_stripped):

@@ -29,9 +29,7 @@ class Checked(NamedTuple):
         return self.saved.served.interventions if self.saved.served else []
 
 
-class Totals(ABC):
-    """Keeps the totals."""
-
+class CheckReport(ABC):
     def __init__(self) -> None:
         self.turns = self.faulty = self.unreadable = 0
         self.faults: Counter[str] = Counter()
@@ -55,7 +53,7 @@ class Totals(ABC):
     def _show(self, checked: Checked) -> None: ...
 
 
-class TextReport(Totals):
+class TextReport(CheckReport):
     def close(self) -> None:
         if not self.turns:
             return
@@ -90,7 +88,7 @@ class TextReport(Totals):
         print("\n".join(lines))
 
 
-class JsonReport(Totals):
+class JsonReport(CheckReport):
     def __init__(self) -> None:
         super().__init__()
         print('{"turns": [', end="")

@@ -5,11 +5,10 @@ import signal
 import sys
 from pathlib import Path
 
-from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.plan import Arm, Run, Settings
 from harmony_guard.ab.workload import Case, ask, tool_exchange
 from harmony_guard.cli.ab import count
-from harmony_guard.cli.errors import CommandError, fails_with_2, require_vllm
+from harmony_guard.cli.errors import CommandError, require_vllm
 from harmony_guard.standin import MODEL_NAME, topics
 
 HELP = "Start vLLM on the stand-in model, compare it with and without the guard, and stop it."
@@ -33,12 +32,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
-@fails_with_2
 def run(args: argparse.Namespace) -> int:
     require_vllm()
     from harmony_guard.ab import session
     from harmony_guard.ab.server import RemoteModel
-    from harmony_guard.connection import Connection, UnusableServerError
+    from harmony_guard.connection import Connection
     from harmony_guard.standin.server import ServerError, serve
 
     # The server has a session of its own, so no signal reaches it unless this process unwinds.
@@ -54,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
             )
             plan = Run(settings, list(Arm), args.requests, _WORKLOAD, workload(), stand_in=True)
             results = session.compare(plan, RemoteModel(client, settings), args.out, samples=1)
-    except (RunError, ServerError, UnusableServerError, OSError) as error:
+    except (ServerError, OSError) as error:
         raise CommandError(str(error)) from None
     if failure := results.gate(0):
         print(f"FAILED: {failure}")

@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Iterator
 
-from harmony_guard.cli.errors import CommandError
 from harmony_guard.doctor.findings import CannotCheckError, Finding, Status
 from harmony_guard.files import printable
 
@@ -26,14 +25,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     seen = set()
-    try:
-        for finding in _findings(args.target, args.model):
-            seen.add(finding.status)
-            print(f"{finding.status:8} {finding.check}: {printable(finding.message)}", flush=True)
-            if finding.fix:
-                print(f"{'':8} fix: {finding.fix}", flush=True)
-    except CannotCheckError as error:
-        raise CommandError(printable(str(error))) from None
+    for finding in _findings(args.target, args.model):
+        seen.add(finding.status)
+        print(f"{finding.status:8} {finding.check}: {printable(finding.message)}", flush=True)
+        if finding.fix:
+            print(f"{'':8} fix: {finding.fix}", flush=True)
     return 1 if Status.PROBLEM in seen else 2 if Status.UNKNOWN in seen else 0
 
 

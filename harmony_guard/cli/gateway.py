@@ -37,7 +37,6 @@ def run(args: argparse.Namespace) -> int:
 
     import uvicorn
 
-    from harmony_guard.connection import UnusableServerError
     from harmony_guard.decoding.guard import warm_up
     from harmony_guard.gateway.app import create_app
     from harmony_guard.gateway.door import KEY_VARIABLE
@@ -55,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
         capture = Capture.from_environment()
         upstream = Upstream(args.upstream, args.timeout)
         engine = asyncio.run(connect(upstream, args.engine, settings.mode))
-    except (SpecError, UnusableServerError) as error:
+    except SpecError as error:
         raise CommandError(str(error)) from None
     warm_up()
     metrics.start_at_zero()

@@ -6,7 +6,7 @@ from importlib import metadata
 
 from packaging.version import Version
 
-from harmony_guard.cli.errors import CommandError, fails_with_2
+from harmony_guard.cli.errors import CommandError
 from harmony_guard.cli.tools_file import read_spec
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.spec import TurnSpec
@@ -26,7 +26,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
-@fails_with_2
 def run(args: argparse.Namespace) -> int:
     spec = read_spec(args.tools) if args.tools else TurnSpec()
     from harmony_guard.decoding.export import Export

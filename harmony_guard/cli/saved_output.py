@@ -15,7 +15,7 @@ from harmony_guard.cli.saved_turn import FIELDS, Found, from_ids, from_json, fro
 from harmony_guard.files import is_table, other_format, read_lines
 from harmony_guard.parsing.tokens import spell
 from harmony_guard.protocol.vocabulary import STOP_TOKENS
-from harmony_guard.streams import Unreadable, event_values
+from harmony_guard.streams import Unreadable, event_data, json_values
 
 _HEAD_LINES = 8
 _MAX_HEADER = 600
@@ -177,7 +177,7 @@ def _read_events(lines: NumberedLines) -> Iterator[Found]:
     """Put each choice of a streamed response together again."""
     choices: dict[str, dict[str, Any]] = {}
     for number, text in lines:
-        for line, chunk in event_values(text, number):
+        for line, chunk in json_values(event_data(text), number):
             match chunk:
                 case Unreadable():
                     yield chunk

@@ -39,7 +39,7 @@ class Saved(NamedTuple):
     tokens: list[int]
     finish_reason: str | None = None
     prompt_tokens: int = 0
-    """How many stood before it."""
+    """How many tokens of prompt were skipped."""
     served: Served | None = None
 
 
@@ -180,9 +180,9 @@ def _unpadded(tokens: list[int]) -> list[int]:
 
 
 def _after_prompt(line: int, tokens: list[int], finish_reason: str | None) -> Found:
-    """Only a prompt starts with `<|start|>`.
+    """Skip the prompt, which is there if the tokens start with `<|start|>`.
 
-    It takes in each earlier turn of the assistant that has no fault, so that none is skipped.
+    An earlier turn of the assistant counts as prompt unless it has a fault, so no fault is hidden.
     """
     tokens = _unpadded(tokens)
     if tokens[:1] != [Marker.START]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 class Status(StrEnum):
     OK = "ok"
     WARNING = "warning"
-    """Worth knowing, and it may be meant."""
+    """Worth knowing, but it may be intended."""
     PROBLEM = "PROBLEM"
     UNKNOWN = "unknown"
 
@@ -22,4 +22,4 @@ class Finding(NamedTuple):
 
 
 class CannotCheckError(Exception):
-    """The target is out of reach. The message names the cause and the way out."""
+    """The target cannot be reached. The message names the cause and the way out."""

@@ -5,8 +5,8 @@ from typing import Any
 
 import httpx
 
-from harmony_guard.connection import Connection, UnusableServerError
-from harmony_guard.doctor.findings import CannotCheckError, Finding, Status
+from harmony_guard.connection import Connection
+from harmony_guard.doctor.findings import Finding, Status
 from harmony_guard.parsing import parse
 from harmony_guard.protocol.prompt import open_message
 from harmony_guard.serving.settings import NAME, Mode
@@ -26,15 +26,12 @@ _TOOL = {
 
 
 def check_server(url: str, model: str | None) -> Iterator[Finding]:
-    """Raises CannotCheckError if it does not answer as an OpenAI-compatible server."""
-    try:
-        server = _Probe(url, model)
-        reply = server.json(server.chat())
-        yield _prompt_format(server, reply)
-        yield _guard(server, reply)
-        yield _tool_calls(server)
-    except UnusableServerError as error:
-        raise CannotCheckError(str(error)) from None
+    """Raises UnusableServerError if it does not answer as an OpenAI-compatible server."""
+    server = _Probe(url, model)
+    reply = server.json(server.chat())
+    yield _prompt_format(server, reply)
+    yield _guard(server, reply)
+    yield _tool_calls(server)
 
 
 class _Probe(Connection):

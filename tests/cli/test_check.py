@@ -260,11 +260,12 @@ def test_text_without_markers_is_read_a_turn_a_line(check):
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
-def test_a_full_disk_is_not_a_fault():
+@pytest.mark.parametrize("name", ["check", "doctor"])
+def test_a_full_disk_is_not_a_fault(name):
     with open("/dev/full", "w") as full:
-        command = [sys.executable, "-m", "harmony_guard", "check"]
+        command = [sys.executable, "-m", "harmony_guard", name]
         done = subprocess.run(command, input=BAD, stdout=full, stderr=subprocess.PIPE, text=True)
-    message = "harmony-guard check: cannot write the output: No space left on device\n"
+    message = f"harmony-guard {name}: cannot write the output: No space left on device\n"
     assert (done.returncode, done.stderr) == (2, message)
 
 
