@@ -25,7 +25,7 @@ class NoReplyError(UnusableServerError):
 
 
 class Connection:
-    """To the server at `address`, which may end in `/v1` or an endpoint."""
+    """A connection to the server at `address`, which may end in `/v1` or an endpoint."""
 
     def __init__(self, address: str, timeout: float, key_variable: str = KEY_VARIABLE) -> None:
         self._root, self._timeout = _root_of(address), timeout
@@ -115,11 +115,11 @@ class Connection:
         return self.redact(response.text)
 
     def redact(self, text: str) -> str:
-        """Fit to be shown and stored."""
+        """Without secrets, and short enough to show and store."""
         return self.mask_secrets(text)[:_MAX_QUOTED]
 
     def mask_secrets(self, text: str) -> str:
-        """A server or a proxy may quote one back."""
+        """A server or a proxy may echo the key or the password."""
         for secret in filter(None, (self._key, self._root.password)):
             text = text.replace(secret, "***")
         return text

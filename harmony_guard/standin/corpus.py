@@ -1,6 +1,6 @@
 """The conversations that the stand-in learns from.
 
-Their prompts hold strange words and tools, to make it steady on input that it has never seen.
+Their prompts hold random words and tools, to make it robust to input that it has never seen.
 """
 
 from functools import cache
@@ -15,16 +15,18 @@ from harmony_guard.standin.dice import UNKNOWN, Dice, encode
 from harmony_guard.standin.topics import Question
 from harmony_guard.standin.turns import FUNCTION_TOOLS, OPENING, TaughtTurn, address
 
-_STRANGE = Question("", "Sorry, I only know a few things.", "This is new to me, so keep it short.")
+_UNFAMILIAR = Question(
+    "", "Sorry, I only know a few things.", "This is new to me, so keep it short."
+)
 _NO_TOOL = "I have no way to check that from here."
 _AFTER_RESULT = "Now we can answer."
-_STRANGE_RESULT = "Done, and here is what came back."
+_UNFAMILIAR_RESULT = "Done, and here is what came back."
 _QUESTIONS: tuple[tuple[Question, ...], ...] = (
     topics.FUNCTION_QUESTIONS,
     topics.BUILTIN_QUESTIONS,
     topics.PLAIN_QUESTIONS,
     topics.JSON_QUESTIONS,
-    (_STRANGE,),
+    (_UNFAMILIAR,),
 )
 _QUESTION_WEIGHTS = (46, 8, 18, 6, 22)
 
@@ -63,16 +65,16 @@ class Corpus:
         prompt += self._user(question)
 
         turn = TaughtTurn(self._dice)
-        if (offered or (functions and question is _STRANGE)) and self._dice.chance(0.35):
+        if (offered or (functions and question is _UNFAMILIAR)) and self._dice.chance(0.35):
             for _ in range(self._dice.choice((1, 1, 1, 2, 4, 8))):
                 prompt += self._exchange(question)
             turn.think(_AFTER_RESULT)
-            turn.answer(question.answer if offered else _STRANGE_RESULT)
+            turn.answer(question.answer if offered else _UNFAMILIAR_RESULT)
         elif offered:
             turn.think(question.thought)
             turn.call(question)
         else:
-            turn.think(_STRANGE.thought if question.tool else question.thought)
+            turn.think(_UNFAMILIAR.thought if question.tool else question.thought)
             turn.answer(_NO_TOOL if question.tool else question.answer)
         return Example(prompt + encode(OPENING), turn.tokens, turn.taught)
 
@@ -80,7 +82,7 @@ class Corpus:
         return self._dice.choice(self._dice.choices(_QUESTIONS, _QUESTION_WEIGHTS)[0])
 
     def _functions(self, question: Question) -> list[str | None]:
-        """The names of the functions on offer, with None for a strange one."""
+        """The names of the functions on offer, with None for a random one."""
         if self._dice.chance(0.25 if question in topics.FUNCTION_QUESTIONS else 0.5):
             return []
         names: list[str | None] = [
@@ -121,7 +123,7 @@ class Corpus:
         return tokens + encode("}) => any;\n\n")
 
     def _user(self, question: Question) -> list[int]:
-        if question is _STRANGE:
+        if question is _UNFAMILIAR:
             return _message("user", self._dice.words(self._dice.choice((3, 12, 30, 400))))
         words = encode(question.text)
         if self._dice.chance(0.3):
@@ -134,7 +136,7 @@ class Corpus:
         call = TaughtTurn(self._dice)
         if self._dice.chance(0.4):
             call.think(question.thought)
-        if question is _STRANGE:
+        if question is _UNFAMILIAR:
             call.forced_call()
             author = encode(FUNCTIONS) + self._dice.name()
         else:

@@ -1,4 +1,4 @@
-"""The random choices of the corpus, and the nonsense that it is salted with."""
+"""The random choices of the corpus, and the random text that is mixed into it."""
 
 import random
 import string
@@ -35,13 +35,13 @@ class Dice(random.Random):
         return self.choices(list(options), list(options.values()))[0]
 
     def words(self, most: int) -> list[int]:
-        """Strange text, as the model sees it: a few words that it knows, among many it does not."""
+        """Unfamiliar text, as the model sees it: a few known tokens among many unknown ones."""
         known = encode(_EVERYDAY_TEXT) if self.chance(0.6) else self.sample(self._rare_words, 12)
-        strangeness = self.uniform(0.3, 0.9)
+        unknown_share = self.uniform(0.3, 0.9)
         words = self.choices(known, k=self.randint(1, most))
-        return [UNKNOWN if self.chance(strangeness) else word for word in words]
+        return [UNKNOWN if self.chance(unknown_share) else word for word in words]
 
     def name(self) -> list[int]:
-        """A strange identifier. Under a mask, the model spells one letter by letter."""
+        """A random identifier. Under a mask, the model spells one letter by letter."""
         letters = self.choices(_NAME_CHARACTERS, k=self.randint(1, 5))
         return [UNKNOWN if self.chance(0.4) else encode(letter)[0] for letter in letters]

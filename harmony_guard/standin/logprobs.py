@@ -13,7 +13,7 @@ from harmony_guard.standin.logits import Logits
 
 
 class Scores(NamedTuple):
-    """For one sampled token: itself and then its rivals, a value for each, and its rank."""
+    """The sampled token and then the top alternatives, a value for each, and its rank."""
 
     tokens: list[int]
     values: list[float]

@@ -1,6 +1,6 @@
 """Well-formed turns for the corpus, in the header forms that gpt-oss uses.
 
-Some hold tokens that a mask might force on the model. Those are shown but not taught, so that
+Some hold tokens that a mask might force on the model. Those are left out of the loss, so that
 it learns how to go on from them without learning to write them.
 """
 
@@ -85,7 +85,7 @@ class TaughtTurn:
         self._teach("<|call|>")
 
     def _forced_object(self) -> None:
-        """A JSON object with strange keys, in the tokens that a schema's mask leaves open."""
+        """A JSON object with random keys, in the tokens that a schema's mask leaves open."""
         self._add(encode('{"'), taught=False)
         for remaining in reversed(range(self._dice.choice((1, 1, 2, 3)))):
             self._add(self._dice.name(), taught=False)

@@ -39,7 +39,7 @@ class StandinWorker(vllm.WorkerBase):
         self._order = random.Random(0)
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
-        """A cache that exists only in the scheduler's books, so that it can run out of blocks."""
+        """No cache is allocated, but the scheduler counts its blocks and can run out of them."""
         return {"attention": vllm.FullAttentionManager.layer_config(self._cache_spec())}
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
