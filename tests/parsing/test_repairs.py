@@ -323,3 +323,10 @@ def test_a_body_that_closes_inside_a_character():
     jar = encode_text("🫙")
     turn = read([*encode("<|channel|>final<|message|>A"), jar[0], *encode("<|return|>")])
     assert (turn.content, kinds(turn)) == ("A\ufffd", ["invalid_utf8"])
+
+
+def test_a_line_break_after_a_name_does_not_shorten_it():
+    output = "<|channel|>commentary to=geojson\ncommentary<|message|>{}<|call|>"
+    assert [call.name for call in read(output, offering("geo", "geojson")).tool_calls] == [
+        "geojson"
+    ]
