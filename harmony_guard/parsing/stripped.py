@@ -3,16 +3,16 @@
     analysisTally them.assistantcommentary to=functions.count json{"shelf":1}
 
 A header is then the role with a channel or an address glued to it. A body may hold the same
-words, so doubt leans to privacy: only the last `final` is the answer, and words that are quoted
-or follow a space are a header only if the turn has no other answer or call.
+words. So that reasoning stays hidden, only the last `final` is the answer. Quoted words are never
+a header, and words after a space are one only if the turn has no other answer or call.
 """
 
 import json
 import re
-from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
-from harmony_guard.parsing.headers import Reading
+from harmony_guard.parsing.headers import ParsedHeader
 from harmony_guard.protocol.forms import CONTENT_TYPES, MAX_NAME_LENGTH, PYTHON, ROLE, Channel
 from harmony_guard.protocol.spec import TurnSpec
 
@@ -27,7 +27,7 @@ _HEADER = re.compile(
     (?: (?P<side> {_SIDE} )? (?: [ ] | (?<!\S) ) to= (?! {ROLE} )
         (?: (?P<python> {PYTHON} ) (?![_.-]) {_LATE_SIDE} (?: [ ]?code )?
           | (?P<named> [^\n{{]{_UP_TO} ) {_LATE_SIDE}
-            (?: (?(side) [ ] | [ ]? ) (?:{_TYPE}) )? (?= \s*+ \{{ )
+            (?: (?(side) [ ] | [ ]? ) (?:{_TYPE}) )? (?= \s{{0,64}}+ \{{ )
           | (?P<other> \S{_UP_TO} ) (?: {_LATE_SIDE} [ ] (?:{_TYPE}) | \Z )
         )
       | (?P<channel> {_SIDE} | final ) (?! [ ] (?: to= | t?o?\Z ) )
@@ -41,13 +41,15 @@ _QUOTED = re.compile(r"""(?:[ ]|[\s:(\[][`"'\u201c\u2018])\Z""")
 _GLUED_TYPE = re.compile(r"(?<=[^\W_])json\Z")
 _PROMPT = re.compile(r"\s*(?:system|developer|user)[^a-z\s]")
 _RESULT = f" to={ROLE}"
+_OTHER_AUTHOR = re.compile(rf"(?<! )(?:user|developer)|{_RESULT}")
+_AWAITS_TURN = re.compile(rf"(?<! ){ROLE}\s*+\Z")
 _DECODER = json.JSONDecoder(parse_int=str)
 
 
 class Span(NamedTuple):
     """One message, by offsets into the text."""
 
-    reading: Reading
+    parsed: ParsedHeader
     start: int
     body: int
     end: int
@@ -55,13 +57,13 @@ class Span(NamedTuple):
 
 def find_messages(text: str, spec: TurnSpec | None) -> list[Span]:
     """Empty unless `text` has lost its markers. What follows the last span is not of the turn."""
-    found = list(_headers(text))
+    found = _headers(text)
     if not found or (len(found) == 1 and _is_plain_word(found[0])):
         return []
     spans = []
     if lead := found[0].start():
-        reading = Reading(Channel.ANALYSIS, foreign=bool(_PROMPT.match(text)))
-        spans.append(Span(reading, 0, 0, lead))
+        parsed = ParsedHeader(Channel.ANALYSIS, foreign=bool(_PROMPT.match(text)))
+        spans.append(Span(parsed, 0, 0, lead))
     answer = next(filter(_ends_turn, reversed(found)), None)
     for header, end in zip(found, [*(h.start() for h in found[1:]), len(text)], strict=True):
         if not header["channel"]:
@@ -69,26 +71,42 @@ def find_messages(text: str, spec: TurnSpec | None) -> list[Span]:
         channel = Channel(header["channel"])
         if channel is Channel.FINAL and header is not answer:
             channel = Channel.ANALYSIS
-        reading = Reading(channel, (), header["type"], well_formed=not header["type"])
-        spans.append(Span(reading, header.start(), header.end(), end))
+        parsed = ParsedHeader(channel, (), header["type"], well_formed=not header["type"])
+        spans.append(Span(parsed, header.start(), header.end(), end))
     return spans
 
 
-def _headers(text: str) -> Iterator[re.Match[str]]:
-    found = list(_HEADER.finditer(text))
-    sure = [h for h in found if not _is_quoted(text, h.start())]
-    yield from sure
-    if not any(map(_ends_turn, sure)):
-        after = sure[-1].start() if sure else 0
-        spaced = [h for h in found if h.start() > after and text[h.start() - 1] == " "]
-        # With no header before them, the words are those of a plain answer.
-        yield from list(filter(_ends_turn, spaced))[-1:] if sure else ()
+def prompt_length(text: str) -> int:
+    """How much of `text` is a prompt without markers, earlier turns included. 0 if none is."""
+    text = text.partition("<|")[0]
+    if not _PROMPT.match(text):
+        return 0
+    if _AWAITS_TURN.search(text):
+        return len(text)
+    found = [header for header in _HEADER.finditer(text) if header["role"]]
+    openers = found[:1] + [
+        header
+        for previous, header in pairwise(found)
+        if _ends_turn(previous) and _OTHER_AUTHOR.search(text, previous.end(), header.start())
+    ]
+    return openers[-1].start() if openers else 0
 
 
-def _is_quoted(text: str, at: int) -> bool:
-    """A backtick that closes code quotes nothing."""
-    opens_code = text.endswith("`", 0, at) and text.count("`", 0, at) % 2 == 1
-    return opens_code or bool(_QUOTED.search(text, max(at - 2, 0), at))
+def _headers(text: str) -> list[re.Match[str]]:
+    certain: list[re.Match[str]] = []
+    fallback: list[re.Match[str]] = []
+    backticks = counted = 0
+    for header in _HEADER.finditer(text):
+        at = header.start()
+        backticks, counted = backticks + text.count("`", counted, at), at
+        opens_code = text.endswith("`", 0, at) and backticks % 2 == 1
+        if not opens_code and not _QUOTED.search(text, max(at - 2, 0), at):
+            certain.append(header)
+            fallback = []
+        elif text[at - 1] == " " and _ends_turn(header):
+            fallback = [header]
+    # With no header before them, the words are those of a plain answer.
+    return certain + fallback if certain and not any(map(_ends_turn, certain)) else certain
 
 
 def _ends_turn(header: re.Match[str]) -> bool:
@@ -121,4 +139,4 @@ def _call(header: re.Match[str], next_header: int, spec: TurnSpec | None) -> Spa
     channel = Channel.ANALYSIS if is_analysis else Channel.COMMENTARY
     written = next((name for name in CONTENT_TYPES if header[0].endswith(name)), None)
     content_type = None if header[0].endswith(address) else written
-    return Span(Reading(channel, (address,), content_type), header.start(), body, end)
+    return Span(ParsedHeader(channel, (address,), content_type), header.start(), body, end)
