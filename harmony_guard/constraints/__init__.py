@@ -18,14 +18,9 @@ from harmony_guard.constraints import export, grammar, lark, nodes, patterns, pl
 from harmony_guard.constraints.counting import WithMilestones
 from harmony_guard.constraints.guidance import Program
 from harmony_guard.constraints.interface import Compiled, Matcher
-from harmony_guard.constraints.lengths import (
-    CountedLengths,
-    Lengths,
-    Milestones,
-    MilestonesNeeded,
-    ShortLengths,
-)
-from harmony_guard.constraints.limits import CACHE_BYTES, MAX_DEPTH
+from harmony_guard.constraints.lengths import Lengths, Milestones, MilestonesNeeded, ShortLengths
+from harmony_guard.constraints.limits import CACHE_BYTES, LIBRARY, MAX_DEPTH, SERVER, CostLimits
+from harmony_guard.constraints.multiples import WithMultiples
 from harmony_guard.constraints.refusal import Fuel, Refusal
 from harmony_guard.constraints.sizes import excess
 from harmony_guard.constraints.terms import either, literal
@@ -51,17 +46,18 @@ def compile_constraint(constraint: Constraint, owner: str, lenient: bool = False
     """Compile `constraint`, or find it in the cache. Any thread may call this.
 
     Args:
-        lenient: leave out of a JSON schema what cannot be enforced. At worst that is all of it,
-            and any value passes, or any object as arguments.
+        lenient: leave out of a JSON schema what cannot be enforced within a server's limits. At
+            worst any value passes, or any object as arguments. Otherwise a schema that is past
+            those limits is compiled under the higher ones in `LIBRARY`.
 
     Raises:
         SpecError: it cannot be enforced. The message starts with `owner`. For a lenient schema
             this is always a `LimitError`.
     """
     outcome = _exact(constraint, owner)
-    if isinstance(outcome, str) and lenient and constraint.kind in _SCHEMAS:
-        outcome = _outcome(constraint, True)[0]
-        if isinstance(outcome, str):
+    if isinstance(outcome, str) and constraint.kind in _SCHEMAS:
+        outcome = _outcome(constraint, lenient, SERVER if lenient else LIBRARY)[0]
+        if isinstance(outcome, str) and lenient:
             outcome = _exact(Constraint(constraint.kind, "{}"), owner)
     if isinstance(outcome, str):
         raise SpecError(f"{owner}: {outcome}")
@@ -69,9 +65,9 @@ def compile_constraint(constraint: Constraint, owner: str, lenient: bool = False
 
 
 def unenforced(constraint: Constraint, owner: str) -> str | None:
-    """Why the lenient program is not exact, if it is not. The reason starts with `owner`.
+    """Why a server cannot enforce all of `constraint`, if it cannot, starting with `owner`.
 
-    This compiles that program, and raises as that does.
+    This compiles it leniently, and raises as that does.
     """
     compile_constraint(constraint, owner, lenient=True)
     outcome = _exact(constraint, owner)
@@ -91,69 +87,66 @@ def is_plain(constraint: Constraint) -> bool:
 
 def export_schema(constraint: Constraint) -> dict[str, Any] | None:
     """A schema for which xgrammar's converter yields only valid instances, if there is one."""
-    if constraint.kind not in _SCHEMAS or excess(constraint):
-        return None
-    if isinstance(_outcome(constraint, False)[0], str):
+    if constraint.kind not in _SCHEMAS:
         return None
     try:
-        return export.rebuild(_roots(constraint), Fuel(constraint.source))
-    except (Refusal, RecursionError):
+        compile_constraint(constraint, "the schema")
+        return export.rebuild(_roots(constraint), Fuel(constraint.source, LIBRARY))
+    except (SpecError, Refusal, RecursionError):
         return None
 
 
 def _exact(constraint: Constraint, owner: str) -> Compiled | str:
     with _lock:
-        known = _cache.get((constraint, False))
+        known = _cache.get((constraint, False, SERVER))
     if known is None:
         check_size(constraint, owner)
-    return (known or _outcome(constraint, False))[0]
+    return (known or _outcome(constraint, False, SERVER))[0]
 
 
 _Outcome = tuple[Compiled | str, int]
-"""The program or the reason for refusing it, and the bytes that the cache then holds."""
+"""The program or the reason for refusing it, and the bytes that it takes up in the cache."""
 
-_cache: LRUCache[tuple[Constraint, bool], _Outcome] = LRUCache(CACHE_BYTES, lambda entry: entry[1])
+_cache: LRUCache[tuple[object, ...], _Outcome] = LRUCache(CACHE_BYTES, lambda entry: entry[1])
 _lock = threading.Lock()
 
 
 @cached(_cache, key=lambda *arguments: arguments, lock=_lock)
-def _outcome(constraint: Constraint, lenient: bool) -> _Outcome:
+def _outcome(constraint: Constraint, lenient: bool, limits: CostLimits) -> _Outcome:
     size = sys.getsizeof(constraint.source) + 2000
     try:
-        program = _compile(constraint, lenient)
+        program = _compile(constraint, lenient, limits)
     except Refusal as refusal:
         # It may quote the user's text, and it goes into responses and logs.
         return printable(str(refusal)[:1000]), size
+    except RecursionError:
+        return f"it is nested past the depth limit of {MAX_DEPTH}", size
+    except UnicodeError:
+        return "it holds a lone surrogate, which is not text", size
     return program, size + program.size
 
 
-def _compile(constraint: Constraint, lenient: bool) -> Compiled:
-    try:
-        try:
-            return _build(constraint, lenient, ShortLengths())
-        except MilestonesNeeded:
-            return _build_long(constraint, lenient)
-    except RecursionError:
-        raise Refusal(f"it is nested past the depth limit of {MAX_DEPTH}") from None
-    except UnicodeError:
-        raise Refusal("it holds a lone surrogate, which is not text") from None
+def _compile(constraint: Constraint, lenient: bool, limits: CostLimits) -> Compiled:
+    def build(lengths: type[Lengths]) -> Compiled:
+        fuel = Fuel(constraint.source, limits)
+        return _build(constraint, lenient, fuel, lengths(limits.counted))
 
-
-def _build_long(constraint: Constraint, lenient: bool) -> Compiled:
+    with suppress(MilestonesNeeded):
+        return build(ShortLengths)
     try:
-        return _build(constraint, lenient, Milestones())
+        return build(Milestones)
     except Refusal:
-        # Room for milestones makes a pattern larger. Counting each character may still fit.
+        # Milestones make a pattern larger, so it may still fit without them.
         if not lenient:
             with suppress(Refusal):
-                return _build(constraint, lenient, CountedLengths())
+                return build(Lengths)
         raise
 
 
-def _build(constraint: Constraint, lenient: bool, lengths: Lengths) -> Compiled:
+def _build(constraint: Constraint, lenient: bool, fuel: Fuel, lengths: Lengths) -> Compiled:
     kind, source = constraint
-    fuel = Fuel(source)
     start: lark.Symbol
+    steps = None
     match kind:
         case ConstraintKind.REGEX:
             start = patterns.full_match(source, fuel)
@@ -162,12 +155,14 @@ def _build(constraint: Constraint, lenient: bool, lengths: Lengths) -> Compiled:
         case ConstraintKind.GRAMMAR:
             start = grammar.translate(source, fuel)
         case _:
-            start = schema.translate(_roots(constraint, lenient), fuel, lengths)
+            translator = schema.Translator(fuel, lengths)
+            start, steps = translator.document(_roots(constraint, lenient)), translator.steps
     program = Program(start, fuel)
     # A schema's costly parts were rehearsed one by one. The other kinds are all of a piece.
     if not program.rehearse(1 if kind in _SCHEMAS else 12):
         raise Refusal("no text satisfies it, or only the empty one")
-    compiled = WithMilestones(program) if isinstance(lengths, Milestones) else program
+    inner = WithMultiples(program, steps) if steps else program
+    compiled = WithMilestones(inner) if isinstance(lengths, Milestones) else inner
     return sets.WithSets(compiled) if sets.MARK in lark.symbols(start) else compiled
 
 

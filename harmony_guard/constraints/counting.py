@@ -3,58 +3,59 @@
 from functools import cache
 
 from harmony_guard.constraints.guidance import Program
+from harmony_guard.constraints.interface import TextMatcher
 from harmony_guard.constraints.lengths import LEAD, STRIDE, milestone
+from harmony_guard.constraints.multiples import WithMultiples
 from harmony_guard.protocol import rows
-from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, ordinary_tokens
+from harmony_guard.protocol.vocabulary import ordinary_tokens
 
 _QUOTE, _BACKSLASH, _LEAD = ord('"'), ord("\\"), ord(LEAD)
 _OUTSIDE = -1
 _HIGH_SURROGATES = (b"\\ud8", b"\\ud9", b"\\uda", b"\\udb")
 
 
-_State = tuple[int, bytes, int]
-"""The characters begun in the open string, the last of them if it is an unfinished escape, and
-the tokens that the grammar has had. The garbage collector skips a plain tuple of these."""
+_State = tuple[int, bytes]
+"""The characters begun in the open string, and the last of them if it is an unfinished escape.
+The garbage collector skips a plain tuple of these."""
 
 
 @cache
 def _unmarked() -> rows.Bitmask:
-    return rows.frozen(~rows.where(lambda text: _LEAD in text))
+    return rows.frozen(rows.where(lambda text: _LEAD not in text))
 
 
 class WithMilestones:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program | WithMultiples) -> None:
         self._program, self._unmarked, self.size = program, _unmarked(), program.size
 
     def matcher(self) -> "_CountingMatcher":
-        return _CountingMatcher(self._program, self._unmarked)
+        return _CountingMatcher(self._program.matcher(), self._unmarked)
 
 
 class _CountingMatcher:
-    def __init__(self, program: Program, unmarked: rows.Bitmask) -> None:
-        self._grammar, self._unmarked = program.matcher(), unmarked
-        self._states: list[_State] = [(_OUTSIDE, b"", 0)]
+    def __init__(self, grammar: TextMatcher, unmarked: rows.Bitmask) -> None:
+        self._grammar, self._unmarked = grammar, unmarked
+        self._states: list[_State] = [(_OUTSIDE, b"")]
 
     def fill(self, row: rows.Bitmask) -> None:
         self._grammar.fill(row)
         row &= self._unmarked
 
     def accept(self, token: int) -> bool:
-        if token >= FIRST_SPECIAL or not rows.allows(self._unmarked, token):
+        if not rows.allows(self._unmarked, token):
             return False
         piece = ordinary_tokens()[token]
         text, length, escape = self._marked(piece)
         if not (self._grammar.accept(token) if text is piece else self._grammar.accept_text(text)):
             return False
-        fed = self._states[-1][-1] + (1 if text is piece else len(text))
-        self._states.append((length, escape, fed))
+        self._states.append((length, escape))
         return True
 
     def would_take(self, text: bytes) -> bool:
         return self._grammar.would_take(self._marked(text)[0])
 
     def rollback(self, count: int) -> None:
-        self._grammar.rollback(self._states[-1][-1] - self._states[-1 - count][-1])
+        self._grammar.rollback(count)
         del self._states[len(self._states) - count :]
 
     @property
@@ -63,7 +64,7 @@ class _CountingMatcher:
 
     def _marked(self, piece: bytes) -> tuple[bytes, int, bytes]:
         """`piece` with the milestones that fall in it, and the length and escape after it."""
-        length, escape, _ = self._states[-1]
+        length, escape = self._states[-1]
         text = piece
         for index, byte in enumerate(piece):
             if escape:

@@ -35,6 +35,8 @@ _TOKENS_PER_MASK, _TOKENS_PER_REPLAYED_MASK = 64, 512
 _SECONDS_PER_TOKEN = 0.02
 _FULL_ALLOWANCE = 1.0
 
+_LEXER_FUEL, _LEXER_STATES = 500_000, 100_000
+
 _UNREAD = rows.blank()
 """For the masks that are computed only for their effect."""
 
@@ -56,19 +58,6 @@ class _Vocabulary:
 
 
 @cache
-def _limits(margin: int) -> LLParserLimits:
-    """These cap each step's work, which runs on the scheduler's thread, and a matcher's memory."""
-    return LLParserLimits(
-        max_items_in_row=20_000,
-        step_max_items=200_000,
-        step_lexer_fuel=500_000 // margin,
-        max_lexer_states=100_000,
-        precompute_large_lexemes=False,
-        verbose_errors=False,
-    )
-
-
-@cache
 def _tokenizer() -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Vocabulary()))
 
@@ -86,16 +75,27 @@ class Program:
     """
 
     def __init__(self, start: lark.Symbol, fuel: Fuel, margin: int = 1) -> None:
-        self._source, self._limits = lark.write(start, fuel), _limits(margin)
+        self._source, self.limits, self._margin = lark.write(start, fuel), fuel.limits, margin
         # Encoding also raises on a lone surrogate, which llguidance would report obscurely.
         self.size = 60_000 + 100 * len(self._source.encode())
         if self.renew().is_error():
             raise Refusal(_failure(self.start))
 
-    def renew(self) -> LLMatcher:
+    def renew(self, text_bytes: int = 0) -> LLMatcher:
+        """Start a new lexer. Its limits cap the work for each token, and its memory."""
+        lexer_fuel = _LEXER_FUEL * self.limits.token_factor
+        limits = LLParserLimits(
+            max_items_in_row=20_000,
+            step_max_items=200_000,
+            initial_lexer_fuel=2 * lexer_fuel,
+            step_lexer_fuel=lexer_fuel // self._margin,
+            max_lexer_states=_LEXER_STATES + self.limits.states_per_byte * text_bytes,
+            precompute_large_lexemes=False,
+            verbose_errors=False,
+        )
         with _tokenizer_lock:
             tokenizer = _tokenizer()
-        self.start = LLMatcher(tokenizer, self._source, log_level=0, limits=self._limits)
+        self.start = LLMatcher(tokenizer, self._source, log_level=0, limits=limits)
         return self.start
 
     def matcher(self) -> "_Matcher":
@@ -144,7 +144,7 @@ class _Matcher:
     def __init__(self, program: Program) -> None:
         self._program, self._start = program, program.start
         self._engine = self._start.deep_copy()
-        self._tokens = array("I")
+        self._tokens, self._starts = array("I"), array("I")
         self._mask_due_in = _TOKENS_PER_MASK
         self._allowance = _FULL_ALLOWANCE
 
@@ -158,7 +158,6 @@ class _Matcher:
         return 0 <= token < FIRST_SPECIAL and self._accept([token])
 
     def accept_text(self, text: bytes) -> bool:
-        """Advance by a token for each byte, or not at all."""
         return self.would_take(text) and self._accept([_byte_tokens()[byte] for byte in text])
 
     def would_take(self, text: bytes) -> bool:
@@ -166,8 +165,8 @@ class _Matcher:
 
     def rollback(self, count: int) -> None:
         if count:
-            self._engine.rollback(count)
-            del self._tokens[-count:]
+            self._engine.rollback(len(self._tokens) - self._starts[-count])
+            del self._tokens[self._starts[-count] :], self._starts[-count:]
             # llguidance keeps its last mask through a rollback, and would serve it again at the
             # same depth of a different text. A new one replaces it.
             self._mask_due_in = 0
@@ -178,6 +177,7 @@ class _Matcher:
 
     def _accept(self, tokens: list[int]) -> bool:
         if accepted := self._ask(self._consume, tokens):
+            self._starts.append(len(self._tokens))
             self._tokens.extend(tokens)
             self._allowance = min(self._allowance + _SECONDS_PER_TOKEN, _FULL_ALLOWANCE)
         return accepted
@@ -191,10 +191,11 @@ class _Matcher:
                 self._allowance = -1
                 raise RuntimeError(_failure(self._engine))
             is_new = self._start is self._program.start
-            self._start = self._program.renew() if is_new else self._program.start
+            size = sum(map(len, map(ordinary_tokens().__getitem__, self._tokens)))
+            self._start = self._program.renew(size) if is_new else self._program.start
             self._replay()
             answer = step(argument)
-        self._allowance -= cpu_seconds() - started
+        self._allowance -= (cpu_seconds() - started) / self._program.limits.token_factor
         if self._allowance < 0:
             raise RuntimeError("it is too complex to match: each token takes too long")
         return answer

@@ -26,6 +26,15 @@ class Matcher(Protocol):
         """Whether the body may end here."""
 
 
+class TextMatcher(Matcher, Protocol):
+    """A matcher that another can wrap, to give it text that the model did not write."""
+
+    def accept_text(self, text: bytes) -> bool:
+        """Like `accept`. For `rollback`, the text counts as one token."""
+
+    def would_take(self, text: bytes) -> bool: ...
+
+
 class Compiled(Protocol):
     """Requests and threads share it. What one matcher does never changes another's answers."""
 

@@ -8,7 +8,7 @@ from harmony_guard.constraints.refusal import Fuel, Refusal
 from harmony_guard.constraints.terms import NOTHING, Term, quantifier
 
 # llguidance recurses once for each name that it meets, and about 2,000 overflow its stack.
-_MAX_CHAIN = 800
+_MAX_CHAIN = 1100
 
 # Otherwise, where the text is forced, llguidance allows only one way to tokenise it.
 _OPTIONS = '%llguidance {"no_forcing": true}'

@@ -6,8 +6,10 @@ reads, after every `STRIDE` characters of a string. Each names its position. A b
 of them but one, shortly before the limit, and counts single characters only from there.
 """
 
+import math
+
 from harmony_guard.constraints import characters
-from harmony_guard.constraints.limits import MAX_COUNT, MAX_COUNTED
+from harmony_guard.constraints.limits import MAX_COUNT, SERVER
 from harmony_guard.constraints.refusal import Refusal
 from harmony_guard.constraints.terms import NOTHING, Term, concat, literal, regex
 
@@ -36,6 +38,9 @@ class MilestonesNeeded(Exception):
 class Lengths:
     """Spells strings with no room for milestones, and counts every character."""
 
+    def __init__(self, max_counted: float = math.inf) -> None:
+        self._max_counted = max_counted
+
     def character(self, spellings: Term) -> Term:
         return spellings
 
@@ -49,6 +54,8 @@ class Lengths:
         Args:
             reach: of the patterns that the string must match as well. See `Pattern.reach`.
         """
+        if max(least, most or 0) > self._max_counted:
+            raise Refusal(f"with its length, it would count over {self._max_counted} characters")
         return character.repeat(least, most)
 
 
@@ -56,17 +63,8 @@ class ShortLengths(Lengths):
     """Raises `MilestonesNeeded` where they would help."""
 
     def between(self, character: Term, least: int, most: int | None, reach: int = 0) -> Term:
-        if max(least, most or 0) >= min(LONG + reach, MAX_COUNTED):
+        if max(least, most or 0) >= min(LONG + reach, SERVER.counted):
             raise MilestonesNeeded
-        return super().between(character, least, most)
-
-
-class CountedLengths(Lengths):
-    """Refuses a bound that the lexer cannot count to."""
-
-    def between(self, character: Term, least: int, most: int | None, reach: int = 0) -> Term:
-        if max(least, most or 0) > MAX_COUNTED:
-            raise Refusal(f"it would count over {MAX_COUNTED} characters")
         return super().between(character, least, most)
 
 
@@ -87,9 +85,7 @@ class Milestones(Lengths):
             return max(limit - LONGEST_TOKEN - reach, 0) // STRIDE * STRIDE
 
         def counted(fewest: int, limit: int | None) -> Term:
-            if max(fewest, limit or 0) > MAX_COUNTED:
-                raise Refusal(f"with its length, it would count over {MAX_COUNTED} characters")
-            return self.character(character).repeat(fewest, limit)
+            return Lengths.between(self, self.character(character), fewest, limit)
 
         def before(position: int) -> Term:
             others = characters.complement(

@@ -1,6 +1,7 @@
 """Bounds on what a request may ask for, and on what a JSON body may hold."""
 
 import time
+from typing import NamedTuple
 
 MAX_WHITESPACE = 64
 """The longest run of whitespace between the tokens of a JSON body, or around it."""
@@ -9,10 +10,10 @@ MAX_SOURCE_BYTES = 2**20
 """The size of one schema, written compactly, or of one list of choices."""
 
 MAX_DEPTH = 64
-"""How deep schemas, or the groups of a regex or a grammar, may nest."""
+"""How deep schemas, or the groups of a regex, may nest."""
 
 MAX_GRAMMAR_BYTES = 2**16
-"""The size of one regex, `pattern` or grammar."""
+"""The size of one grammar, or the characters of one regex or `pattern`."""
 
 MAX_COUNT = 2**20
 """No body is this long. A larger minimum length is refused, and a larger maximum lowered."""
@@ -30,12 +31,8 @@ MAX_COUNTED_MEMBERS = 256
 """The optional members that `maxProperties` counts by recursion, each of which slows the next.
 Only undeclared names can follow them."""
 
-MAX_COUNTED = 14_000
-"""The characters of a string that the lexer may count one by one. Each takes some of its states."""
-
 MAX_DECIMALS = 20
-MAX_REMAINDERS = 16_000
-"""The decimal places of a `multipleOf`, and the states that track one schema's remainders."""
+"""The decimal places of a `multipleOf`."""
 
 BASE_STEPS = 30_000
 MAX_STEPS = 400_000
@@ -46,6 +43,25 @@ CACHE_BYTES = 2**29
 
 MAX_COMPILE_SECONDS = 20
 """The CPU time for all of one turn's new schemas. 1,024 ordinary ones take a quarter of it."""
+
+
+class CostLimits(NamedTuple):
+    """The limits that depend on whether other requests wait for this one."""
+
+    compile_factor: int
+    """Multiplies the fuel for compiling."""
+    token_factor: int
+    """Multiplies the lexer's fuel and the CPU time for each token."""
+    counted: int
+    """The characters of a string that the lexer may count. Each needs states of its own."""
+    states_per_byte: int
+    """The extra states that a replacement lexer gets, for each byte of the text so far."""
+    steps: int
+    """The `multipleOf` keywords of one schema that differ in size or bounds."""
+
+
+SERVER = CostLimits(1, 1, 14_000, 0, 128)
+LIBRARY = CostLimits(3, 40, MAX_COUNT, 2, MAX_COUNT)
 
 _clock_runs = True
 

@@ -1,102 +1,178 @@
-"""JSON numbers that a step divides, in exact decimal arithmetic: 19.99 is a multiple of 0.01.
+"""`multipleOf`, which is checked outside the grammar: a lexer would need a state per remainder.
 
-A number is read as a whole count of the step's last decimal place. What may follow some of its
-digits depends only on how many are left, on the remainder that they must make up, and on the
-bounds that still bind. So the terms form a small graph, unless the remainders are many.
+Where a multiple can stand, the grammar accepts a *probe* that names its step. When a number
+begins, the matcher tries the probes, and holds the number back for as long as it can become a
+multiple. When it ends, the grammar is given a *tag* that names the steps which divide it, and
+then the number. A multiple needs a tag with its step. Any other number skips the tag.
 """
 
-import math
-import sys
-from collections import defaultdict
-from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache
+from typing import NamedTuple
 
-from harmony_guard.constraints.limits import MAX_DECIMALS, MAX_REMAINDERS
-from harmony_guard.constraints.numerals import LARGEST_EXACT, Interval
+import numpy as np
+import numpy.typing as npt
+
+from harmony_guard.constraints.guidance import Program
+from harmony_guard.constraints.interface import TextMatcher
+from harmony_guard.constraints.lark import Rule
+from harmony_guard.constraints.numerals import Interval
 from harmony_guard.constraints.refusal import Fuel, Refusal
-from harmony_guard.constraints.terms import EMPTY, NOTHING, Term, either, literal, regex
+from harmony_guard.constraints.steps import Step
+from harmony_guard.constraints.terms import literal, regex
+from harmony_guard.protocol import rows
+from harmony_guard.protocol.vocabulary import encode_text, ordinary_tokens
 
-_MINUS, _POINT = literal("-"), literal(".")
-_ZEROS, _ZERO_FRACTION = regex("0{0,16}"), regex(r"(\.0{1,16})?")
-_STEPS_TO_WRITE = 16
-_LARGEST_KEPT = 10**sys.float_info.dig - 1
-
-_Terms = dict[tuple[int, int, int], Term]
+# No JSON text holds these.
+_PROBE, _OPEN_TAG, _CLOSE_TAG = b"\x02", b"\x03", b"\x04"
+_NAMES = regex(r"[^\x04]*")
+TAG = literal(_OPEN_TAG.decode()) + _NAMES + literal(_CLOSE_TAG.decode())
+_NUMERAL = regex("[-0-9.]+")
+_IN_NUMBER = b"0123456789.eE+-"
 
 
 class Multiples:
-    """The graphs of one schema. They share `MAX_REMAINDERS`, which stands in for fuel."""
+    """The steps of one schema."""
 
     def __init__(self, fuel: Fuel) -> None:
         self._fuel = fuel
-        self._graphs: dict[tuple[Fraction, bool], _Terms] = {}
+        self.names: dict[Step, bytes] = {}
 
-    def within(self, interval: Interval, steps: list[Fraction], *, integer: bool) -> Term:
-        """Up to 2**53, and with no exponent. Raises `Refusal` if the graph is too large."""
-        denominator = 1 if integer else math.gcd(*(step.denominator for step in steps))
-        step = Fraction(math.lcm(*(step.numerator for step in steps)), denominator)
-        places = next((n for n in range(MAX_DECIMALS + 1) if 10**n % denominator == 0), None)
-        if places is None:
-            raise Refusal(f"it has more than {MAX_DECIMALS} decimal places")
-        scale, (least, most) = 10**places, interval.doubles()
-        # Rounded to a double, a long numeral loses digits. Only a power of ten still divides it.
-        largest = _LARGEST_KEPT if places and step * scale != 1 else LARGEST_EXACT * scale
-        low = max(math.ceil(Fraction(least) * scale), -largest)
-        high = min(math.floor(Fraction(most) * scale), largest)
-
-        known = self._graphs.get((step, integer), {})
-        terms = dict(known)
-        room = MAX_REMAINDERS - sum(map(len, self._graphs.values())) + len(known)
-        end = _ZEROS if places else EMPTY if integer else _ZERO_FRACTION
-        graph = _Graph(int(step * scale), places, end, terms, room, self._fuel)
-        term = graph.numerals(max(low, 0), high) | (_MINUS + graph.numerals(max(-high, 1), -low))
-        self._graphs[step, integer] = terms
-        self._fuel.grant(_STEPS_TO_WRITE * (len(terms) - len(known)))
-        return term
+    def rule(self, steps: list[Fraction], interval: Interval, *, integer: bool) -> Rule:
+        step, limit = Step.of(steps, interval, integer=integer), self._fuel.limits.steps
+        if not step.can_start(b"") and not step.can_start(b"-"):
+            return Rule()
+        if step not in self.names and len(self.names) == limit:
+            raise Refusal(f"the schema has over {limit} steps that differ in size or bounds")
+        name = self.names.setdefault(step, chr(0x10000 + len(self.names)).encode())
+        tag = TAG & (_NAMES + literal(name.decode()) + regex(".*"))
+        rule = Rule([tag, _NUMERAL], [literal((_PROBE + name).decode())])
+        # A token can hold more than the sign, so the grammar's own mask must allow it.
+        return rule.add(literal("-" + _PROBE.decode())) if step.can_start(b"-") else rule
 
 
-@dataclass
-class _Graph:
-    step: int
-    places: int
-    end: Term
-    terms: _Terms
-    room: int
-    fuel: Fuel
+class _Tokens(NamedTuple):
+    unmarked: rows.Bitmask
+    ending: rows.Bitmask
+    """Those that cannot continue a number."""
+    digits: list[npt.NDArray[np.int64]]
+    """By length and value. A token that holds a digit is just one to three digits."""
+    point: int
+    probe: int
 
-    def numerals(self, low: int, high: int) -> Term:
-        shortest, forms = self.places + 1, []
-        for width in range(shortest, max(len(str(high)), shortest) + 1):
-            smallest = 10 ** (width - 1) if width > shortest else 0
-            first = -(-max(low, smallest) // self.step) * self.step
-            forms.append(self._digits(width, first, min(high, 10**width - 1)))
-        return either(forms)
 
-    def _digits(self, width: int, first: int, limit: int) -> Term:
-        """The last `width` digits, worth `first` or some steps more, up to `limit`."""
-        if first > limit:
-            return NOTHING
-        if not width:
-            return self.end
-        key = width, first, limit - (limit - first) % self.step
-        if key not in self.terms:
-            if len(self.terms) >= self.room:
-                raise Refusal("it leaves too many remainders; bound the number more closely")
-            self.terms[key] = self._choose(*key)
-        return self.terms[key]
+@cache
+def _tokens() -> _Tokens:
+    digits = [[encode_text(f"{value:0{n}}")[0] for value in range(10**n)] for n in range(4)]
+    return _Tokens(
+        rows.where(lambda text: _PROBE not in text and _OPEN_TAG not in text),
+        rows.where(lambda text: text[0] not in _IN_NUMBER),
+        list(map(np.array, digits)),
+        *encode_text("."),
+        *encode_text(_PROBE.decode()),
+    )
 
-    def _choose(self, width: int, first: int, last: int) -> Term:
-        self.fuel.spend(1)
-        unit = 10 ** (width - 1)
-        digits: defaultdict[Term, str] = defaultdict(str)
-        for digit in range(first // unit, last // unit + 1):
-            start = first - digit * unit
-            start = start if start >= 0 else start % self.step
-            digits[self._digits(width - 1, start, min(last - digit * unit, unit - 1))] += str(digit)
-        digits.pop(NOTHING, None)
-        heads = (f'"{each}"' if len(each) == 1 else f"/[{each}]/" for each in digits.values())
-        term = Term(" | ".join(f"{head} {{}}" for head in heads), tuple(digits))
-        if width > self.places:
-            return term
-        term = _POINT + term if width == self.places else term
-        return term if first else term.repeat(0, 1)
+
+class WithMultiples:
+    def __init__(self, program: Program, names: dict[Step, bytes]) -> None:
+        self._program, self._names, self._tokens = program, names, _tokens()
+        self.size = program.size
+
+    def matcher(self) -> TextMatcher:
+        return _MultipleMatcher(self._program.matcher(), self._names, self._tokens)
+
+
+class _State(NamedTuple):
+    held: bytes = b""
+    steps: tuple[Step, ...] = ()
+    """Those of which `held` can still become a multiple."""
+    fed: int = 0
+    """How many times the grammar has advanced."""
+
+
+class _MultipleMatcher:
+    def __init__(self, grammar: TextMatcher, names: dict[Step, bytes], tokens: _Tokens) -> None:
+        self._grammar, self._names, self._tokens = grammar, names, tokens
+        self._states = [_State()]
+
+    def fill(self, row: rows.Bitmask) -> None:
+        held, steps, _ = self._states[-1]
+        if not held:
+            self._grammar.fill(row)
+            steps = self._steps_after(b"") if rows.allows(row, self._tokens.probe) else ()
+        else:
+            row[:] = self._mask_after(held)
+            if tag := self._tag():
+                row |= self._mask_after(tag + held) & self._tokens.ending
+        if steps:
+            row |= self._digits(held, steps)
+        row &= self._tokens.unmarked
+
+    def accept(self, token: int) -> bool:
+        is_text = rows.allows(self._tokens.unmarked, token)
+        return is_text and self._advance(ordinary_tokens()[token], token)
+
+    def accept_text(self, text: bytes) -> bool:
+        return self._advance(text, None)
+
+    def would_take(self, text: bytes) -> bool:
+        tag = b"" if text[0] in _IN_NUMBER else self._tag()
+        return self._grammar.would_take(tag + self._states[-1].held + text)
+
+    def rollback(self, count: int) -> None:
+        self._grammar.rollback(self._states[-1].fed - self._states[-1 - count].fed)
+        del self._states[len(self._states) - count :]
+
+    @property
+    def complete(self) -> bool:
+        if not (held := self._states[-1].held):
+            return self._grammar.complete
+        if not self._grammar.accept_text(self._tag() + held):
+            return False
+        is_complete = self._grammar.complete
+        self._grammar.rollback(1)
+        return is_complete
+
+    def _advance(self, piece: bytes, token: int | None) -> bool:
+        held, steps, fed = self._states[-1]
+        if held and piece[0] in _IN_NUMBER:
+            text, held = b"", held + piece
+        else:
+            start = 0 if piece.isdigit() else len(piece.removesuffix(b"-"))
+            text, held = self._tag() + held + piece[:start], piece[start:]
+            steps = self._steps_after(text) if held else ()
+        if not (steps := tuple(step for step in steps if step.can_start(held))):
+            text, held = text + held, b""
+        if text == piece and token is not None:
+            accepted = self._grammar.accept(token)
+        else:
+            accepted = not text or self._grammar.accept_text(text)
+        if accepted:
+            self._states.append(_State(held, steps, fed + bool(text)))
+        return accepted
+
+    def _steps_after(self, text: bytes) -> tuple[Step, ...]:
+        probe, takes = text + _PROBE, self._grammar.would_take
+        names = self._names if takes(probe) else {}
+        return tuple(step for step, name in names.items() if takes(probe + name))
+
+    def _tag(self) -> bytes:
+        held, steps, _ = self._states[-1]
+        names = b"".join(self._names[step] for step in steps if step.matches(held))
+        return names and _OPEN_TAG + names + _CLOSE_TAG
+
+    def _mask_after(self, text: bytes) -> rows.Bitmask:
+        row = rows.blank()
+        if self._grammar.accept_text(text):
+            self._grammar.fill(row)
+            self._grammar.rollback(1)
+        return row
+
+    def _digits(self, held: bytes, steps: tuple[Step, ...]) -> rows.Bitmask:
+        """The digits, and the decimal point, that lead on to a multiple."""
+        allowed = np.zeros(32 * rows.WORDS, np.bool_)
+        for step in steps:
+            allowed[self._tokens.point] |= step.can_start(held + b".")
+            for length, values in step.next_digits(held):
+                allowed[self._tokens.digits[length][values]] = True
+        return rows.pack(allowed)

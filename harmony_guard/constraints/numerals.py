@@ -88,9 +88,11 @@ def _least_integer(bound: Bound) -> int:
 
 
 def _least_double(bound: Bound) -> float:
-    double = float(max(-_LARGEST, min(bound.value, _LARGEST)))
+    if bound.value > _LARGEST:
+        return math.inf
+    double = float(max(-_LARGEST, bound.value))
     written = Bound(exact(bound.value), bound.exclusive)
-    while double < math.inf and not (bound.admits(double) and written.admits(exact(double))):
+    while not (bound.admits(double) and written.admits(exact(double))):
         double = math.nextafter(double, math.inf)
     return double
 

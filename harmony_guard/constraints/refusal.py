@@ -1,6 +1,6 @@
 """How compiling says no, and the limit on work that makes it say so early."""
 
-from harmony_guard.constraints.limits import BASE_STEPS, MAX_STEPS
+from harmony_guard.constraints.limits import BASE_STEPS, MAX_STEPS, SERVER, CostLimits
 
 
 class Refusal(Exception):
@@ -14,12 +14,9 @@ class Fuel:
     counted, not timed, so that every process reaches the same verdict.
     """
 
-    def __init__(self, source: str) -> None:
-        self._left = min(BASE_STEPS + 10 * len(source), MAX_STEPS)
-
-    def grant(self, steps: int) -> None:
-        """For work that has a limit of its own."""
-        self._left += steps
+    def __init__(self, source: str, limits: CostLimits = SERVER) -> None:
+        self.limits = limits
+        self._left = min(BASE_STEPS + 10 * len(source), MAX_STEPS) * limits.compile_factor
 
     def spend(self, steps: int) -> None:
         self._left -= steps

@@ -3,6 +3,7 @@
 import json
 
 from harmony_guard.constraints import numerals
+from harmony_guard.constraints.lark import Symbol
 from harmony_guard.constraints.lengths import Lengths
 from harmony_guard.constraints.multiples import Multiples
 from harmony_guard.constraints.numerals import exact
@@ -18,9 +19,9 @@ class Scalars:
     def __init__(self, fuel: Fuel, lengths: Lengths | None = None) -> None:
         self._fuel = fuel
         self._strings = Strings(fuel, lengths or Lengths())
-        self._multiples = Multiples(fuel)
+        self.multiples = Multiples(fuel)
 
-    def of(self, shape: Shape) -> list[Term]:
+    def of(self, shape: Shape) -> list[Symbol]:
         if shape.scalars is not None:
             return [either(self.listed(shape).values())]
         constants = [
@@ -59,7 +60,7 @@ class Scalars:
         integers = numerals.unending(shape.interval) if "integer" in shape.types else NOTHING
         return self._strings.of(shape) | integers
 
-    def _numbers(self, shape: Shape) -> Term:
+    def _numbers(self, shape: Shape) -> Symbol:
         if "integer" not in shape.types:
             return NOTHING
         interval, integer = shape.interval, "number" not in shape.types
@@ -67,7 +68,7 @@ class Scalars:
         if nodes := shape.having("multipleOf"):
             with nodes[0].waivable("multipleOf"):
                 steps = list(map(exact, shape.each("multipleOf")))
-                return self._multiples.within(interval, steps, integer=integer)
+                return self.multiples.rule(steps, interval, integer=integer)
         return numerals.within(interval, integer=integer)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harmony_guard.constraints import guidance, lark, sets
+from harmony_guard.constraints import guidance, lark, multiples, sets
 from harmony_guard.constraints.cases import Cases
 from harmony_guard.constraints.lark import Rule, separated
 from harmony_guard.constraints.lengths import Lengths
@@ -26,17 +26,13 @@ _Pattern = tuple[Term, Term, Node]
 """The names that surely match a pattern, those that possibly do, and the schema of their values."""
 
 
-def translate(nodes: Sequence[Node], fuel: Fuel, lengths: Lengths) -> Rule:
-    """The rule for a body whose value satisfies all of `nodes`."""
-    return _Translator(fuel, lengths).document(nodes)
-
-
-class _Translator:
+class Translator:
     """A value's rule takes in the whitespace after it, so that two runs of it never meet."""
 
     def __init__(self, fuel: Fuel, lengths: Lengths) -> None:
         self._fuel = fuel
         self._cases, self._scalars = Cases(fuel), Scalars(fuel, lengths)
+        self.steps = self._scalars.multiples.names
         self._keys = Strings(fuel, Lengths())
         self._space = Rule([], [_SPACE])
         self._comma = Rule([_COMMA, self._space])
@@ -44,9 +40,12 @@ class _Translator:
         self._pending: list[tuple[Shape, bool, Rule]] = []
 
     def document(self, nodes: Sequence[Node]) -> Rule:
+        """The rule for a body whose value satisfies all of `nodes`."""
         start = Rule([self._space, self._value(nodes)])
         while self._pending:
             self._define(*self._pending.pop())
+        if self.steps:
+            self._space.add(multiples.TAG).add(_SPACE, multiples.TAG)
         if not lark.prune(start):
             raise Refusal(f"no value satisfies the schema at {self._culprit(nodes).place}")
         return start

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from harmony_guard.constraints.counting import WithMilestones
 from harmony_guard.constraints.guidance import Program
+from harmony_guard.constraints.multiples import WithMultiples
 from harmony_guard.constraints.terms import literal
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import ordinary_tokens
@@ -60,7 +61,7 @@ def _tokens() -> _Tokens:
 
 
 class WithSets:
-    def __init__(self, program: Program | WithMilestones) -> None:
+    def __init__(self, program: Program | WithMultiples | WithMilestones) -> None:
         self._program, self._tokens, self.size = program, _tokens(), program.size
 
     def matcher(self) -> "_SetMatcher":
@@ -68,7 +69,7 @@ class WithSets:
 
 
 class _SetMatcher:
-    def __init__(self, program: Program | WithMilestones, tokens: _Tokens) -> None:
+    def __init__(self, program: Program | WithMultiples | WithMilestones, tokens: _Tokens) -> None:
         self._grammar, self._tokens = program.matcher(), tokens
         self._text = bytearray()
         self._states = [_State()]

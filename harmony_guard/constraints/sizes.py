@@ -7,6 +7,9 @@ import numpy as np
 from harmony_guard.constraints.limits import MAX_DEPTH, MAX_GRAMMAR_BYTES, MAX_SOURCE_BYTES
 from harmony_guard.protocol.constraint import Constraint, ConstraintKind
 
+_MAX_PARENS = 1000
+_AS_GROUPS = str.maketrans("{[]}", "(())")
+
 # Text whose brackets do not nest. None of these can fail once begun, so a scan is linear.
 _CLASS = r"\[\^?\]?(?:[^\]\\]|\\.)*+\]?"
 _INERT = {
@@ -21,11 +24,12 @@ def excess(constraint: Constraint) -> str | None:
     """The limit that `constraint` is past, if there is one."""
     kind, source = constraint
     limit = MAX_GRAMMAR_BYTES if kind in _INERT else MAX_SOURCE_BYTES
-    if len(source) > limit or len(source.encode(errors="replace")) > limit:
-        return f"it is larger than the limit of {limit} bytes"
+    unit = "characters" if kind is ConstraintKind.REGEX else "bytes"
+    if len(source) > limit or (unit == "bytes" and len(source.encode(errors="replace")) > limit):
+        return f"it is larger than the limit of {limit} {unit}"
     if kind in _INERT:
-        if source.count("(") > MAX_DEPTH and _nesting(_INERT[kind].sub("", source)) > MAX_DEPTH:
-            return f"its groups are nested past the depth limit of {MAX_DEPTH}"
+        if source.count("(") > _MAX_PARENS and _nesting(_INERT[kind].sub("", source)) > _MAX_PARENS:
+            return f"its parentheses are nested past the depth limit of {_MAX_PARENS}"
     elif _is_too_deep(source):
         return f"the schema is nested past the depth limit of {MAX_DEPTH}"
     return None
@@ -38,9 +42,6 @@ def _is_too_deep(source: str) -> bool:
         return False
     outside = "0".join(source.replace("\\\\", "").replace('\\"', "").split('"')[::2])
     return _nesting(outside.translate(_AS_GROUPS).replace("()", "")) > most
-
-
-_AS_GROUPS = str.maketrans("{[]}", "(())")
 
 
 def _nesting(text: str) -> int:

@@ -9,7 +9,7 @@ from harmony_guard.constraints import characters, guidance
 from harmony_guard.constraints.characters import ALL, QUOTE, Ranges
 from harmony_guard.constraints.formats import FORMATS
 from harmony_guard.constraints.lengths import LONG, STRIDE, Lengths, Milestones
-from harmony_guard.constraints.limits import MAX_COUNTED
+from harmony_guard.constraints.limits import MAX_COUNT
 from harmony_guard.constraints.patterns import Pattern
 from harmony_guard.constraints.refusal import Fuel, Refusal
 from harmony_guard.constraints.shapes import Exclusion, Shape
@@ -59,8 +59,9 @@ class Strings:
     def _filtered(self, filters: list[_Filter], least: int, most: int | None) -> Term:
         wanted = reduce(and_, (each.term for each in filters))
         reach = sum(each.reach for each in filters)
-        if reach > MAX_COUNTED and (most is None or most > MAX_COUNTED):
-            raise Refusal(f"it counts over {MAX_COUNTED} characters; use `maxLength` for that")
+        limit = self._fuel.limits.counted
+        if limit < min(reach, MAX_COUNT if most is None else most, MAX_COUNT):
+            raise Refusal(f"it counts over {limit} characters; use `maxLength` for that")
         if (least, most) == (0, None):
             return guidance.settle(wanted, self._fuel, _REHEARSAL)
         if most is not None and most > reach:

@@ -1,4 +1,4 @@
-"""Constraints that are built to be expensive. Run as a module, it prints what each one costs."""
+"""Constraints that are built to be expensive. Run as a module, it prints their cost to a server."""
 
 import json
 import resource
@@ -7,6 +7,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from harmony_guard.constraints import unenforced
+from harmony_guard.protocol.constraint import Constraint, ConstraintKind
 from harmony_guard.protocol.errors import SpecError
 from tests.constraints.helpers import compile_text, walk
 
@@ -67,7 +69,9 @@ REFUSED = {
 def is_taken(name, constraint):
     started = time.thread_time()
     try:
-        compiled = compile_text(*constraint)
+        kind, source = constraint
+        is_whole = not unenforced(Constraint(ConstraintKind(kind), source), name)
+        compiled = compile_text(kind, source) if is_whole else None
     except SpecError:
         compiled = None
     print(f"{name:30} {time.thread_time() - started:5.2f} s  {'taken' if compiled else 'refused'}")

@@ -110,11 +110,11 @@ def test_leaving_a_keyword_out_only_widens(seed):
     [
         ("json_schema", f'"{"x" * (2**20 - 2)}"', f'"{"x" * 2**20}"'),
         ("arguments", "[" * 130 + r'"\\","\"[["' + "]" * 130, "[" * 131 + '""' + "]" * 131),
-        ("regex", "a" * 2**16, "a" * (2**16 + 1)),
-        ("regex", "(" * 64 + r"\([(]" + ")" * 64, "(" * 65 + "a" + ")" * 65),
-        ("grammar", "root ::= " + '"(" [(] ' * 70, "root ::= " + "(" * 65 + '"a"' + ")" * 65),
+        ("regex", "中" * 2**16, "a" * (2**16 + 1)),
+        ("regex", "(" * 1000 + r"\([(]" + ")" * 1000, "(" * 1001 + "a" + ")" * 1001),
+        ("grammar", "root ::= " + '"(" [(] ' * 1001, "root ::= " + "(" * 1001 + '"a"' + ")" * 1001),
     ],
-    ids=lambda value: value[:12],
+    ids=lambda value: ascii(value[:12]),
 )
 def test_size_limits_hold_even_for_the_lenient(kind, fits, too_much):
     check_size(Constraint(ConstraintKind(kind), fits), "it")

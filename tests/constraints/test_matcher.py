@@ -3,7 +3,6 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from llguidance import LLParserLimits
 
 from harmony_guard.constraints import guidance
 from harmony_guard.protocol import rows
@@ -24,6 +23,7 @@ SCHEMA = {
 CONSTRAINTS = [
     ("arguments", json.dumps(SCHEMA)),
     ("json_schema", '{"type":"array","items":{"type":["string","integer"]},"uniqueItems":true}'),
+    ("json_schema", '{"type":"array","items":{"anyOf":[{"multipleOf":0.7},{"maximum":5}]}}'),
     ("json_schema", '{"type":"string","minLength":200,"maxLength":400}'),
     ("regex", r"(yes|no)+ \d{2}é?"),
     ("choice", json.dumps(["yes", "yes, please", "😀"])),
@@ -105,10 +105,9 @@ def test_a_request_of_1024_tools_stays_cached_and_threads_share_it():
 @pytest.fixture
 def renewals(monkeypatch):
     """Lexers hold 3,000 states here. This lists each program that gets a new one."""
-    limits = LLParserLimits(max_lexer_states=3000, precompute_large_lexemes=False)
     renew, programs = guidance.Program.renew, []
-    monkeypatch.setattr(guidance, "_limits", lambda margin: limits)
-    monkeypatch.setattr(guidance.Program, "renew", lambda it: programs.append(it) or renew(it))
+    monkeypatch.setattr(guidance, "_LEXER_STATES", 3000)
+    monkeypatch.setattr(guidance.Program, "renew", lambda *a: programs.append(a[0]) or renew(*a))
     return programs
 
 
@@ -117,6 +116,12 @@ def test_a_body_outlives_its_lexer(renewals):
     assert follows(compiled, "information " * 75 + "!")
     assert len(renewals) > 1
     assert not accepts(compiled, "information " * 75 + "s!")
+
+
+def test_under_a_librarys_limits_the_lexer_grows_with_the_text(renewals):
+    compiled = compile_schema({"pattern": "^b+.{1,15000}$"})
+    assert follows(compiled, json.dumps("b" + "😀" * 400))
+    assert len(renewals) > 2
 
 
 def test_a_request_that_fails_leaves_the_others_their_constraint(renewals):
@@ -130,6 +135,6 @@ def test_a_request_that_fails_leaves_the_others_their_constraint(renewals):
 
 
 def test_a_body_that_is_only_checked_does_not_wear_out_its_lexer(monkeypatch):
-    compiled, rng = compile_schema({"items": {"multipleOf": 65536}}), random.Random(0)
+    compiled, rng = compile_text("regex", "(a|b)*a(a|b){14}"), random.Random(0)
     monkeypatch.delattr(guidance.Program, "renew")
-    assert accepts(compiled, json.dumps([65536 * rng.randrange(10**9) for _ in range(600)]))
+    assert accepts(compiled, "".join(rng.choices("ab", k=40_000)) + "a" * 15)

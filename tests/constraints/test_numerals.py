@@ -1,8 +1,6 @@
 import json
 import math
 import random
-from decimal import Decimal
-from fractions import Fraction
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -55,36 +53,8 @@ def test_a_numeral_that_rounds_onto_an_exclusive_bound_is_not_accepted():
     assert not accepts(compiled, "1e-400")
 
 
-@pytest.mark.parametrize(
-    "step", ["0.01", "0.1", "0.05", "0.375", "1.5", "1e-8", "1", "60", "4096", "65536", "86400"]
-)
-def test_multiples_are_exact_in_decimal(step):
-    rng, unit = random.Random(step), Decimal(step)
-    low, high = sorted(half * unit / 2 for half in rng.sample(range(-999, 999, 3), 2))
-    for bounds in {}, {"exclusiveMinimum": float(low), "maximum": float(high)}:
-        compiled = compile_schema({"type": "number", "multipleOf": float(step), **bounds})
-
-        def is_valid(text, bounds=bounds):
-            return Fraction(text) % Fraction(step) == 0 and (
-                not bounds or low < Decimal(text) <= high
-            )
-
-        counts = [rng.randrange(-(10**n), 10**n) for n in (1, 2, 3, 6, 10) for _ in range(6)]
-        for number in low, high, *(count * unit for count in counts):
-            for near in number, number + unit / 2, number + unit / 10, number - 1:
-                for text in f"{near.normalize() + 0:f}", f"{near + 0:.12f}":
-                    assert accepts(compiled, text) == is_valid(text), (bounds, text)
-        assert all(is_valid(walk(compiled, seed, wander=8).strip()) for seed in range(3))
-
-
-def test_a_prime_step_of_about_a_thousand_is_enforced():
-    compiled, rng = compile_schema({"type": "integer", "multipleOf": 1009}), random.Random(0)
-    for number in (1009 * rng.randrange(-(10**n), 10**n) for n in (1, 6, 12)):
-        assert accepts(compiled, str(number)) and not accepts(compiled, str(number + 1))
-
-
-def test_a_multiple_is_still_one_when_it_is_read_as_a_double():
-    compiled, text = compile_schema({"multipleOf": 0.03}), "900719925474098.01"
-    assert Fraction(text) % Fraction("0.03") == 0 != Fraction(repr(float(text))) % Fraction("0.03")
-    assert not accepts(compiled, text)
-    assert accepts(compiled, "9999999999999.99")
+@pytest.mark.parametrize("bound", [{"minimum": 10**400}, {"maximum": -1.797e308}])
+@pytest.mark.parametrize("step", [{}, {"multipleOf": 2}])
+def test_a_bound_past_the_largest_number_leaves_no_value(bound, step):
+    with pytest.raises(SpecError, match="no value satisfies"):
+        compile_schema({"type": "number", **bound, **step})

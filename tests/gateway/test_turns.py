@@ -109,7 +109,7 @@ def test_a_strict_tool_holds(gateway, fake):
 
 def test_what_no_mask_can_enforce_is_reported(gateway, fake):
     fake.play(FINAL + "0.25<|return|>", ANSWER)
-    reply = gateway.chat(structured_outputs={"json": {"type": "number", "multipleOf": 1048573}})
+    reply = gateway.chat(structured_outputs={"json": {"type": "number", "multipleOf": 1e-30}})
     assert reply["harmony_guard"]["unenforced"] == ["response_format"]
     assert gateway.chat(tool_choice="required")["harmony_guard"]["stood_down"] == "tool_choice"
 
