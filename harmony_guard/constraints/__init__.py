@@ -15,10 +15,10 @@ from typing import Any
 from cachetools import LRUCache, cached
 
 from harmony_guard.constraints import export, grammar, lark, nodes, patterns, plain, schema, sets
-from harmony_guard.constraints.counting import WithMilestones
+from harmony_guard.constraints.counting import WithMarks
 from harmony_guard.constraints.guidance import Program
 from harmony_guard.constraints.interface import Compiled, Matcher
-from harmony_guard.constraints.lengths import Lengths, Milestones, MilestonesNeeded, ShortLengths
+from harmony_guard.constraints.lengths import Lengths, MarkedLengths, MarksNeeded, ShortLengths
 from harmony_guard.constraints.limits import CACHE_BYTES, LIBRARY, MAX_DEPTH, SERVER, CostLimits
 from harmony_guard.constraints.multiples import WithMultiples
 from harmony_guard.constraints.refusal import Fuel, Refusal
@@ -131,12 +131,12 @@ def _compile(constraint: Constraint, lenient: bool, limits: CostLimits) -> Compi
         fuel = Fuel(constraint.source, limits)
         return _build(constraint, lenient, fuel, lengths(limits.counted))
 
-    with suppress(MilestonesNeeded):
+    with suppress(MarksNeeded):
         return build(ShortLengths)
     try:
-        return build(Milestones)
+        return build(MarkedLengths)
     except Refusal:
-        # Milestones make a pattern larger, so it may still fit without them.
+        # Marks make a pattern larger, so it may still fit without them.
         if not lenient:
             with suppress(Refusal):
                 return build(Lengths)
@@ -158,11 +158,11 @@ def _build(constraint: Constraint, lenient: bool, fuel: Fuel, lengths: Lengths) 
             translator = schema.Translator(fuel, lengths)
             start, steps = translator.document(_roots(constraint, lenient)), translator.steps
     program = Program(start, fuel)
-    # A schema's costly parts were rehearsed one by one. The other kinds are all of a piece.
-    if not program.rehearse(1 if kind in _SCHEMAS else 12):
+    # A schema's costly parts have had their own dry runs.
+    if not program.dry_run(1 if kind in _SCHEMAS else 12):
         raise Refusal("no text satisfies it, or only the empty one")
     inner = WithMultiples(program, steps) if steps else program
-    compiled = WithMilestones(inner) if isinstance(lengths, Milestones) else inner
+    compiled = WithMarks(inner) if isinstance(lengths, MarkedLengths) else inner
     return sets.WithSets(compiled) if sets.MARK in lark.symbols(start) else compiled
 
 

@@ -15,8 +15,8 @@ _LOGIC = {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
 _ANYTHING = Shape((), frozenset(TYPES))
 
 
-class _Cover:
-    """Shapes that hold every valid value, and perhaps more. They can prove two schemas apart."""
+class _Superset:
+    """Shapes that hold every valid value, and perhaps more. They can prove schemas disjoint."""
 
     def __init__(self, fuel: Fuel) -> None:
         self._fuel = fuel
@@ -48,7 +48,7 @@ class _Cover:
         shapes = [Shape.of(node) if node.keywords.keys() - _LOGIC else _ANYTHING]
         shapes = [shape for shape in shapes if shape.types]
         for keyword in node.keywords:
-            with node.waivable(keyword):
+            with node.skippable(keyword):
                 for options in self._choices(node, keyword, shapes):
                     shapes = self._both(shapes, [s for each in options for s in self._of(each)])
         return shapes
@@ -77,11 +77,11 @@ class _Cover:
                 raise Refusal(f"it multiplies out to more than {MAX_ALTERNATIVES} cases")
         return list(shapes.values())
 
-    def apart(self, left: list[Shape], right: list[Shape], depth: int = 2) -> bool:
+    def disjoint(self, left: list[Shape], right: list[Shape], depth: int = 2) -> bool:
         """True only if no value fits both: by type, by value, or by a property that one needs."""
-        return all(self._pair_apart(one, other, depth) for one in left for other in right)
+        return all(self._pair_disjoint(one, other, depth) for one in left for other in right)
 
-    def _pair_apart(self, one: Shape, other: Shape, depth: int) -> bool:
+    def _pair_disjoint(self, one: Shape, other: Shape, depth: int) -> bool:
         self._fuel.spend(1)
         shared = one.types & other.types
         if one.scalars is not None and other.scalars is not None:
@@ -91,7 +91,7 @@ class _Cover:
         if shared != {"object"} or not depth:
             return not shared
         return any(
-            self.apart(self._property(one, name), self._property(other, name), depth - 1)
+            self.disjoint(self._property(one, name), self._property(other, name), depth - 1)
             for name in chain(one.required, other.required)
         )
 
@@ -105,12 +105,12 @@ class _Cover:
         return self.of(shape.declared(name))
 
 
-class Cases(_Cover):
+class Cases(_Superset):
     """Shapes that hold only valid values. One document's nodes are each expanded once."""
 
     def __init__(self, fuel: Fuel) -> None:
         super().__init__(fuel)
-        self._cover = _Cover(fuel)
+        self._superset = _Superset(fuel)
         self._negate = cache(negate)
 
     def _choices(self, node: Node, keyword: str, known: list[Shape]) -> Iterator[Sequence[Node]]:
@@ -118,11 +118,13 @@ class Cases(_Cover):
         options: list[Any]
         match keyword:
             case "oneOf":
-                covers = {branch: self._cover.of([branch]) for branch in node.children(keyword)}
-                if _is_enumeration([shape for shapes in covers.values() for shape in shapes]):
-                    yield list(covers)
+                supersets = {
+                    branch: self._superset.of([branch]) for branch in node.children(keyword)
+                }
+                if _is_enumeration([shape for shapes in supersets.values() for shape in shapes]):
+                    yield list(supersets)
                 else:
-                    yield [self._alone(branch, covers, known) for branch in covers]
+                    yield [self._exclusive(branch, supersets, known) for branch in supersets]
             case "not":
                 yield [self._negate(node.child(keyword))]
             case "if" if node.keywords.keys() & {"then", "else"}:
@@ -150,22 +152,24 @@ class Cases(_Cover):
             case _:
                 yield from super()._choices(node, keyword, known)
 
-    def _alone(self, branch: Node, covers: dict[Node, list[Shape]], known: list[Shape]) -> Node:
+    def _exclusive(
+        self, branch: Node, supersets: dict[Node, list[Shape]], known: list[Shape]
+    ) -> Node:
         """A branch of `oneOf`, narrowed until no other branch can hold with it."""
-        shapes = self._both(known, covers[branch])
+        shapes = self._both(known, supersets[branch])
         extras = []
-        for rival, theirs in covers.items():
+        for other, theirs in supersets.items():
             self._fuel.spend(1)
-            if rival is branch or self._cover.apart(shapes, theirs):
+            if other is branch or self._superset.disjoint(shapes, theirs):
                 continue
             for extra in map(branch.derive, _distinctions(shapes, theirs)):
-                narrowed = self._both(shapes, self._cover.of([extra]))
-                if self._cover.apart(narrowed, theirs):
+                narrowed = self._both(shapes, self._superset.of([extra]))
+                if self._superset.disjoint(narrowed, theirs):
                     shapes = narrowed
                     extras.append(extra)
                     break
             else:
-                extras.append(self._negate(rival))
+                extras.append(self._negate(other))
         return branch.derive({"allOf": [branch, *extras]})
 
 

@@ -1,10 +1,10 @@
-"""Counts the characters of each JSON string, and feeds the grammar the milestones of `lengths`."""
+"""Counts the characters of each JSON string, and feeds the grammar the marks of `lengths`."""
 
 from functools import cache
 
 from harmony_guard.constraints.guidance import Program
 from harmony_guard.constraints.interface import TextMatcher
-from harmony_guard.constraints.lengths import LEAD, STRIDE, milestone
+from harmony_guard.constraints.lengths import LEAD, STRIDE, mark
 from harmony_guard.constraints.multiples import WithMultiples
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import ordinary_tokens
@@ -24,7 +24,7 @@ def _unmarked() -> rows.Bitmask:
     return rows.frozen(rows.where(lambda text: _LEAD not in text))
 
 
-class WithMilestones:
+class WithMarks:
     def __init__(self, program: Program | WithMultiples) -> None:
         self._program, self._unmarked, self.size = program, _unmarked(), program.size
 
@@ -63,7 +63,7 @@ class _CountingMatcher:
         return self._grammar.complete
 
     def _marked(self, piece: bytes) -> tuple[bytes, int, bytes]:
-        """`piece` with the milestones that fall in it, and the length and escape after it."""
+        """`piece` with the marks that fall in it, and the length and escape after it."""
         length, escape = self._states[-1]
         text = piece
         for index, byte in enumerate(piece):
@@ -76,9 +76,9 @@ class _CountingMatcher:
             elif length != _OUTSIDE and not 0x80 <= byte < 0xC0:
                 if length and length % STRIDE == 0:
                     before = text[: len(text) - len(piece) + index]
-                    # A key has no room for one.
+                    # A key takes no marks.
                     if self._grammar.would_take(before + LEAD.encode()):
-                        text = before + milestone(length).encode() + piece[index:]
+                        text = before + mark(length).encode() + piece[index:]
                 length += 1
                 if byte == _BACKSLASH:
                     escape = b"\\"

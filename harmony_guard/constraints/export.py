@@ -98,8 +98,8 @@ class _Builder:
             return {"additionalProperties": self.value(nodes) if self._cases.of(nodes) else False}
         properties = {}
         for name in shape.names:
-            strangers = (node for node in rest if name not in node.keywords.get("properties", ()))
-            nodes = shape.declared(name) + [n.child("additionalProperties") for n in strangers]
+            undeclaring = (node for node in rest if name not in node.keywords.get("properties", ()))
+            nodes = shape.declared(name) + [n.child("additionalProperties") for n in undeclaring]
             if name in shape.required or self._cases.of(nodes):
                 properties[name] = self.value(nodes)
         required = list(shape.required)

@@ -21,6 +21,7 @@ from harmony_guard.protocol.vocabulary import (
     Marker,
     encode_text,
     ordinary_tokens,
+    token_bytes,
 )
 
 _ORDINARY = rows.frozen(rows.of(range(FIRST_SPECIAL)))
@@ -28,17 +29,17 @@ _MASK_STEPS = 60
 """The fuel that a mask costs."""
 
 _TOKENS_PER_MASK, _TOKENS_PER_REPLAYED_MASK = 64, 512
-"""Only a mask renews the lexer's own allowance of work. Without any, it would reject all text."""
+"""Only computing a mask refills the lexer's fuel. With no fuel, it rejects all text."""
 
-# Its counts miss the cost of an ambiguous grammar, which grows with the text. So a matcher also
-# has an allowance of CPU time: each token adds a little to it, up to the full amount.
+# llguidance's limits miss the cost of an ambiguous grammar, which grows with the text. So a
+# matcher also has a budget of CPU time, which each token tops up.
 _SECONDS_PER_TOKEN = 0.02
-_FULL_ALLOWANCE = 1.0
+_MAX_SECONDS = 1.0
 
 _LEXER_FUEL, _LEXER_STATES = 500_000, 100_000
 
-_UNREAD = rows.blank()
-"""For the masks that are computed only for their effect."""
+_SCRATCH = rows.blank()
+"""For the masks that are computed only for their side effect."""
 
 _T = TypeVar("_T")
 _tokenizer_lock = threading.Lock()
@@ -106,8 +107,8 @@ class Program:
         matcher = self.matcher()
         return all(map(matcher.accept, encode_text(text))) and matcher.complete
 
-    def rehearse(self, steps: int) -> bool:
-        """Take a few steps, so as to refuse now what would be too dear while decoding.
+    def dry_run(self, steps: int) -> bool:
+        """Decode a few tokens, to refuse now what would cost too much later.
 
         Returns whether it matches any text that is not empty.
         """
@@ -124,8 +125,8 @@ class Program:
         return True
 
 
-def settle(term: Term, fuel: Fuel, steps: int = 1, margin: int = 1) -> Term:
-    """`term`, or `NOTHING` if a rehearsal finds that it matches no text that is not empty.
+def check_cost(term: Term, fuel: Fuel, steps: int = 1, margin: int = 1) -> Term:
+    """`term`, or `NOTHING` if a dry run finds that it matches no text that is not empty.
 
     Args:
         margin: refuse it unless a step could cost this many times as much.
@@ -133,7 +134,7 @@ def settle(term: Term, fuel: Fuel, steps: int = 1, margin: int = 1) -> Term:
     if term is NOTHING:
         return term
     fuel.spend(_MASK_STEPS * (1 + steps))
-    return term if Program(term, fuel, margin).rehearse(steps) else NOTHING
+    return term if Program(term, fuel, margin).dry_run(steps) else NOTHING
 
 
 def _failure(engine: LLMatcher) -> str:
@@ -146,12 +147,12 @@ class _Matcher:
         self._engine = self._start.deep_copy()
         self._tokens, self._starts = array("I"), array("I")
         self._mask_due_in = _TOKENS_PER_MASK
-        self._allowance = _FULL_ALLOWANCE
+        self._seconds_left = _MAX_SECONDS
 
     def fill(self, row: rows.Bitmask) -> None:
         if row.shape != (rows.WORDS,) or not row.flags.carray:
             raise ValueError(f"a row must be {rows.WORDS} contiguous, writable words")
-        self._ask(self._mask, row)
+        self._run(self._mask, row)
         row &= _ORDINARY
 
     def accept(self, token: int) -> bool:
@@ -161,7 +162,7 @@ class _Matcher:
         return self.would_take(text) and self._accept([_byte_tokens()[byte] for byte in text])
 
     def would_take(self, text: bytes) -> bool:
-        return self._ask(self._validate, [_byte_tokens()[byte] for byte in text])
+        return self._run(self._validate, [_byte_tokens()[byte] for byte in text])
 
     def rollback(self, count: int) -> None:
         if count:
@@ -176,37 +177,37 @@ class _Matcher:
         return self._engine.is_accepting()
 
     def _accept(self, tokens: list[int]) -> bool:
-        if accepted := self._ask(self._consume, tokens):
+        if accepted := self._run(self._consume, tokens):
             self._starts.append(len(self._tokens))
             self._tokens.extend(tokens)
-            self._allowance = min(self._allowance + _SECONDS_PER_TOKEN, _FULL_ALLOWANCE)
+            self._seconds_left = min(self._seconds_left + _SECONDS_PER_TOKEN, _MAX_SECONDS)
         return accepted
 
-    def _ask(self, step: Callable[[_T], bool], argument: _T) -> bool:
-        """Take one step. If the lexer is spent, take it again with a later one, or a new one."""
+    def _run(self, step: Callable[[_T], bool], argument: _T) -> bool:
+        """Take one step. If the lexer is exhausted, retry with a newer one."""
         started, is_new = cpu_seconds(), False
         answer = step(argument)
         while self._engine.is_error():
-            if is_new or self._allowance < 0 or "lexer error" not in self._engine.get_error():
-                self._allowance = -1
+            if is_new or self._seconds_left < 0 or "lexer error" not in self._engine.get_error():
+                self._seconds_left = -1
                 raise RuntimeError(_failure(self._engine))
             is_new = self._start is self._program.start
-            size = sum(map(len, map(ordinary_tokens().__getitem__, self._tokens)))
+            size = sum(map(len, map(token_bytes, self._tokens)))
             self._start = self._program.renew(size) if is_new else self._program.start
             self._replay()
             answer = step(argument)
-        self._allowance -= (cpu_seconds() - started) / self._program.limits.token_factor
-        if self._allowance < 0:
+        self._seconds_left -= (cpu_seconds() - started) / self._program.limits.token_factor
+        if self._seconds_left < 0:
             raise RuntimeError("it is too complex to match: each token takes too long")
         return answer
 
     def _replay(self) -> None:
-        """This builds the states of the text alone, which are far fewer than those of its masks."""
+        """The text alone needs far fewer lexer states than its masks did."""
         self._engine = self._start.deep_copy()
         for index in range(0, len(self._tokens), _TOKENS_PER_REPLAYED_MASK):
             tokens = self._tokens[index : index + _TOKENS_PER_REPLAYED_MASK].tolist()
             is_taken = self._engine.try_consume_tokens(tokens) == len(tokens)
-            self._mask(_UNREAD)
+            self._mask(_SCRATCH)
             if not is_taken and not self._engine.is_error():
                 raise RuntimeError("the text so far could not be replayed")
 
@@ -217,7 +218,7 @@ class _Matcher:
 
     def _consume(self, tokens: list[int]) -> bool:
         if not self._mask_due_in:
-            self._mask(_UNREAD)
+            self._mask(_SCRATCH)
         self._mask_due_in -= 1
         return self._confirmed(self._engine.try_consume_tokens(tokens) == len(tokens))
 
@@ -225,7 +226,7 @@ class _Matcher:
         return self._confirmed(self._engine.validate_tokens(tokens) == len(tokens))
 
     def _confirmed(self, answer: bool) -> bool:
-        """A spent lexer says no to anything new, and only a mask brings out the error."""
+        """An exhausted lexer rejects anything new, and only a mask reveals the error."""
         if not answer:
-            self._mask(_UNREAD)
+            self._mask(_SCRATCH)
         return answer

@@ -12,7 +12,7 @@ class Matcher(Protocol):
         """Overwrite `row` with the ordinary tokens that may come next.
 
         Raises:
-            RuntimeError: the step costs more than the engine allows. The matcher is spent.
+            RuntimeError: the step costs more than the engine allows. The matcher is then unusable.
         """
 
     def accept(self, token: int) -> bool:

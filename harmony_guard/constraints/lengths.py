@@ -1,9 +1,9 @@
 """Bounds on the length of a JSON string, at a cost that does not grow with them.
 
-A lexer counts by having a state for each count, so a long string would exhaust its states, and no
-mask could be used twice. Instead, `counting` slips a *milestone* into the text that the grammar
-reads, after every `STRIDE` characters of a string. Each names its position. A bound ignores all
-of them but one, shortly before the limit, and counts single characters only from there.
+A lexer needs a state for each count, so a long string would exhaust its states, and no mask could
+be reused. Instead, `counting` inserts a *mark* into the grammar's input after every `STRIDE`
+characters of a string. Each mark encodes its position. A bound waits for the one shortly before
+its limit, and counts single characters only from there.
 """
 
 import math
@@ -15,28 +15,28 @@ from harmony_guard.constraints.terms import NOTHING, Term, concat, literal, rege
 
 STRIDE = 64
 LONGEST_TOKEN = 128
-"""Counting starts at least this early, so a mask need not foresee the milestones in a token."""
+"""Counting starts at least this early, so a mask need not predict the marks in a token."""
 
 LONG = LONGEST_TOKEN + STRIDE
-"""The shortest bound that a milestone can serve."""
+"""The shortest bound that a mark can serve."""
 
 LEAD = "\x01"
-"""A milestone's first character, which no JSON text holds."""
+"""A mark's first character, which no JSON text holds."""
 
-_FIRST_NAME, _LAST_NAME = 0x10000, 0x10FFFF
-_ANY_MILESTONE = regex(r"(\x01[\x{10000}-\x{10ffff}])?")
-
-
-def milestone(position: int) -> str:
-    return LEAD + chr(min(_FIRST_NAME + position // STRIDE, _LAST_NAME))
+_FIRST_POSITION, _LAST_POSITION = 0x10000, 0x10FFFF
+_ANY_MARK = regex(r"(\x01[\x{10000}-\x{10ffff}])?")
 
 
-class MilestonesNeeded(Exception):
-    """A bound is long, and the strings so far were spelled with no room for milestones."""
+def mark(position: int) -> str:
+    return LEAD + chr(min(_FIRST_POSITION + position // STRIDE, _LAST_POSITION))
+
+
+class MarksNeeded(Exception):
+    """A bound is long, and the strings so far were translated without marks."""
 
 
 class Lengths:
-    """Spells strings with no room for milestones, and counts every character."""
+    """Counts every character in the lexer, with no marks."""
 
     def __init__(self, max_counted: float = math.inf) -> None:
         self._max_counted = max_counted
@@ -60,17 +60,17 @@ class Lengths:
 
 
 class ShortLengths(Lengths):
-    """Raises `MilestonesNeeded` where they would help."""
+    """Raises `MarksNeeded` where they would help."""
 
     def between(self, character: Term, least: int, most: int | None, reach: int = 0) -> Term:
         if max(least, most or 0) >= min(LONG + reach, SERVER.counted):
-            raise MilestonesNeeded
+            raise MarksNeeded
         return super().between(character, least, most)
 
 
-class Milestones(Lengths):
+class MarkedLengths(Lengths):
     def character(self, spellings: Term) -> Term:
-        return _ANY_MILESTONE + spellings
+        return _ANY_MARK + spellings
 
     def text(self, pieces: list[str]) -> Term:
         first, *others = map(literal, pieces)
@@ -81,7 +81,7 @@ class Milestones(Lengths):
             return NOTHING
         most = most and min(most, MAX_COUNT)
 
-        def last_milestone(limit: int) -> int:
+        def last_mark(limit: int) -> int:
             return max(limit - LONGEST_TOKEN - reach, 0) // STRIDE * STRIDE
 
         def counted(fewest: int, limit: int | None) -> Term:
@@ -89,18 +89,18 @@ class Milestones(Lengths):
 
         def before(position: int) -> Term:
             others = characters.complement(
-                ((0, _FIRST_NAME - 1), *characters.of(milestone(position)[1]))
+                ((0, _FIRST_POSITION - 1), *characters.of(mark(position)[1]))
             )
             return ((literal(LEAD) + characters.as_text(others)).repeat(0, 1) + character).repeat()
 
         def at(position: int) -> Term:
-            return literal(milestone(position)) + character
+            return literal(mark(position)) + character
 
-        # Whether a pattern can end between close bounds may hang on the very first character.
-        start = 0 if most is not None and most - least < reach else last_milestone(least)
+        # Whether a pattern can end between close bounds may depend on the very first character.
+        start = 0 if most is not None and most - least < reach else last_mark(least)
         head = before(start) + at(start) if start else concat([])
         passed = start and start + 1
-        if most is None or (end := last_milestone(most)) < max(least, 1):
+        if most is None or (end := last_mark(most)) < max(least, 1):
             return head + counted(least - passed, most and most - passed)
         tail = before(end) + (at(end) + counted(0, most - end - 1)).repeat(0, 1)
         return head + counted(least - passed, least - passed) + tail

@@ -44,13 +44,13 @@ class _Automaton:
         pending.append((frozenset(), self._reach([self._start], within=False)[0]))
         seen = set()
         while pending:
-            going_on, beginning = pending.pop()
-            takers = going_on | beginning
-            for characters in _classes({self._steps[state][0] for state in takers}):
-                self._fuel.spend(1 + len(takers) // 10)
-                taken = frozenset(s for s in takers if self._steps[s][0] & characters)
+            continuing, beginning = pending.pop()
+            active = continuing | beginning
+            for characters in _classes({self._steps[state][0] for state in active}):
+                self._fuel.spend(1 + len(active) // 10)
+                taken = frozenset(s for s in active if self._steps[s][0] & characters)
                 if taken & beginning:
-                    found |= {self._steps[state][2] for state in taken & going_on}
+                    found |= {self._steps[state][2] for state in taken & continuing}
                 if taken not in seen:
                     seen.add(taken)
                     inside, ends = self._reach([self._steps[s][1] for s in taken], within=True)

@@ -25,7 +25,7 @@ MAX_OPEN_KEYS = 512
 """The keys that could come next in one object, over all its cases. Each adds to a key's cost."""
 
 RULE_BITS = 64
-"""The memory that llguidance gives a rule: a bit for each key of an object, or item of a set."""
+"""A rule's parameter in llguidance has a bit for each key of an object, or item of a set."""
 
 MAX_COUNTED_MEMBERS = 256
 """The optional members that `maxProperties` counts by recursion, each of which slows the next.

@@ -53,5 +53,5 @@ def _violations(node: Node, keyword: str) -> list[Any]:
             kind, opposite, step = _OPPOSITES[keyword]
             return [] if step < 0 and not value else [{"type": kind, opposite: value + step}]
     reason = "its opposite is not supported, and a `not`, `if` or overlapping `oneOf` needs it"
-    node.waive(keyword, reason)
+    node.skip(keyword, reason)
     return [True]

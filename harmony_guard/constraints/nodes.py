@@ -13,7 +13,7 @@ from harmony_guard.constraints.refusal import Refusal
 
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 UNREADABLE = "(unreadable)"
-"""Stands among a lenient node's keywords for those that are malformed."""
+"""Replaces the malformed keywords of a lenient node."""
 
 _Check = tuple[str, Callable[[Any], bool]]
 
@@ -66,8 +66,8 @@ KEYWORDS: dict[str, tuple[int, _Check]] = {
 }
 _DRAFTS = {"draft-03": 3, "draft-04": 4, "draft-06": 6, "draft-07": 7, "2019-09": 2019}
 _LATEST = 2020
-# The second holds for whatever the first leaves, so without the first it would forbid more.
-_REMAINDERS = {
+# The value applies to what the key leaves over, so it must be dropped with the key.
+_DEPENDENTS = {
     "properties": "additionalProperties",
     "patternProperties": "additionalProperties",
     "prefixItems": "items",
@@ -77,8 +77,8 @@ _REMAINDERS = {
 class Node:
     """Compared by identity. A document has one node for each place, so nodes can key a memo.
 
-    In a lenient document, a keyword that cannot be enforced is *waived*: it lets every value
-    pass, and so does its opposite. Waiving therefore only widens, under `not` as anywhere.
+    In a lenient document, a keyword that cannot be enforced is skipped: every value passes it,
+    and its negation too. So skipping never rejects a valid value, even under `not`.
     """
 
     def __init__(
@@ -119,12 +119,12 @@ class Node:
         return [self.child(keyword, index) for index in range(len(self.keywords.get(keyword, ())))]
 
     def derive(self, schema: Any) -> "Node":
-        """A schema of our own making, which is blamed on this place. It may hold nodes."""
+        """A generated schema, whose errors name this place. It may hold nodes."""
         return Node(schema, self)
 
     @cached_property
     def keywords(self) -> dict[str, Any]:
-        """Those that assert something. Annotations and vendors' options are left behind."""
+        """The keywords that assert something, without annotations or extensions."""
         if isinstance(self.value, bool):
             return {} if self.value else {"enum": []}
         if not isinstance(self.value, dict):
@@ -144,12 +144,12 @@ class Node:
         for keyword, value in list(found.items()):
             since, (expected, check) = KEYWORDS[keyword]
             if since > self._draft:
-                self.waive(keyword, "it is not part of the draft that `$schema` names")
+                self.skip(keyword, "it is not part of the draft that `$schema` names")
             elif not check(value):
-                self.waive(keyword, f"it must be {expected}")
+                self.skip(keyword, f"it must be {expected}")
             else:
                 continue
-            for each in keyword, _REMAINDERS.get(keyword, keyword):
+            for each in keyword, _DEPENDENTS.get(keyword, keyword):
                 found.pop(each, None)
             found[UNREADABLE] = True
         return found
@@ -177,33 +177,25 @@ class Node:
         return node
 
     def refusal(self, keyword: str, reason: object) -> Refusal:
-        if isinstance(reason, _Placed):
+        if isinstance(reason, _LocatedRefusal):
             return reason
-        return _Placed(f"`{keyword}` at {self.place} cannot be enforced: {reason}")
+        return _LocatedRefusal(f"`{keyword}` at {self.place} cannot be enforced: {reason}")
 
-    @contextmanager
-    def blame(self, keyword: str) -> Iterator[None]:
-        """Give this place to any refusal that has none."""
-        try:
-            yield
-        except Refusal as refusal:
-            raise self.refusal(keyword, refusal) from None
-
-    def waive(self, keyword: str, reason: object) -> None:
+    def skip(self, keyword: str, reason: object) -> None:
         """Refuse `keyword`, unless the document is lenient. Then the caller goes on without it."""
         if not self.lenient:
             raise self.refusal(keyword, reason) from None
 
     @contextmanager
-    def waivable(self, keyword: str) -> Iterator[None]:
-        """Waive `keyword` if the block is refused."""
+    def skippable(self, keyword: str) -> Iterator[None]:
+        """Call `skip` if the block raises a refusal."""
         try:
             yield
         except Refusal as refusal:
-            self.waive(keyword, refusal)
+            self.skip(keyword, refusal)
 
 
-class _Placed(Refusal):
+class _LocatedRefusal(Refusal):
     pass
 
 

@@ -75,7 +75,7 @@ def within(interval: Interval, *, integer: bool) -> Term:
     return integers if integer else integers | _signed(*interval.doubles(), integer=False)
 
 
-def unending(interval: Interval) -> Term:
+def unbounded_integers(interval: Interval) -> Term:
     """Integers with one spelling each, and no cap on their digits. There is no upper bound."""
     if not interval.lower:
         return regex("0|-?[1-9][0-9]*")

@@ -12,7 +12,7 @@ from harmony_guard.constraints.terms import literal
 _CLOSE = literal("}")
 
 _ALWAYS = "ge(_, 0)"
-"""llguidance refuses a rule that, once pruned, ignores its memory."""
+"""llguidance refuses a rule that, once pruned, ignores its parameter."""
 
 _Runs = dict[int, Symbol | None]
 """Runs of members, by how many they hold. The run of none has no symbol."""
@@ -28,9 +28,9 @@ class Members(NamedTuple):
     comma: Rule
 
     def in_any_order(self, fuel: Fuel) -> Rule | None:
-        """Each named member at most once. None if a rule's memory is too small for that.
+        """Each named member at most once. None if a rule's parameter is too small for that.
 
-        The memory has a bit for each name, the required ones first, and then a count of the
+        The parameter has a bit for each name, the required ones first, and then a count of the
         members that are not required.
         """
         comma, other = self.comma, self.other
@@ -42,13 +42,13 @@ class Members(NamedTuple):
             return Rule()
         if not other.productions and room and room >= len(optional):
             room = None
-        turns = room and min(room, MAX_COUNTED_MEMBERS)
-        bits, width = len(self.named), max(fewest, turns or 0).bit_length()
+        max_counted = room and min(room, MAX_COUNTED_MEMBERS)
+        bits, width = len(self.named), max(fewest, max_counted or 0).bit_length()
         if not bits or bits + width > RULE_BITS:
             return None
         fuel.spend(5 * bits)
         count = f"[{bits}:{bits + width}]"
-        has_room = [f"lt({count}, {turns})"] if turns else []
+        has_room = [f"lt({count}, {max_counted})"] if max_counted else []
 
         # The brace is inside the recursion, so that its rules are completed only once.
         first, rest = Rule(), Rule(parameter=True)
@@ -57,22 +57,22 @@ class Members(NamedTuple):
         is_whole = f"is_ones([0:{len(required)}])" if required else _ALWAYS
         may_close = [is_whole, f"ge({count}, {fewest})"] if fewest else [is_whole]
         needs = [self.in_order(fuel)] if fewest else required
-        rest.add(_CLOSE, template="{}" + _provided(*may_close), needs=needs)
+        rest.add(_CLOSE, template="{}" + _when(*may_close), needs=needs)
 
         # Unless they are counted, other members come in a loop, which costs less than recursion.
         after = rest
         if other.productions and room is None:
             others = separated(other, comma)
             bump = f"incr({count})" if width else "_"
-            after = _passing_on(rest, "_")
+            after = _forwarding(rest, "_")
             after.add(comma, others, rest, template=f"{{}} {{}} {{}}::{bump}")
             first.add(others, rest, template=f"{{}} {{}}::{bool(width) << bits:#x}")
-        counted = _passing_on(after, f"incr({count})")
-        if other.productions and room and turns:
+        counted = _forwarding(after, f"incr({count})")
+        if other.productions and room and max_counted:
             first.add(other, counted, template="{} {}::0x0")
-            rest.add(comma, other, counted, template="{} {} {}::_" + _provided(*has_room))
-            provided = _provided(is_whole, f"ge({count}, {turns})")
-            surplus = separated(other, comma, 1, room - turns)
+            rest.add(comma, other, counted, template="{} {} {}::_" + _when(*has_room))
+            provided = _when(is_whole, f"ge({count}, {max_counted})")
+            surplus = separated(other, comma, 1, room - max_counted)
             rest.add(comma, surplus, _CLOSE, template="{} {} {}" + provided, needs=needs)
 
         # Optional ones first. In the other order, counting them makes the optimiser panic.
@@ -80,7 +80,7 @@ class Members(NamedTuple):
             is_counted = width and bit >= len(required)
             then, conditions = (counted, has_room) if is_counted else (after, [])
             first.add(member, then, template=f"{{}} {{}}::{1 << bit:#x}")
-            provided = _provided(f"bit_clear({bit})", *conditions)
+            provided = _when(f"bit_clear({bit})", *conditions)
             rest.add(comma, member, then, template=f"{{}} {{}} {{}}::set_bit({bit}){provided}")
         return first
 
@@ -115,13 +115,13 @@ class Members(NamedTuple):
         return {0: None, **runs} if 0 in left and 0 in right else {**runs}
 
 
-def _passing_on(target: Rule, argument: str) -> Rule:
+def _forwarding(target: Rule, argument: str) -> Rule:
     """In two productions: llguidance mishandles the arguments of a rule that has only one."""
     rule = Rule(parameter=True)
     for condition in "bit_set(0)", "bit_clear(0)":
-        rule.add(target, template=f"{{}}::{argument}" + _provided(condition))
+        rule.add(target, template=f"{{}}::{argument}" + _when(condition))
     return rule
 
 
-def _provided(condition: str, second: str | None = None) -> str:
+def _when(condition: str, second: str | None = None) -> str:
     return f" %if and({condition}, {second})" if second else f" %if {condition}"

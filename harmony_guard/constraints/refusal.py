@@ -1,4 +1,4 @@
-"""How compiling says no, and the limit on work that makes it say so early."""
+"""The error for a constraint that cannot be enforced, and the limit on compile work."""
 
 from harmony_guard.constraints.limits import BASE_STEPS, MAX_STEPS, SERVER, CostLimits
 
@@ -10,8 +10,8 @@ class Refusal(Exception):
 class Fuel:
     """The work that one constraint may cost, in steps of a few microseconds.
 
-    It grows with the source, so a request cannot buy much work with few bytes. Steps are
-    counted, not timed, so that every process reaches the same verdict.
+    It grows with the source, so a small request cannot cost much. Steps are counted, not
+    timed, so that every process decides alike.
     """
 
     def __init__(self, source: str, limits: CostLimits = SERVER) -> None:

@@ -57,7 +57,9 @@ class Scalars:
             bound.value < 0 for bound in shape.interval.lower
         ):
             return None
-        integers = numerals.unending(shape.interval) if "integer" in shape.types else NOTHING
+        integers = (
+            numerals.unbounded_integers(shape.interval) if "integer" in shape.types else NOTHING
+        )
         return self._strings.of(shape) | integers
 
     def _numbers(self, shape: Shape) -> Symbol:
@@ -66,7 +68,7 @@ class Scalars:
         interval, integer = shape.interval, "number" not in shape.types
         self._fuel.spend(40 * sum(map(len, interval)))
         if nodes := shape.having("multipleOf"):
-            with nodes[0].waivable("multipleOf"):
+            with nodes[0].skippable("multipleOf"):
                 steps = list(map(exact, shape.each("multipleOf")))
                 return self.multiples.rule(steps, interval, integer=integer)
         return numerals.within(interval, integer=integer)

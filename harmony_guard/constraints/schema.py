@@ -47,14 +47,14 @@ class Translator:
         if self.steps:
             self._space.add(multiples.TAG).add(_SPACE, multiples.TAG)
         if not lark.prune(start):
-            raise Refusal(f"no value satisfies the schema at {self._culprit(nodes).place}")
+            raise Refusal(f"no value satisfies the schema at {self._impossible_part(nodes).place}")
         return start
 
     def _define(self, shape: Shape, ordered: bool, rule: Rule) -> None:
         self._fuel.spend(20 + 10 * len(shape.nodes))
         for keyword, kind in _UNSUPPORTED.items():
             if kind in shape.types and (found := shape.having(keyword)):
-                found[0].waive(keyword, "it is not supported")
+                found[0].skip(keyword, "it is not supported")
         space = self._space
         for scalar in self._scalars.of(shape):
             rule.add(scalar, space)
@@ -65,7 +65,7 @@ class Translator:
         if "array" in shape.types:
             rule.add(_OPEN_ARRAY, space, self._items(shape), _CLOSE_ARRAY, space)
 
-    def _culprit(self, nodes: Sequence[Node]) -> Node:
+    def _impossible_part(self, nodes: Sequence[Node]) -> Node:
         """Follow required properties down to the innermost that can have no value."""
         for _ in range(MAX_DEPTH):
             shapes = self._cases.of(nodes)
@@ -86,7 +86,7 @@ class Translator:
         objects = [shape for shape in shapes if "object" in shape.types]
         if sum(1 + len(shape.names) - len(shape.required) for shape in objects) > MAX_OPEN_KEYS:
             reason = f"more than {MAX_OPEN_KEYS} different keys could come next in the object"
-            nodes[0].waive("properties", reason)
+            nodes[0].skip("properties", reason)
             types = sorted({kind for shape in shapes for kind in shape.types})
             return self._value([nodes[0].derive({"type": types})])
         # In any order, the required keys could come next as well.
@@ -101,25 +101,25 @@ class Translator:
 
     def _items(self, shape: Shape) -> Rule:
         least, most = shape.counts("Items")
-        tuples = [_tuple(node) for node in shape.nodes]
-        length = max((len(prefix) for prefix, _ in tuples), default=0)
-        rest = [node for _, others in tuples for node in others]
+        layouts = [_item_schemas(node) for node in shape.nodes]
+        length = max((len(prefix) for prefix, _ in layouts), default=0)
+        rest = [node for _, others in layouts for node in others]
         unique = [node for node in shape.having("uniqueItems") if node.keywords["uniqueItems"]]
         if most is not None and most <= max(length, 1):
             length = most
 
         items = None
         if unique and (most is None or most > 1):
-            with unique[0].waivable("uniqueItems"):
+            with unique[0].skippable("uniqueItems"):
                 items = self._set([] if length else rest, least, most)
         if items is None:
             items = separated(
                 self._value(rest), self._comma, least - length, most and most - length
             )
-        self._fuel.spend(length * len(tuples))
+        self._fuel.spend(length * len(layouts))
         for index in reversed(range(length)):
             item = self._value(
-                [n for prefix, others in tuples for n in prefix[index : index + 1] or others]
+                [n for prefix, others in layouts for n in prefix[index : index + 1] or others]
             )
             items = Rule([item, self._comma, items])
             if index + 1 >= least:
@@ -165,13 +165,13 @@ class Translator:
         for name, key in keys.items():
             self._fuel.spend(5 + len(shape.nodes))
             if allowed is not KEY:
-                key = guidance.settle(key & allowed, self._fuel)
+                key = guidance.check_cost(key & allowed, self._fuel)
             member = self._member(key, self._property(shape, name, key))
             named.append((member, name in shape.required))
         other = self._other_member(shape, allowed - either(keys.values()))
         if other.productions and least > len(shape.required) + 1:
             reason = "where names are free, it can be at most one more than the required ones"
-            shape.having("minProperties")[0].waive("minProperties", reason)
+            shape.having("minProperties")[0].skip("minProperties", reason)
             least = 0
         return Members(named, other, least, most, self._comma)
 
@@ -188,7 +188,7 @@ class Translator:
         """What `patternProperties` holds, and the schema for the names that nothing else covers."""
         patterns, sources = [], node.keywords.get("patternProperties", ())
         for source in sources:
-            with node.waivable("patternProperties"):
+            with node.skippable("patternProperties"):
                 surely, possibly = (self._keys.matching(source, sure=s) for s in (True, False))
                 patterns.append((surely, possibly, node.child("patternProperties", source)))
         has_rest = "additionalProperties" in node.keywords and len(patterns) == len(sources)
@@ -196,7 +196,7 @@ class Translator:
 
     def _property(self, shape: Shape, name: str, key: Term) -> list[Node]:
         def is_in(names: Term) -> bool:
-            return guidance.settle(key & names, self._fuel) is not NOTHING
+            return guidance.check_cost(key & names, self._fuel) is not NOTHING
 
         nodes = shape.declared(name)
         for node in shape.nodes:
@@ -219,23 +219,23 @@ class Translator:
             patterns, rest = self._patterns(node)
             for surely, possibly, schema in patterns:
                 hits = [(key & surely, [*nodes, schema]) for key, nodes in matched + unmatched]
-                matched = self._inhabited(hits + [(key - possibly, n) for key, n in matched])
+                matched = self._non_empty(hits + [(key - possibly, n) for key, n in matched])
                 unmatched = [(key - possibly, nodes) for key, nodes in unmatched]
             unmatched = [(key, nodes + rest) for key, nodes in unmatched]
             classes = matched + [(key, nodes) for key, nodes in unmatched if self._cases.of(nodes)]
         if shape.having("patternProperties") or shape.having("propertyNames"):
-            classes = self._inhabited(classes)
+            classes = self._non_empty(classes)
         return Rule(*([self._member(key, nodes)] for key, nodes in classes))
 
-    def _inhabited(self, classes: _Classes) -> _Classes:
-        return [each for each in classes if guidance.settle(each[0], self._fuel) is not NOTHING]
+    def _non_empty(self, classes: _Classes) -> _Classes:
+        return [each for each in classes if guidance.check_cost(each[0], self._fuel) is not NOTHING]
 
 
-def _tuple(node: Node) -> tuple[list[Node], list[Node]]:
+def _item_schemas(node: Node) -> tuple[list[Node], list[Node]]:
     """The schemas of an array's first items, and the schema of the rest if it has one."""
     old_style = isinstance(node.keywords.get("items"), list)
     if old_style and "prefixItems" in node.keywords:
-        node.waive("items", "beside `prefixItems` it must be one schema")
+        node.skip("items", "beside `prefixItems` it must be one schema")
         return node.children("prefixItems"), []
     first, rest = ("items", "additionalItems") if old_style else ("prefixItems", "items")
     return node.children(first), [node.child(rest)] if rest in node.keywords else []

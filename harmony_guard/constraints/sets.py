@@ -12,7 +12,7 @@ from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
 
-from harmony_guard.constraints.counting import WithMilestones
+from harmony_guard.constraints.counting import WithMarks
 from harmony_guard.constraints.guidance import Program
 from harmony_guard.constraints.multiples import WithMultiples
 from harmony_guard.constraints.terms import literal
@@ -52,16 +52,15 @@ class _Tokens(NamedTuple):
 
 @cache
 def _tokens() -> _Tokens:
-    tokens = list(enumerate(ordinary_tokens()))
     return _Tokens(
-        rows.of(token for token, text in tokens if _MARK not in text),
-        rows.of(token for token, text in tokens if _QUOTE in text or text == b"0"),
-        rows.of(token for token, text in tokens if text.count(_QUOTE) >= 3),
+        rows.where(lambda text: _MARK not in text),
+        rows.where(lambda text: _QUOTE in text or text == b"0"),
+        rows.where(lambda text: text.count(_QUOTE) >= 3),
     )
 
 
 class WithSets:
-    def __init__(self, program: Program | WithMultiples | WithMilestones) -> None:
+    def __init__(self, program: Program | WithMultiples | WithMarks) -> None:
         self._program, self._tokens, self.size = program, _tokens(), program.size
 
     def matcher(self) -> "_SetMatcher":
@@ -69,7 +68,7 @@ class WithSets:
 
 
 class _SetMatcher:
-    def __init__(self, program: Program | WithMultiples | WithMilestones, tokens: _Tokens) -> None:
+    def __init__(self, program: Program | WithMultiples | WithMarks, tokens: _Tokens) -> None:
         self._grammar, self._tokens = program.matcher(), tokens
         self._text = bytearray()
         self._states = [_State()]
@@ -81,7 +80,7 @@ class _SetMatcher:
         self._grammar.fill(row)
         row &= self._tokens.unmarked
         repeats = [
-            token for token in rows.tokens_in(row & self._suspects(row)) if not self._after(token)
+            token for token in rows.tokens_in(row & self._candidates(row)) if not self._after(token)
         ]
         if repeats:
             row &= ~rows.of(repeats)
@@ -118,8 +117,8 @@ class _SetMatcher:
     def complete(self) -> bool:
         return self._grammar.complete
 
-    def _suspects(self, allowed: rows.Bitmask) -> rows.Bitmask:
-        """The tokens that might repeat an item. Trying each one is what takes the time."""
+    def _candidates(self, allowed: rows.Bitmask) -> rows.Bitmask:
+        """The tokens that might repeat an item. Only these are tried, since that is slow."""
         *_, mode, start, _ = self._states[-1]
         if not self._seen:
             return self._tokens.spanning

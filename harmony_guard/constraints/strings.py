@@ -8,7 +8,7 @@ from typing import NamedTuple
 from harmony_guard.constraints import characters, guidance
 from harmony_guard.constraints.characters import ALL, QUOTE, Ranges
 from harmony_guard.constraints.formats import FORMATS
-from harmony_guard.constraints.lengths import LONG, STRIDE, Lengths, Milestones
+from harmony_guard.constraints.lengths import LONG, STRIDE, Lengths, MarkedLengths
 from harmony_guard.constraints.limits import MAX_COUNT
 from harmony_guard.constraints.patterns import Pattern
 from harmony_guard.constraints.refusal import Fuel, Refusal
@@ -20,10 +20,10 @@ _ANY_CHARACTER = regex(
     r'[^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u([0-9a-cefA-CEF][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2})'
     r"|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 )
-_REHEARSAL, _MARGIN = 6, 3
+_DRY_RUN_TOKENS, _MARGIN = 6, 3
 
 KEY = concat([QUOTE, _CHARACTER.repeat(), QUOTE])
-"""Any string, spelled so that a pattern or a declared name cannot be dodged by an escape."""
+"""Any string, spelled so that a pattern or a declared name cannot be bypassed with an escape."""
 
 
 class _Filter(NamedTuple):
@@ -38,7 +38,7 @@ class Strings:
         self._fuel, self._lengths = fuel, lengths
         self._searches: dict[tuple[str, bool], Term] = {}
         self._filters: dict[tuple[str, bool], _Filter] = {}
-        self._rehearsed: dict[tuple[tuple[_Filter, ...], int, int | None], Term] = {}
+        self._checked: dict[tuple[tuple[_Filter, ...], int, int | None], Term] = {}
 
     def of(self, shape: Shape) -> Term:
         if "string" not in shape.types:
@@ -50,10 +50,10 @@ class Strings:
             keyword = "pattern" if shape.having("pattern") else "format"
             if (len(filters), keyword, least, most) == (1, "format", 0, None):
                 return filters[0].term
-            with (shape.having(keyword) or shape.nodes)[0].waivable(keyword):
-                if (key := (tuple(filters), least, most)) not in self._rehearsed:
-                    self._rehearsed[key] = self._filtered(filters, least, most)
-                return self._rehearsed[key]
+            with (shape.having(keyword) or shape.nodes)[0].skippable(keyword):
+                if (key := (tuple(filters), least, most)) not in self._checked:
+                    self._checked[key] = self._filtered(filters, least, most)
+                return self._checked[key]
         return _quoted(self._lengths.between(_ANY_CHARACTER, least, most))
 
     def _filtered(self, filters: list[_Filter], least: int, most: int | None) -> Term:
@@ -63,13 +63,13 @@ class Strings:
         if limit < min(reach, MAX_COUNT if most is None else most, MAX_COUNT):
             raise Refusal(f"it counts over {limit} characters; use `maxLength` for that")
         if (least, most) == (0, None):
-            return guidance.settle(wanted, self._fuel, _REHEARSAL)
+            return guidance.check_cost(wanted, self._fuel, _DRY_RUN_TOKENS)
         if most is not None and most > reach:
-            # The dearest steps come as the room runs out, so rehearse those as well.
-            cramped = _quoted(self._spell(ALL).repeat(0, reach))
-            guidance.settle(wanted & cramped, self._fuel, margin=_MARGIN)
+            # The costliest steps come just before `maxLength`, so try those too.
+            near_end = _quoted(self._spell(ALL).repeat(0, reach))
+            guidance.check_cost(wanted & near_end, self._fuel, margin=_MARGIN)
         length = self._lengths.between(_CHARACTER, least, most, reach)
-        return guidance.settle(wanted & _quoted(length), self._fuel, _REHEARSAL)
+        return guidance.check_cost(wanted & _quoted(length), self._fuel, _DRY_RUN_TOKENS)
 
     def listed(self, shape: Shape) -> dict[str, Term]:
         """The strings of `enum` that the shape's other keywords allow."""
@@ -121,7 +121,7 @@ class Strings:
         names = (name for name in shape.each("format") if name in FORMATS)
         filters = [self._filter(FORMATS[name], bounded) for name in names]
         for node in shape.having("pattern"):
-            with node.waivable("pattern"):
+            with node.skippable("pattern"):
                 filters.append(self._filter(node.keywords["pattern"], bounded))
         for node in shape.nodes:
             if isinstance(node, Exclusion) and node.value:
@@ -139,7 +139,7 @@ class Strings:
         return self._filters[source, bounded]
 
     def _excluding(self, texts: list[str]) -> _Filter:
-        if isinstance(self._lengths, Milestones):
+        if isinstance(self._lengths, MarkedLengths):
             self._fuel.spend(sum(map(len, texts)))
             spelled = (_quoted(concat(self._spell(characters.of(c)) for c in t)) for t in texts)
         else:

@@ -97,17 +97,17 @@ class _GrammarReader:
         kind, data = table[start], table[start + 2 : start + 2 + table[start + 1]]
         match kind:
             case _Type.BYTES:
-                return _row(self._character(characters.of(each)) for each in _text(data))
+                return _series(self._character(characters.of(each)) for each in _text(data))
             case _Type.CLASS | _Type.CLASS_STAR:
                 ranges = characters.union(zip(data[1::2], data[2::2], strict=True))
                 one = self._character(ranges, negated=bool(data[0]))
                 return one if kind == _Type.CLASS else _repeat(one)
             case _Type.EMPTY:
-                return _row([])
+                return _series([])
             case _Type.RULE:
                 return self._rule(data[0])
             case _Type.SEQUENCE:
-                return _row([self._expression(each, rule) for each in data])
+                return _series([self._expression(each, rule) for each in data])
             case _Type.CHOICE:
                 return _choice([self._expression(each, rule) for each in data])
             case _Type.REPEAT:
@@ -136,16 +136,16 @@ def _as_loops(rule: Expression, options: list[Expression]) -> Expression:
     for option in options:
         parts = option.parts if isinstance(option, Series) else [option]
         if parts and parts[0] is rule:
-            after.append(_row(parts[1:]))
+            after.append(_series(parts[1:]))
         elif parts and parts[-1] is rule:
-            before.append(_row(parts[:-1]))
+            before.append(_series(parts[:-1]))
         else:
             bases.append(option)
     first, last = ([_repeat(_choice(loop))] if loop else [] for loop in (before, after))
-    return _row([*first, _choice(bases), *last])
+    return _series([*first, _choice(bases), *last])
 
 
-def _row(parts: Iterable[Expression]) -> Expression:
+def _series(parts: Iterable[Expression]) -> Expression:
     parts = list(parts)
     return parts[0] if len(parts) == 1 else Series(parts, all(part.regular for part in parts))
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from harmony_guard.constraints.lengths import LONGEST_TOKEN, milestone
+from harmony_guard.constraints.lengths import LONGEST_TOKEN, mark
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import encode_text, ordinary_tokens
 from tests.constraints.helpers import accepts, compile_schema, follows
@@ -27,7 +27,7 @@ def test_no_token_is_longer_than_a_bound_looks_ahead():
 
 
 @pytest.mark.parametrize("seed", range(ROUNDS))
-def test_a_length_is_exact_wherever_it_falls_among_the_milestones(seed):
+def test_a_length_is_exact_wherever_it_falls_among_the_marks(seed):
     rng = random.Random(seed)
     for _ in range(12):
         least = rng.choice([0, 1, 64, 191, 192, 193, 256, rng.randrange(700)])
@@ -69,7 +69,7 @@ def test_a_length_is_exact_wherever_it_falls_among_the_milestones(seed):
         ),
     ],
 )
-def test_milestones_change_nothing_else(schema, good, bad):
+def test_length_marks_change_nothing_else(schema, good, bad):
     compiled = compile_schema(schema)
     assert [accepts(compiled, json.dumps(value)) for value in good] == [True] * len(good)
     assert [accepts(compiled, json.dumps(value)) for value in bad] == [False] * len(bad)
@@ -109,9 +109,9 @@ def test_many_bounded_urls_fit_the_budget():
     assert not accepts(compiled, '{"u39": "example"}')
 
 
-def test_the_model_cannot_write_a_milestone():
+def test_the_model_cannot_write_a_mark():
     compiled = compile_schema(string(minLength=320))
-    assert not follows(compiled, f'"{milestone(192)}{"a" * 128}"')
+    assert not follows(compiled, f'"{mark(192)}{"a" * 128}"')
 
 
 @pytest.mark.parametrize("needed", [1, 30])

@@ -25,7 +25,7 @@ INTEGER = {"type": "integer"}
 CONTAINS = {"type": "array", "contains": INTEGER}
 
 # A schema that is refused, values that its lenient program takes, and values that it does not.
-WAIVED = {
+SKIPPED = {
     "contains": ({**CONTAINS, "maxItems": 1}, [["a"]], [[1, 2], 1]),
     "pattern": ({"type": "string", "pattern": r"^\p{L}+$", "maxLength": 2}, ["é"], ["abc"]),
     "uniqueItems": ({"items": {"type": "object"}, "uniqueItems": True}, [[{}, {}]], [[1]]),
@@ -64,9 +64,9 @@ def lenient(schema, kind=JSON_SCHEMA):
     return compile_constraint(constraint(schema, kind), "it", lenient=True)
 
 
-@pytest.mark.parametrize("case", WAIVED)
+@pytest.mark.parametrize("case", SKIPPED)
 def test_only_what_cannot_be_enforced_is_left_out(case):
-    inner, good, bad = WAIVED[case]
+    inner, good, bad = SKIPPED[case]
     schema = {"properties": {"v": inner, "n": INTEGER}}
     compiled = lenient(schema)
     assert [v for v in good if not accepts(compiled, json.dumps({"v": v}))] == []
@@ -95,14 +95,14 @@ def test_leniency_changes_nothing_else():
 
 @pytest.mark.parametrize("seed", range(ROUNDS))
 def test_leaving_a_keyword_out_only_widens(seed):
-    rng, waived = random.Random(seed), 0
+    rng, skipped = random.Random(seed), 0
     for _ in range(60):
         schema = random_schemas.logic(rng, 3)
-        waived += unenforced(constraint(schema), "it") is not None
+        skipped += unenforced(constraint(schema), "it") is not None
         compiled, judge = lenient(schema), Draft202012Validator(schema)
         for value in filter(judge.is_valid, (random_schemas.value(rng, 1) for _ in range(30))):
             assert accepts(compiled, json.dumps(value)), (schema, value)
-    assert waived > 20
+    assert skipped > 20
 
 
 @pytest.mark.parametrize(
