@@ -12,7 +12,7 @@ class Matcher(Protocol):
         """Overwrite `row` with the ordinary tokens that may come next.
 
         Raises:
-            RuntimeError: the step costs more than the engine allows. The matcher is spent.
+            RuntimeError: the step costs more than the engine allows. The matcher is then unusable.
         """
 
     def accept(self, token: int) -> bool:
@@ -24,6 +24,15 @@ class Matcher(Protocol):
     @property
     def complete(self) -> bool:
         """Whether the body may end here."""
+
+
+class TextMatcher(Matcher, Protocol):
+    """A matcher that another can wrap, to give it text that the model did not write."""
+
+    def accept_text(self, text: bytes) -> bool:
+        """Like `accept`. For `rollback`, the text counts as one token."""
+
+    def would_take(self, text: bytes) -> bool: ...
 
 
 class Compiled(Protocol):
