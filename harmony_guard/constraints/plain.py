@@ -5,6 +5,7 @@ parts' estimated costs fit a budget. Whatever is in doubt is not plain.
 """
 
 import math
+from functools import lru_cache
 from typing import Any
 
 from harmony_guard.constraints import nodes
@@ -40,8 +41,13 @@ class _NotPlain(Exception):
 
 
 def is_plain(constraint: Constraint) -> bool:
+    return len(constraint.source) <= _MAX_SOURCE and _is_plain(constraint)
+
+
+@lru_cache(maxsize=2048)  # Clients send the same tools with every request.
+def _is_plain(constraint: Constraint) -> bool:
     kind, source = constraint
-    if len(source) > _MAX_SOURCE or excess(constraint):
+    if excess(constraint):
         return False
     try:
         root = nodes.read(source or "{}").value
