@@ -261,7 +261,7 @@ def fork(guard: Guard) -> Guard:
     """A copy of a guard that has taken only its prompt, so that its earlier stages are final."""
     twin, stage = copy.copy(guard), guard._stages[-1]
     twin._stages = [*guard._stages[:-1], stage._replace(phase=stage.phase.fork())]
-    twin._enter()
+    twin._phase = twin._stages[-1].phase
     return twin
 
 

@@ -25,12 +25,17 @@ _FUNCTION = re.compile(r"^type (.+?) = \(", re.MULTILINE)
 _ADDRESSED = re.compile(r"\bto=([\w-]+)|\b(functions)\.\w")
 
 
+def opens_turn(prompt: Sequence[int]) -> bool:
+    """Whether it ends in `<|start|>assistant`, as nearly all do."""
+    return list(prompt[-len(_OPENING) :]) == _OPENING
+
+
 def open_message(prompt: Sequence[int]) -> list[int] | None:
     """The tokens that the prompt already holds of the assistant's next message.
 
     None if the assistant does not speak next, which is so for any prompt that is not Harmony.
     """
-    if list(prompt[-len(_OPENING) :]) == _OPENING:
+    if opens_turn(prompt):
         return list(_OPENING)
     tokens = prompt if isinstance(prompt, list) else list(map(int, prompt))
     if Marker.START.value not in tokens:

@@ -5,7 +5,7 @@ wrong here, one request loses its mask and runs on.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import cast
@@ -34,7 +34,7 @@ from harmony_guard.engines.vllm.grammar import Grammar
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.params import params_for, plan_params
 from harmony_guard.engines.vllm.scheduler import SchedulerHooks
-from harmony_guard.engines.vllm.turns import Turns
+from harmony_guard.engines.vllm.turns import Turns, sharing_key
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.serving import background, log
 from harmony_guard.serving.checker import TurnChecker
@@ -42,8 +42,7 @@ from harmony_guard.serving.review import without_obstacles
 from harmony_guard.serving.settings import NAME, MaskPolicy
 
 _MAX_UNCACHED_PROMPT = 2048
-_MAX_PARENTS = 8
-"""A request's choices arrive together, but those from several front ends may alternate."""
+_MAX_SHARED = 16
 
 
 class Backend:
@@ -54,7 +53,7 @@ class Backend:
         if self._in_lockstep:
             stop_clock()
         self._hooks: SchedulerHooks | None = None
-        self._by_parent: LRUCache[str, Turns] = LRUCache(_MAX_PARENTS)
+        self._shared: LRUCache[Hashable, Turns] = LRUCache(_MAX_SHARED)
         self._constraint = StructuredOutputsParams(grammar=NAME)
         """What makes vLLM ask for a request's mask."""
         self._constraint._backend = NAME
@@ -133,15 +132,12 @@ class Backend:
             return _failed(error)
 
     def _plan(self, params: SamplingParams, prompt: Sequence[int], ticket: Ticket | None) -> Turns:
-        parent = ticket.parent if ticket else None
-        if parent and parent in self._by_parent:
-            return self._by_parent[parent]
-        plan = plan_params(self._host, params, prompt, ticket)
-        turns = Turns(
-            plan if ticket and ticket.spec else without_obstacles(plan), prompt, bool(parent)
-        )
-        if parent:
-            self._by_parent[parent] = turns
+        key = ticket and sharing_key(ticket, prompt, self._host.room(prompt, params.max_tokens))
+        if (turns := self._shared.get(key)) is None:
+            plan = plan_params(self._host, params, prompt, ticket)
+            turns = Turns(plan if ticket and ticket.spec else without_obstacles(plan), prompt)
+            if key:
+                self._shared[key] = turns
         return turns
 
     def _why_no_redraws(

@@ -60,9 +60,9 @@ def _asks(xargs, hook):
     return (xargs or {}).get("fail") == hook
 
 
-def _plan_params(host, params, *rest, stock=backend.plan_params):
+def _plan(self, params, *rest, stock=backend.Backend._plan):
     _fail_if(_asks(params.extra_args, "admit"))
-    return stock(host, params, *rest)
+    return stock(self, params, *rest)
 
 
 class _Ticket(inputs.Ticket):
@@ -112,4 +112,4 @@ inputs.Ticket = _Ticket
 outputs.Watcher.reader = _reader
 turns.Guard = _Guard
 follower.current_row = _current_row
-backend.plan_params = _plan_params
+backend.Backend._plan = _plan
