@@ -116,7 +116,7 @@ def _pieces(tokens: list[int], faults: list[Fault], redrawn: dict[int, str]) -> 
 
 
 def _extent(tokens: list[int], fault: Fault) -> range:
-    """The token where a fault starts, and those after it that spell the text it set aside."""
+    """The token where a fault starts, and those after it that spell the text that was left out."""
     start, end = fault.position, fault.position + 1
     while end < min(len(tokens), start + _CONTEXT_TOKENS):
         if not fault.text.startswith(spell(tokens[start : end + 1])):

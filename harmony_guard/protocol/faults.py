@@ -68,7 +68,7 @@ class Fault:
     position: int
     """The index in the turn of the token where it starts; the turn's length for what is absent."""
     text: str = ""
-    """What was set aside, with markers spelled out. It may be reasoning: keep it out of logs."""
+    """The text left out, with markers spelled out. It may be reasoning: keep it out of logs."""
     detail: str = ""
     """For a schema mismatch, the place in the schema of the keyword that failed."""
 
@@ -108,11 +108,11 @@ _EXPLANATIONS = {
     ),
     FaultKind.STRAY_TEXT: (
         "Text stands between two messages.",
-        "It is set aside.",
+        "It is left out of the turn.",
     ),
     FaultKind.BAD_HEADER: (
         "A header fits none of the format's forms.",
-        "Any channel and recipient that it names are kept, and the rest is set aside.",
+        "Any channel and recipient that it names are kept, and the rest is left out.",
     ),
     FaultKind.UNKNOWN_CHANNEL: (
         "A header leaves the channel in doubt.",
@@ -132,11 +132,11 @@ _EXPLANATIONS = {
     ),
     FaultKind.FOREIGN_MESSAGE: (
         "The model wrote a message as the user, the system or a tool.",
-        "It is set aside.",
+        "It is left out of the turn.",
     ),
     FaultKind.TRAILING_OUTPUT: (
         "Output goes on after the end of the turn.",
-        "It is set aside.",
+        "It is left out of the turn.",
     ),
     FaultKind.INVALID_UTF8: (
         "Some bytes are not UTF-8.",
@@ -144,7 +144,7 @@ _EXPLANATIONS = {
     ),
     FaultKind.UNCLEAR_RECIPIENT: (
         "A call names no tool, or more than one.",
-        "It is set aside.",
+        "It is left out of the turn.",
     ),
     FaultKind.UNKNOWN_FUNCTION: (
         "A call names a function that is not among those offered.",
@@ -152,7 +152,7 @@ _EXPLANATIONS = {
     ),
     FaultKind.UNOFFERED_TOOL: (
         "A call names a tool of a sort that was not offered.",
-        "It is set aside.",
+        "It is left out of the turn.",
     ),
     FaultKind.INVALID_ARGUMENTS: (
         "A call's arguments are not one JSON object.",
@@ -160,7 +160,7 @@ _EXPLANATIONS = {
     ),
     FaultKind.TOOL_CHOICE_IGNORED: (
         "The turn does what tool_choice rules out.",
-        "A call is set aside if none was allowed, and anything else is delivered.",
+        "A call is left out if none was allowed, and anything else is delivered.",
     ),
     FaultKind.TOO_MANY_ASIDES: (
         f"More than {MAX_ASIDES} messages come before the answer or call.",

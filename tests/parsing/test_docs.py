@@ -28,7 +28,7 @@ def section(kind, example):
         ("reasoning", turn.reasoning and json.dumps(turn.reasoning)),
         ("content", turn.content and json.dumps(shorten(turn.content, 60, placeholder=" ..."))),
         *(("call", f"{call.name} {call.arguments}") for call in turn.tool_calls),
-        ("set aside", fault.text.strip()),
+        ("left out", fault.text.strip()),
     ]
     table = "".join(f"{label:<11}{text}\n" for label, text in rows if text)
     explanation = re.sub(r"<\|\w+\|>", r"`\g<0>`", f"{kind.problem} {kind.repair}")
