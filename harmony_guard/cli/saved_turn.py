@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from harmony_guard.parsing import parse
 from harmony_guard.parsing.stripped import find_messages, prompt_length
-from harmony_guard.parsing.tokens import tokenize
+from harmony_guard.parsing.tokens import spell, tokenize
 from harmony_guard.protocol.faults import FaultKind
 from harmony_guard.protocol.forms import OPENING, ROLE, to_tokens
 from harmony_guard.protocol.spec import TurnSpec
@@ -62,7 +62,12 @@ def from_text(line: int, text: str, finish_reason: str | None = None) -> Found:
 
 
 def from_ids(line: int, ids: list[Any], finish_reason: str | None = None) -> Found:
-    return _bad_id(line, ids) or _after_prompt(line, list(map(int, ids)), finish_reason)
+    if bad := _bad_id(line, ids):
+        return bad
+    tokens = list(map(int, ids))
+    if prompt_length(text := spell(tokens)):  # With no markers, only its words show where it ends.
+        return from_text(line, text, finish_reason)
+    return _after_prompt(line, tokens, finish_reason)
 
 
 def from_json(line: int, value: Any) -> Iterator[Found]:

@@ -56,6 +56,7 @@ LAYOUTS = {
     "padded ids": json.dumps(IDS + encode(PADDING)),
     "ids": json.dumps(IDS),
     "ids with a prompt": json.dumps(encode(f"{PROMPT}<|start|>assistant") + IDS),
+    "ids with a prompt without markers": json.dumps(encode("userJars?assistant") + IDS),
     "indented ids": json.dumps(IDS, indent=2),
     "bare ids": "\n".join(map(str, IDS)),
     "numpy ids": f"[{' '.join(map(str, IDS[:9]))}\n {' '.join(map(str, IDS[9:]))}]",
@@ -125,8 +126,10 @@ def test_a_clean_turn_does_not_hide_the_next(check, content):
         "functions.f to=assistantcommentary9assistant",
     ],
 )
-def test_a_prompt_without_markers_is_skipped(check, prompt):
-    text = "".join(f"{prompt}analysisTally.assistantfinal{n}.\n" for n in ("Nine", "Ten"))
+@pytest.mark.parametrize("write", [str, lambda text: json.dumps(encode(text))])
+def test_a_prompt_without_markers_is_skipped(check, prompt, write):
+    lines = (write(f"{prompt}analysisTally.assistantfinal{n}.") for n in ("Nine", "Ten"))
+    text = "".join(f"{line}\n" for line in lines)
     found = json.loads(check(text, "--json")[1])
     turns = [(turn["reasoning"], turn["content"]) for turn in found["turns"]]
     assert turns == [("Tally.", "Nine."), ("Tally.", "Ten.")]
