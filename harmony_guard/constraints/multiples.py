@@ -29,6 +29,7 @@ _NAMES = regex(r"[^\x04]*")
 TAG = literal(_OPEN_TAG.decode()) + _NAMES + literal(_CLOSE_TAG.decode())
 _NUMERAL = regex("[-0-9.]+")
 _IN_NUMBER = b"0123456789.eE+-"
+_QUOTE, _BACKSLASH = b'"\\'
 
 
 class Multiples:
@@ -88,6 +89,9 @@ class _State(NamedTuple):
     """Those of which `held` can still become a multiple."""
     fed: int = 0
     """How many times the grammar has advanced."""
+    in_string: bool = False
+    """No probe is tried there: one that fails costs a mask, which a `pattern` makes slow."""
+    in_escape: bool = False
 
 
 class _MultipleMatcher:
@@ -96,7 +100,7 @@ class _MultipleMatcher:
         self._states = [_State()]
 
     def fill(self, row: rows.Bitmask) -> None:
-        held, steps, _ = self._states[-1]
+        held, steps, *_ = self._states[-1]
         if not held:
             self._grammar.fill(row)
             steps = self._steps_after(b"") if rows.allows(row, self._tokens.probe) else ()
@@ -134,13 +138,16 @@ class _MultipleMatcher:
         return is_complete
 
     def _advance(self, piece: bytes, token: int | None) -> bool:
-        held, steps, fed = self._states[-1]
+        held, steps, fed, in_string, in_escape = self._states[-1]
+        for byte in piece:
+            in_string ^= byte == _QUOTE and not in_escape
+            in_escape = byte == _BACKSLASH and not in_escape
         if held and piece[0] in _IN_NUMBER:
             text, held = b"", held + piece
         else:
             start = 0 if piece.isdigit() else len(piece.removesuffix(b"-"))
             text, held = self._tag() + held + piece[:start], piece[start:]
-            steps = self._steps_after(text) if held else ()
+            steps = self._steps_after(text) if held and not in_string else ()
         if not (steps := tuple(step for step in steps if step.can_start(held))):
             text, held = text + held, b""
         if text == piece and token is not None:
@@ -148,7 +155,7 @@ class _MultipleMatcher:
         else:
             accepted = not text or self._grammar.accept_text(text)
         if accepted:
-            self._states.append(_State(held, steps, fed + bool(text)))
+            self._states.append(_State(held, steps, fed + bool(text), in_string, in_escape))
         return accepted
 
     def _steps_after(self, text: bytes) -> tuple[Step, ...]:
@@ -157,7 +164,7 @@ class _MultipleMatcher:
         return tuple(step for step, name in names.items() if takes(probe + name))
 
     def _tag(self) -> bytes:
-        held, steps, _ = self._states[-1]
+        held, steps, *_ = self._states[-1]
         names = b"".join(self._names[step] for step in steps if step.matches(held))
         return names and _OPEN_TAG + names + _CLOSE_TAG
 

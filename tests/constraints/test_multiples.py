@@ -5,6 +5,7 @@ from fractions import Fraction
 
 import pytest
 
+from harmony_guard.constraints import guidance
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import encode_text, ordinary_tokens
 from tests.constraints.helpers import accepts, assert_valid, compile_schema, follows, walk
@@ -91,6 +92,22 @@ def test_multiples_go_with_sets_and_long_strings():
     assert follows(compiled, json.dumps(["1-" * 150, -3001, [-1, 0, 3001]], separators=",:"))
     for value in ["1-" * 151], ["", 3002], ["", 0, [3001, 3001]]:
         assert not follows(compiled, json.dumps(value))
+
+
+@pytest.mark.parametrize("seed", range(ROUNDS))
+def test_a_multiple_can_follow_any_string(seed):
+    rng, compiled = random.Random(seed), compile_schema({"items": {"multipleOf": 7}})
+    for _ in range(100):
+        text = "".join(rng.choices('"\\-7, ', k=rng.randrange(6)))
+        number = rng.randrange(-14, 15)
+        assert accepts(compiled, json.dumps([text, number])) == (number % 7 == 0)
+
+
+def test_digits_in_a_string_cost_no_masks(monkeypatch):
+    schema = {"prefixItems": [{"pattern": "^[^<>]{1,150}x?$"}, integer(7)]}
+    matcher, masks = compile_schema(schema).matcher(), []
+    monkeypatch.setattr(guidance._Matcher, "_mask", lambda _, row: masks.append(row))
+    assert all(map(matcher.accept, encode_text('["on 2024-01-02, \\" -5'))) and not masks
 
 
 @pytest.mark.parametrize("text", ["\x02\U00010000", "\x03\U00010000\x045", "-\x02"])
