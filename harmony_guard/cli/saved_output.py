@@ -21,7 +21,10 @@ _HEAD_LINES = 8
 _MAX_HEADER = 600
 
 _IDS = re.compile(r"[\d\s,;()\[\]]*")
-_DIVIDER = re.compile(r"[-=*_~#\s]{3,}|[-=]{3}[^<]*[-=]{3}")  # ---, or === Turn 2 ===
+_DIVIDER = re.compile(
+    r"[-=*_~#\s]{3,}|[-=]{3}[^<]*[-=]{3}"  # ---, or === Turn 2 ===
+    r"|[#/*\[ ]*(?i:turn|sample|output|response|completion|generation) ?#?\d+[:*\]]*"  # # turn 2
+)
 _STOPPED = re.compile(r"<\|(?:return|call|endoftext)\|>\s*$")
 _OPENS_TURN = re.compile(r"\s*(?:(?:<\|endoftext\|>)*<\|(?:channel|start)\|>|to=)")
 _NEXT_MESSAGE = re.compile(r"<\|start\|>|<\|end\|>(?=<\|channel)")

@@ -136,13 +136,21 @@ def test_a_prompt_without_markers_is_skipped(check, prompt, write):
     assert found["totals"]["faults"] == {"markers_stripped": 2}
 
 
-@pytest.mark.parametrize("divider", ["---", "\n* * *\n", "=" * 80, "=== Turn 2 ==="])
+@pytest.mark.parametrize(
+    "divider", ["---", "\n* * *\n", "=" * 80, "=== Turn 2 ===", "# turn 2", "\nSample 2:"]
+)
 @pytest.mark.parametrize("remove", ["", r"<\|(return|call)\|>", r"<\|\w+\|>"])
 def test_a_divider_is_part_of_no_turn(check, divider, remove):
     text = re.sub(remove, "", f"\n{divider}\n".join([GOOD, CALL, GOOD, ""]))
     found = json.loads(check(text, "--json", *["--stop-stripped"] * bool(remove))[1])
     assert [turn["content"] for turn in found["turns"]] == ["Nine jars.", None, "Nine jars."]
     assert set(found["totals"]["faults"]) <= {"markers_stripped"}
+
+
+def test_a_label_may_come_first_and_an_answer_keeps_its_own_headings(check):
+    text = "# turn 1\nanalysisTally.assistantfinalNine.\n## Step 2\n"
+    [turn] = json.loads(check(text, "--json")[1])["turns"]
+    assert turn["content"] == "Nine.\n## Step 2"
 
 
 def test_other_text_after_a_stop_token_is_named(check):
