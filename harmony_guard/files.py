@@ -6,7 +6,7 @@ import io
 import re
 import sys
 from collections.abc import Iterator
-from itertools import islice
+from itertools import dropwhile, islice
 from os import PathLike, fspath
 from pathlib import PurePath
 
@@ -25,6 +25,9 @@ _USUAL_COLUMN = re.compile(
     r"(?:id|prompt|question|text|input|completion|output|response|answer)s?",
     re.IGNORECASE,
 )
+_ROWS = 20
+_SPLIT_TEXT = re.compile(r"\n |\d\n\d{3}\b|[(\[{][^)\]}]*\n|[.?!:]\Z|\\|<[|\n]")
+"""Cells, a line each, that were one text: a sentence, a number, brackets, escapes or markers."""
 
 # What a format is called: its suffixes, and how such a file starts.
 _FORMATS = {
@@ -89,11 +92,13 @@ def other_format(path: str | PathLike[str], head: str) -> str | None:
 
 
 def is_table(head: str) -> bool:
-    """Whether text starts as CSV does: with a row of column names, or with numbered rows."""
+    """Whether text starts as CSV does: with column names, numbered rows, or rows of one width."""
     for delimiter in ",;\t|":
         reader = csv.reader(head[:_HEAD].split("\n"), delimiter=delimiter)
-        if len(rows := list(islice(filter(None, reader), 4))) < 2:
+        if len(rows := list(islice(filter(None, reader), _ROWS))) < 2:
             continue
+        if _has_columns(rows):
+            return True
         names = rows[0]
         is_wide = len(names) > 1 and len(rows[1]) > 1
         is_usual = any(_USUAL_COLUMN.fullmatch(name.strip()) for name in names)
@@ -102,10 +107,19 @@ def is_table(head: str) -> bool:
             names = [name.strip() for name in names if name.startswith(" ")]
         elif not is_wide:
             continue
-        is_numbered = all(len(row) > 1 and row[0].isdigit() for row in rows)
+        is_numbered = all(len(row) > 1 and row[0].isdigit() for row in rows[:4])
         if is_numbered or all(map(_COLUMN_NAME.fullmatch, names)):
             return True
     return False
+
+
+def _has_columns(rows: list[list[str]]) -> bool:
+    """Whether all rows below any title have the same cells, whatever the columns are called."""
+    body = list(dropwhile(lambda row: len(row) == 1, rows))
+    titles = len(rows) - len(body)
+    if len(body) < 2 + titles or len({len(row) for row in body}) > 1:
+        return False
+    return not _SPLIT_TEXT.search("\n".join(body[0]))
 
 
 def display_name(path: str | PathLike[str]) -> str:

@@ -121,6 +121,10 @@ def test_all_bad_lines_are_named_at_once(read):
         ("w.txt", "id,What did they ask?\n7a,Hi", "is a table"),
         ("w.txt", "User prompt\nHi\nBye", "is a table"),
         ("w.txt", "1,How are you?\n2,Why?", "is a table"),
+        ("w.txt", "Customer's message,Q&A topic\nHi there,greeting\nWhy?,other", "is a table"),
+        ("w.txt", "2024 ticket;Cost [€]\nHi, you;3", "is a table"),
+        ("w.txt", "What's the weather?\tget_weather\nTell a joke.\tnone", "is a table"),
+        ("w.txt", "Exported today\n\nref,body\nA,Hi\nB,Bye", "is a table"),
         ("w.txt", "# Mine\nprompts:\n  - Hi", "is YAML"),
         ("w.yaml", "- Hi\n- Bye", "is YAML"),
         ("w.txt", "prompts:\n  - Hi\n  - Bye", "is YAML"),
@@ -146,6 +150,7 @@ def test_a_file_that_would_be_misread_is_refused(read, name, text, cause):
         "Sort pear,apple.\nSort fig,date.",
         "Question, what is it?\nThanks, bye",
         "red,green\nWhat is a jar",
+        "What is a jar?\nName a lid\nSort pear,apple\nSort fig,date",
     ],
 )
 def test_prompts_with_commas_are_no_table(read, text):
