@@ -100,7 +100,7 @@ def table(results: Results) -> dict[str, list[TableRow]]:
         "Where the guard stepped in": [
             rates("Malformed if left alone", Measure.PREVENTED),
             *(
-                values(f"Turns with {kind}", partial(_interventions, kind), "{:,}".format)
+                values(f"Stepped in: {kind}", partial(_interventions, kind), "{:,}".format)
                 for kind in dict.fromkeys(kind for f in arms for kind in f.interventions)
             ),
         ],

@@ -33,6 +33,7 @@ def test_interventions_are_counted_by_kind_and_marked_in_the_turn():
         (outcome(ANSWER), guarded(ANSWER)),
     )
     assert results.arms[Arm.GUARD].interventions == {"unknown_channel": 1, "budget": 1}
+    assert "Stepped in: unknown_channel" in render_report(results)
     assert "1 of 3 turns in guard (33.3%) would have been malformed" in " ".join(
         summary.findings(results)
     )
