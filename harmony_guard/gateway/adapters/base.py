@@ -22,7 +22,7 @@ class Draw(NamedTuple):
     xargs: Mapping[str, Any] = {}
 
 
-class Step(NamedTuple):
+class Progress(NamedTuple):
     """What one event of a stream, or one whole reply, adds."""
 
     tokens: list[int]
@@ -61,7 +61,7 @@ class Adapter(ABC):
         """The body of a request to `route`, but for `stream`."""
 
     @abstractmethod
-    def read(self, event: Any, seen: int) -> Step:
+    def read(self, event: Any, seen: int) -> Progress:
         """`seen` is the `total` of the step before."""
 
     def ask_for_ids(self, body: Mapping[str, Any]) -> Mapping[str, Any] | None:
@@ -76,7 +76,7 @@ class Adapter(ABC):
 
     async def stream(self, draw: Draw) -> AsyncGenerator[list[int], None]:
         """Ends only once the engine has said that it is done."""
-        step = Step([], 0, False)
+        progress = Progress([], 0, False)
         async with (
             self.upstream.ask(self.route, self.write(draw) | {"stream": True}) as response,
             aclosing(sse.whole_lines(response.aiter_bytes())) as batches,
@@ -84,11 +84,11 @@ class Adapter(ABC):
             async for lines in batches:
                 tokens: list[int] = []
                 for event in sse.read(lines):
-                    step = self._read(event, step.total)
-                    tokens += step.tokens
+                    progress = self._read(event, progress.total)
+                    tokens += progress.tokens
                 if tokens:
                     yield tokens
-        if not step.is_last:
+        if not progress.is_last:
             raise failure("broke off inside a turn")
 
     async def one(self, draw: Draw) -> int:
@@ -97,7 +97,7 @@ class Adapter(ABC):
         async with self.upstream.fetch(self.route, body) as reply:
             return self._read(reply, 0).tokens[0]
 
-    def _read(self, event: Any, seen: int) -> Step:
+    def _read(self, event: Any, seen: int) -> Progress:
         if error := event.get("error"):
             error = error if isinstance(error, dict) else {"message": error}
             raise refused(error.get("code"), self.upstream.redact(str(error.get("message"))))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from harmony_guard.decoding.sampling import RECOMMENDED
-from harmony_guard.gateway.adapters.base import Adapter, Draw, Step, token_ids
+from harmony_guard.gateway.adapters.base import Adapter, Draw, Progress, token_ids
 from harmony_guard.gateway.adapters.llama_cpp_gaps import INVALID, fill_gap
 from harmony_guard.protocol.vocabulary import token_bytes
 from harmony_guard.serving import log
@@ -47,7 +47,7 @@ class LlamaCpp(Adapter):
             "chat_parser": _PARSE_NOTHING,
         }
 
-    def read(self, event: Any, seen: int) -> Step:
+    def read(self, event: Any, seen: int) -> Progress:
         tokens, total = token_ids(event.get("tokens")), event["tokens_predicted"]
         if (missing := total - seen - len(tokens)) > 0:
             if tokens:
@@ -55,7 +55,7 @@ class LlamaCpp(Adapter):
             elif event["stop_type"] == "eos" or missing > 3:
                 # It stopped inside a character, or no character has ended for too long.
                 tokens = [INVALID]
-        return Step(tokens, total, event["stop"])
+        return Progress(tokens, total, event["stop"])
 
     def ask_for_ids(self, body: Mapping[str, Any]) -> Mapping[str, Any] | None:
         """Only logprobs show them. Those from after sampling cost next to nothing."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from harmony_guard.gateway.adapters.base import Adapter, Draw, Step, token_ids
+from harmony_guard.gateway.adapters.base import Adapter, Draw, Progress, token_ids
 from harmony_guard.gateway.upstream import failure
 from harmony_guard.protocol.vocabulary import STOP_TOKENS
 
@@ -29,13 +29,15 @@ class Sglang(Adapter):
             params["top_k"] = -1
         return {"input_ids": draw.prompt, "sampling_params": params, "cache_salt": draw.cache_salt}
 
-    def read(self, event: Any, seen: int) -> Step:
+    def read(self, event: Any, seen: int) -> Progress:
         reason, total = (event["meta_info"][key] for key in ("finish_reason", "completion_tokens"))
         if reason and reason["type"] == "abort":
             raise failure("ended the turn with 'abort'")
         # By default each event repeats all the ids so far. Either way the new ones come last.
         tokens = event.get("output_ids")
-        return Step(token_ids(tokens and tokens[len(tokens) - total + seen :]), total, bool(reason))
+        return Progress(
+            token_ids(tokens and tokens[len(tokens) - total + seen :]), total, bool(reason)
+        )
 
     def ask_for_ids(self, body: Mapping[str, Any]) -> Mapping[str, Any] | None:
         return body

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from harmony_guard.gateway.adapters.base import Adapter, Draw, Step, token_ids
+from harmony_guard.gateway.adapters.base import Adapter, Draw, Progress, token_ids
 from harmony_guard.gateway.upstream import failure
 from harmony_guard.protocol.vocabulary import STOP_TOKENS
 
@@ -27,11 +27,11 @@ class Vllm(Adapter):
             "vllm_xargs": draw.xargs or None,
         }
 
-    def read(self, event: Any, seen: int) -> Step:
+    def read(self, event: Any, seen: int) -> Progress:
         if not event["choices"]:  # Only the usage.
-            return Step([], seen, True)
+            return Progress([], seen, True)
         choice = event["choices"][0]
         if (reason := choice.get("finish_reason")) in ("abort", "error"):
             raise failure(f"ended the turn with {reason!r}")
         tokens = token_ids(choice.get("token_ids"))
-        return Step(tokens, seen + len(tokens), reason is not None)
+        return Progress(tokens, seen + len(tokens), reason is not None)
