@@ -119,11 +119,11 @@ class Logits:
         """Draw by the Gumbel trick, as vLLM does: masking the losers leaves the same winner."""
         noise = random.gumbel(size=1 + len(self.ids))
         scores = self.values + noise[1:]
-        best, size = scores.argmax(), self._crowd_size()
-        if size and self.shared + math.log(size) + noise[0] > scores[best]:
-            guesses = random.integers(LOGITS_WIDTH, size=16)
-            hits = guesses[_holds(self.crowd, guesses)]
-            return int(hits[0] if len(hits) else random.choice(self._members()))
+        best = scores.argmax()
+        if self.shared > -np.inf and self.crowd.any():
+            token = self._first_of_crowd(random, noise[0], scores[best] - self.shared)
+            if token is not None:
+                return token
         # A GPU, too, gives token 0 for a row with nothing left in it.
         return int(self.ids[best]) if scores[best] > -np.inf else 0
 
@@ -131,6 +131,22 @@ class Logits:
         places = _places(self.ids, tokens)
         unlisted = np.where(_holds(self.crowd, tokens), self.shared, -np.inf)
         return np.where(self.ids[places] == tokens, self.values[places], unlisted)
+
+    def _first_of_crowd(self, random: np.random.Generator, top: float, bar: float) -> int | None:
+        """The crowd's token with the highest noise, if that is above `bar`.
+
+        All tokens' noise is drawn from the highest down, as arrivals in a Poisson process. So it
+        does not depend on who is in the crowd, and only the first few are needed as a rule.
+        """
+        time, count = math.exp(-top), 16
+        while math.log(LOGITS_WIDTH / time) > bar:
+            tokens = random.integers(LOGITS_WIDTH, size=count)
+            gaps = random.exponential(size=count)
+            if len(hits := np.flatnonzero(_holds(self.crowd, tokens))):
+                time += gaps[: hits[0]].sum()
+                return int(tokens[hits[0]]) if math.log(LOGITS_WIDTH / time) > bar else None
+            time, count = time + gaps.sum(), 2 * count
+        return None
 
     def _classes(self) -> tuple[NDArray[np.float64], Ids]:
         """The values in the row, and how many tokens each entry stands for."""

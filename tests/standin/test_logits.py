@@ -76,11 +76,13 @@ def test_samples_follow_the_softmax(logits):
         assert count / 3000 == pytest.approx(wanted[token], abs=0.03)
 
 
-def test_masking_other_tokens_leaves_the_draw(logits):
-    for seed in range(50):
-        token = logits.sample(np.random.default_rng(seed))
-        masked = logits.masked(~bits_of({*logits.ids[:100], *range(100)} - {token}))
-        assert masked.sample(np.random.default_rng(seed)) == token
+@pytest.mark.parametrize("kept", [0.97, 0.5, 0.001])
+def test_masking_other_tokens_leaves_the_draw(logits, kept):
+    allowed = pack(np.random.default_rng(3).random(LOGITS_WIDTH) < kept)
+    hot = logits.tempered(1.6)
+    for seed in range(200):
+        token = hot.sample(np.random.default_rng(seed))
+        assert hot.masked(allowed | bits_of([token])).sample(np.random.default_rng(seed)) == token
 
 
 def test_an_empty_row_gives_token_zero(logits):
