@@ -2,12 +2,12 @@
 
 While one runs, a second client polls `/ping`, which only the API's event loop answers, and a
 third reads a stream, which needs the scheduler too. The figures are their longest waits. In `off`
-no tool is strict, or vLLM would take seconds over a grammar of its own.
+no tool is strict, or vLLM would take seconds over a grammar of its own. The modes take turns, and
+each keeps its best round, since a shared machine's noise only ever adds time.
 """
 
 import itertools
 import json
-import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +21,8 @@ from tests import servers
 from tests.engines.vllm.turns import ANSWER, PROMPT, QUESTION, THOUGHT
 from tests.servers import replay, script
 
-ROUNDS = 3
+ROUNDS = 5
+MODES = ("off", "guard")
 _fresh = itertools.count()
 
 
@@ -139,12 +140,12 @@ def first_token(server, mode):
 
 
 def measure(server, make):
+    rounds = [[stalls(server, prepared(make(), mode)) for mode in MODES] for _ in range(ROUNDS)]
     cells = []
-    for mode in ("off", "guard"):
-        runs = [stalls(server, prepared(make(), mode)) for _ in range(ROUNDS)]
+    for runs in zip(*rounds, strict=True):
         waits, statuses = zip(*runs, strict=True)
-        medians = map(statistics.median, zip(*waits, strict=True))
-        cells.append(list(medians) if set(statuses) == {200} else [f"HTTP {max(statuses)}"] * 2)
+        best = map(min, zip(*waits, strict=True))
+        cells.append(list(best) if set(statuses) == {200} else [f"HTTP {max(statuses)}"] * 2)
     return [cell for pair in zip(*cells, strict=True) for cell in pair]
 
 
@@ -153,6 +154,6 @@ if __name__ == "__main__":
         header = ["Request", "Event loop, off", "guard", "Stream, off", "guard"]
         rows = ([name, *measure(server, make)] for name, make in CASES.items())
         table("Stand-in server: the longest wait of a neighbour, ms", header, rows)
-        times = [[first_token(server, mode) for mode in ("off", "guard")] for _ in range(7)]
-        medians = [statistics.median(arm) for arm in zip(*times, strict=True)]
-        table("To the first token with 100 new strict tools, ms", ["off", "guard"], [medians])
+        times = [[first_token(server, mode) for mode in MODES] for _ in range(3 * ROUNDS)]
+        best = [min(arm) for arm in zip(*times, strict=True)]
+        table("To the first token with 100 new strict tools, ms", list(MODES), [best])
