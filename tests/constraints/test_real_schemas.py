@@ -21,7 +21,7 @@ from tests.constraints.helpers import (
 from tests.data import load
 
 # These may only fall. When one does, lower it here and in docs/schemas.md.
-SUITE_REFUSALS = 148
+SUITE_REFUSALS = 147
 SUITE_WRONG_REJECTS = 12
 TOOL_REFUSALS = 1
 
