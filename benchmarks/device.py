@@ -6,11 +6,11 @@ an illegal token half-way, unless that step is masked. Of three drafts, two are 
 
 import gc
 import os
-import time
 
 from vllm import LLM, SamplingParams
 from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds
 
+from benchmarks.slices import clock, sleep_until
 from harmony_guard.engines.vllm.compat.standin import EMPTY_MODEL_RUNNER_OUTPUT, runner_output
 from harmony_guard.standin import activate
 from harmony_guard.standin.worker import StandinWorker
@@ -41,7 +41,7 @@ class _Pending(AsyncModelRunnerOutput):
         return None
 
     def get_output(self):
-        time.sleep(max(0, self.ready_at - time.perf_counter()))
+        sleep_until(self.ready_at)
         return self.output
 
 
@@ -56,20 +56,20 @@ class Device(StandinWorker):
             self.written.pop(name, None)
         for new in step.scheduled_new_reqs:
             self.written[new.req_id] = len(new.prefill_token_ids) - len(PROMPT)
-            self.began.setdefault(new.req_id, max(self.busy_until, time.perf_counter()))
+            self.began.setdefault(new.req_id, max(self.busy_until, clock()))
             if new.sampling_params.extra_args.get("stray"):
                 self.strays.add(new.req_id)
         if not step.num_scheduled_tokens:
             return EMPTY_MODEL_RUNNER_OUTPUT
         self.step = step
-        self.busy_until = max(self.busy_until, time.perf_counter()) + self.step_seconds
+        self.busy_until = max(self.busy_until, clock()) + self.step_seconds
         return None
 
     def sample_tokens(self, grammar):
         masked = set(grammar.structured_output_request_ids if grammar else ())
         if grammar:
             grammar.grammar_bitmask.copy()  # As the GPU runner stages it for the upload.
-        self.busy_until = max(self.busy_until, time.perf_counter())
+        self.busy_until = max(self.busy_until, clock())
         names, drafts = list(self.step.num_scheduled_tokens), self.step.scheduled_spec_decode_tokens
         sampled = []
         for name in names:
@@ -87,7 +87,6 @@ class Device(StandinWorker):
         return DraftTokenIds(list(self.written), drafts)
 
     def take_durations(self):
-        """In steps: those of the turns that strayed, and those of the others."""
         found, self.durations = self.durations, {}
         return [
             [at / self.step_seconds for name, at in found.items() if (name in self.strays) == kind]
@@ -95,36 +94,48 @@ class Device(StandinWorker):
         ]
 
 
-def start(requests, step_ms, drafts=0, in_process=False):
-    os.environ |= {"STEP_SECONDS": str(step_ms / 1000), "VLLM_LOGGING_LEVEL": "ERROR"}
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0" if in_process else "1"
-    return LLM(
-        str(activate()),
-        worker_cls=f"{__name__}.Device",
-        enforce_eager=True,
-        async_scheduling=True,
-        max_num_seqs=requests,
-        max_num_batched_tokens=1 << 16,
-        speculative_config={"method": "ngram", "num_speculative_tokens": drafts}
-        if drafts
-        else None,
-    )
+class Engine:
+    """vLLM's offline `LLM`, on that worker."""
 
+    llm = None
 
-def generate(llm, arm, count, stray_every=100):
-    """Returns tokens a second. Only arm `off` may deliver a stray token."""
-    params = [
-        SamplingParams(
-            max_tokens=4096,
-            detokenize=False,
-            extra_args=ARMS[arm] | {"stray": bool(stray_every) and index % stray_every == 0},
+    def start(self, requests, step_ms, drafts=0, in_process=False):
+        if self.llm:
+            self.llm.llm_engine.engine_core.shutdown()
+        os.environ |= {"STEP_SECONDS": str(step_ms / 1000), "VLLM_LOGGING_LEVEL": "ERROR"}
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0" if in_process else "1"
+        drafter = {"method": "ngram", "num_speculative_tokens": drafts} if drafts else None
+        self.llm = LLM(
+            str(activate()),
+            worker_cls=f"{__name__}.Device",
+            enforce_eager=True,
+            async_scheduling=True,
+            max_num_seqs=requests,
+            max_num_batched_tokens=1 << 16,
+            speculative_config=drafter,
         )
-        for index in range(count)
-    ]
-    gc.freeze()  # Or a full collection of torch's and vLLM's objects would land in some runs.
-    began = time.perf_counter()
-    outputs = llm.generate([{"prompt_token_ids": PROMPT}] * count, params, use_tqdm=False)
-    seconds = time.perf_counter() - began
-    turns = [list(output.outputs[0].token_ids) for output in outputs]
-    assert all(len(turn) == len(TURN) and (arm == "off" or turn == TURN) for turn in turns)
-    return count * len(TURN) / seconds
+        assert os.environ["VLLM_WORKER_MULTIPROC_METHOD"] == "fork", "the worker has another clock"
+
+    def generate(self, arm, count, stray_every=100):
+        """Returns tokens a second. Only arm `off` may deliver a stray token."""
+        params = [
+            SamplingParams(
+                max_tokens=4096,
+                detokenize=False,
+                extra_args=ARMS[arm] | {"stray": bool(stray_every) and index % stray_every == 0},
+            )
+            for index in range(count)
+        ]
+        gc.freeze()  # Or a full collection of torch's and vLLM's objects would land in some runs.
+        began = clock()
+        outputs = self.llm.generate([{"prompt_token_ids": PROMPT}] * count, params, use_tqdm=False)
+        seconds = clock() - began
+        turns = [list(output.outputs[0].token_ids) for output in outputs]
+        assert all(len(turn) == len(TURN) and (arm == "off" or turn == TURN) for turn in turns)
+        return count * len(TURN) / seconds
+
+    def durations(self, count, stray_every):
+        """In steps: those of the turns that strayed, and those of the others."""
+        self.llm.collective_rpc("take_durations")
+        self.generate("on demand", count, stray_every)
+        return self.llm.collective_rpc("take_durations")[0]

@@ -1,59 +1,62 @@
 """What the mask costs on a simulated device: throughput, and the delay of one intervention."""
 
 import statistics
+from operator import methodcaller
 
 from benchmarks.common import table
+from benchmarks.slices import Program, take_turns
 from harmony_guard.standin import activate
 
-ROUNDS = 31
-_OUTSIDE = 9
-"""The median of 31 lies between the 10th lowest and the 10th highest, with 97% confidence."""
 LOADS = [(256, 5, 0), (512, 10, 0), (256, 5, 3), (512, 10, 3)]
+ROUNDS = {"off": 4, "on demand": 12, "always": 2}
+"""Against `off`. The first is a control, which shows the error of the method."""
 
 
-def throughput(device, llm, requests):
-    for arm in device.ARMS:
-        device.generate(llm, arm, 2)
-    # The order alternates, so that a drift in the machine's speed favours no arm.
-    orders = (
-        ["off", "on demand"][:: (-1) ** n] + ["always"] * (n % 12 == 0) for n in range(ROUNDS)
-    )
-    rounds = [{arm: device.generate(llm, arm, requests) for arm in order} for order in orders]
-    off, ours, always = ([each[arm] for each in rounds if arm in each] for arm in device.ARMS)
-    ratios = sorted(each["on demand"] / each["off"] for each in rounds)
-    median, low, high = statistics.median(ratios), ratios[_OUTSIDE], ratios[-1 - _OUTSIDE]
-    return [
-        statistics.median(off),
-        f"{median:.3f} ({low:.2f} to {high:.2f})",
-        f"{max(ours) / max(off):.3f}",
-        f"{statistics.median(always) / statistics.median(off):.2f}",
-    ]
+def new_engine():
+    activate()
+    from benchmarks.device import Engine  # Only now: torch must not be imported before a fork.
+
+    return Engine()
 
 
-def delays(device, llm, requests=16):
+def compare(engines, jobs, rounds):
+    """The results of two jobs in each round. They swap engines, and which goes first."""
+    orders = [(-1) ** n for n in range(rounds)]
+    return [take_turns(engines, jobs[::order])[::order] for order in orders]
+
+
+def throughput(engines, requests):
+    jobs = {arm: methodcaller("generate", arm, requests) for arm in ROUNDS}
+    take_turns(engines, [jobs["on demand"]] * 2)
+    rounds = [compare(engines, [jobs["off"], jobs[arm]], count) for arm, count in ROUNDS.items()]
+    cells = [statistics.median(off for each in rounds for off, _ in each)]
+    for each in rounds:
+        ratios = [ours / off for off, ours in each]
+        cells.append(f"{statistics.median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})")
+    return cells
+
+
+def delays(engines, requests=16):
     """How many steps longer the turn that strays takes, and the others, than when none does."""
-
-    def run(stray_every):
-        llm.collective_rpc("take_durations")
-        device.generate(llm, "on demand", requests, stray_every)
-        return llm.collective_rpc("take_durations")[0]
-
-    rounds = [(statistics.median(run(0)[1]), run(requests)) for _ in range(3)]
+    jobs = [methodcaller("durations", requests, stray_every) for stray_every in (0, requests)]
+    rounds = [(statistics.median(clean[1]), of) for clean, of in compare(engines, jobs, 6)]
     longer = [[statistics.median(of[kind]) - clean for clean, of in rounds] for kind in (0, 1)]
     return [f"{statistics.median(steps):.1f}" for steps in longer]
 
 
-if __name__ == "__main__":
-    activate()
-    from benchmarks import device
-
+def main():
     results, late = [], []
-    for requests, step_ms, drafts in LOADS:
-        llm = device.start(requests, step_ms, drafts)
-        results.append([requests, step_ms, drafts, *throughput(device, llm, requests)])
-        if step_ms == 10:
-            late.append([drafts, *delays(device, llm)])
-        llm.llm_engine.engine_core.shutdown()
-    header = ["Requests", "ms a step", "Drafts", "off, tokens/s", "on demand", "fastest", "always"]
+    with Program(new_engine) as one, Program(new_engine) as other:
+        engines = [one, other]
+        for requests, step_ms, drafts in LOADS:
+            take_turns(engines, [methodcaller("start", requests, step_ms, drafts)] * 2)
+            results.append([requests, step_ms, drafts, *throughput(engines, requests)])
+            if step_ms == 10:
+                late.append([drafts, *delays(engines)])
+    header = ["Requests", "ms a step", "Drafts", "off, tokens/s", *ROUNDS]
     table("Simulated device, 1% of turns straying: throughput over off", header, results)
     table("Delay from one intervention, in steps", ["Drafts", "Its turn", "The others"], late)
+
+
+if __name__ == "__main__":
+    main()

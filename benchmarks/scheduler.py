@@ -33,16 +33,17 @@ def main():
     activate()
     from benchmarks import device
 
-    llm = device.start(REQUESTS, step_ms=0, in_process=True)
-    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+    engine = device.Engine()
+    engine.start(REQUESTS, step_ms=0, in_process=True)
+    scheduler = engine.llm.llm_engine.engine_core.engine_core.scheduler
     # The first guarded request wraps the method, so this times vLLM's own and the next one ours.
     inner = time_stages(scheduler, ["update_from_output"])
-    device.generate(llm, "on demand", 1)
+    engine.generate("on demand", 1)
     calls = time_stages(scheduler, STAGES)
     times, added = {arm: {stage: [] for stage in STAGES} for arm in device.ARMS}, []
     for arm in [*device.ARMS] * 3:
         calls.clear(), inner.clear()
-        device.generate(llm, arm, REQUESTS, stray_every=0)
+        engine.generate(arm, REQUESTS, stray_every=0)
         for stage, seconds in calls:
             times[arm][stage].append(seconds * 1000)
         if arm == "on demand":
