@@ -8,7 +8,7 @@ from benchmarks.slices import Program, take_turns
 from harmony_guard.standin import activate
 
 LOADS = [(256, 5, 0), (512, 10, 0), (256, 5, 3), (512, 10, 3)]
-ROUNDS = {"off": 4, "on demand": 12, "always": 2}
+ROUNDS = {"off": 4, "on demand": 20, "always": 2}
 """Against `off`. The first is a control, which shows the error of the method."""
 
 
@@ -32,7 +32,8 @@ def throughput(engines, requests):
     cells = [statistics.median(off for each in rounds for off, _ in each)]
     for each in rounds:
         ratios = [ours / off for off, ours in each]
-        cells.append(f"{statistics.median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})")
+        error = statistics.stdev(ratios) / len(ratios) ** 0.5
+        cells.append(f"{statistics.mean(ratios):.3f} ± {error:.3f}")
     return cells
 
 
@@ -45,16 +46,19 @@ def delays(engines, requests=16):
 
 
 def main():
-    results, late = [], []
-    with Program(new_engine) as one, Program(new_engine) as other:
-        engines = [one, other]
+    late = []
+
+    def results(engines):
         for requests, step_ms, drafts in LOADS:
             take_turns(engines, [methodcaller("start", requests, step_ms, drafts)] * 2)
-            results.append([requests, step_ms, drafts, *throughput(engines, requests)])
+            yield [requests, step_ms, drafts, *throughput(engines, requests)]
             if step_ms == 10:
                 late.append([drafts, *delays(engines)])
+
+    title = "Simulated device, 1% of turns straying: throughput over off, ± its standard error"
     header = ["Requests", "ms a step", "Drafts", "off, tokens/s", *ROUNDS]
-    table("Simulated device, 1% of turns straying: throughput over off", header, results)
+    with Program(new_engine) as one, Program(new_engine) as other:
+        table(title, header, results([one, other]))
     table("Delay from one intervention, in steps", ["Drafts", "Its turn", "The others"], late)
 
 
