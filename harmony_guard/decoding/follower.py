@@ -54,7 +54,11 @@ class Follower:
 
     def runs_free(self, count: int) -> bool:
         """Whether so many tokens of whole characters may pass unchecked, for `skip` to take."""
-        return self._guard is None or bool(self._ask("accept", runs_free, count))
+        try:  # As `_ask` does, which would cost more than the question.
+            return self._guard is None or (not self._refused and runs_free(self._guard, count))
+        except Exception as error:
+            self._fail("accept", error)
+            return False
 
     def skip(self, tokens: Sequence[int]) -> None:
         self._ask("accept", skip, tokens)

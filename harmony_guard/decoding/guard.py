@@ -275,8 +275,9 @@ def current_row(guard: Guard) -> rows.Bitmask:
 
 def runs_free(guard: Guard, count: int) -> bool:
     """Whether so many more tokens are sure to be legal, provided that each is whole characters."""
-    phase, has_room = guard._phase, guard._position + count <= guard._tight_from
-    return has_room and isinstance(phase, TextPhase) and phase.free_run(count) >= count
+    if type(phase := guard._phase) is not TextPhase:
+        return False
+    return guard._position + count <= guard._tight_from and phase.free_run(count) >= count
 
 
 def skip(guard: Guard, tokens: Sequence[int]) -> None:

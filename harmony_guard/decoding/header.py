@@ -4,7 +4,6 @@ A header's state is the bytes written so far, however they were tokenised. Each 
 worked out once for a set of tools; after that a step is two cache hits.
 """
 
-import copy
 import re
 from collections import defaultdict
 from functools import cache, lru_cache
@@ -99,7 +98,7 @@ class HeaderPhase:
         del self._states[-count:], self._tokens[-count:]
 
     def fork(self) -> "HeaderPhase":
-        twin = copy.copy(self)
+        twin = HeaderPhase(self.headers, opened=False)
         twin._states, twin._tokens = self._states[:], self._tokens[:]
         return twin
 

@@ -81,8 +81,7 @@ class SchedulerHooks:
         if request is None or grammar is None:
             self._in_free_text.add(name)
             return
-        is_discarded = request.drop_stale_output and request.num_stale_output_tokens > 0
-        if not tokens or is_discarded or request.is_finished():
+        if not tokens or (request.drop_stale_output and request.num_stale_output_tokens > 0):
             return
         checker = grammar.checker
         follower = checker.follower
