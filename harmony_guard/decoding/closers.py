@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from harmony_guard.decoding.strays import ENDINGS, OPENERS, meant_as
 
-_COLUMNS = (*ENDINGS, *OPENERS)
+_COLUMNS = (*map(int, ENDINGS), *map(int, OPENERS))
+_IS_MEANT = np.array([[token in meant_as(closer) for token in _COLUMNS] for closer in _COLUMNS])
 
 
 class Move(NamedTuple):
@@ -29,7 +31,9 @@ class Move(NamedTuple):
 def plan_move(
     logits: torch.Tensor, closers: Sequence[int | None], temperatures: Sequence[float]
 ) -> Move | None:
-    """Read the logits before they are masked. Nothing here waits for the device.
+    """Read the logits before they are masked.
+
+    The sums are done on the host: they are few, and each would be a kernel to launch.
 
     Args:
         closers: for each row, the token that may end its body here, if one may.
@@ -39,20 +43,17 @@ def plan_move(
         return None
     rows = [row for row, closer in enumerate(closers) if closer]
     kinds = [_COLUMNS.index(closers[row] or 0) for row in rows]
-    indices = torch.tensor([rows, kinds]).to(logits.device)
-    scale = torch.tensor([[max(temperatures[row], 1e-6)] for row in rows]).to(logits.device)
-    columns, is_meant = _tables(logits.device)
-    found = logits[indices[0, :, None], columns].float()
-    own = found.gather(1, indices[1, :, None])
-    found = found.where(is_meant[indices[1]] & ~found.isnan(), -math.inf)
-    top = found.amax(dim=1, keepdim=True)
-    merged = top + scale * ((found - top) / scale).logsumexp(dim=1, keepdim=True)
+    scale = np.maximum(temperatures, 1e-6)[rows]
+    found = logits.detach().index_select(1, _columns(logits.device)).cpu().float().numpy()[rows]
+    own = found[range(len(rows)), kinds]
+    meant = np.where(_IS_MEANT[kinds] & ~np.isnan(found), found, -math.inf)
+    merged = scale * np.logaddexp.reduce(meant / scale[:, None], axis=1)
     # A closer that the host has ruled out, as `min_tokens` does, stays ruled out.
-    values = merged.where((own > -math.inf) & merged.isfinite(), own)
-    return Move(indices[0], columns[indices[1]], values[:, 0].to(logits.dtype))
+    values = np.where((own > -math.inf) & np.isfinite(merged), merged, own)
+    at = torch.from_numpy(np.array([rows, np.take(_COLUMNS, kinds)])).to(logits.device)
+    return Move(at[0], at[1], torch.from_numpy(values.astype(np.float32)).to(logits))
 
 
 @cache
-def _tables(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    is_meant = [[token in meant_as(closer) for token in _COLUMNS] for closer in _COLUMNS]
-    return torch.tensor(_COLUMNS, device=device), torch.tensor(is_meant, device=device)
+def _columns(device: torch.device) -> torch.Tensor:
+    return torch.tensor(_COLUMNS, device=device)

@@ -238,6 +238,21 @@ class TestProcessor:
             legal(HarmonyLogitsProcessor(), PROMPT + "<|endoftext|>")
 
     @pytest.mark.gpu
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+    def test_closers_on_a_gpu(self, gpu, dtype):
+        """The wrong closer is as likely as the right one, is NaN, or stands in a header."""
+        rows = [FINAL + "Hi", FINAL + "Hi", "<|channel|>final <|constrain|>"]
+        prompts = [ids(PROMPT + row) for row in rows]
+        padded = [[END_OF_TEXT] * (max(map(len, prompts)) - len(p)) + p for p in prompts]
+        scores = torch.full((3, WIDTH), -90.0, dtype=dtype, device=gpu)
+        scores[:, ids("<|return|><|end|>")] = 1
+        scores[1, Marker.END] = math.nan
+        HarmonyLogitsProcessor()(torch.tensor(padded, device=gpu), scores)
+        expected = pytest.approx([1 + math.log(2), 1, -math.inf], rel=torch.finfo(dtype).eps)
+        assert scores[:, Marker.RETURN].tolist() == expected
+        assert scores[:, Marker.END].isneginf().all()
+
+    @pytest.mark.gpu
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
     def test_generate_on_a_gpu(self, gpu, model, dtype):
         noise = AutoModelForCausalLM.from_config(model.config, dtype=dtype).to(gpu).eval()
