@@ -18,6 +18,8 @@ _OPENING = forms.to_tokens(forms.OPENING)
 _CLOSERS = frozenset(map(int, forms.CLOSERS.values()))
 _LINE_BREAK, _BYTE_FF = chr(198), chr(187)
 _NOT_TEXT = re.compile(f"[{_BYTE_FF}{chr(FIRST_SPECIAL)}-\U0010ffff](?<!{_START})")
+_USER = chr(1428)
+_USERS_TEXT = re.compile(f"(?<={_START}{_USER}{_MESSAGE})[\0-{chr(FIRST_SPECIAL - 1)}]+")
 _MAX_HEADER = 128
 _HEADING = re.compile(r"^## ([\w-]+)$", re.MULTILINE)
 _NAMESPACE = re.compile(r"^namespace ([\w-]+) \{$", re.MULTILINE)
@@ -73,6 +75,11 @@ def offered_tools(prompt: Sequence[int]) -> tuple[list[str], list[str]]:
         list(dict.fromkeys(functions)),
         [name for name in dict.fromkeys(builtins) if name not in unwanted],
     )
+
+
+def outline(prompt: Sequence[int]) -> str:
+    """Prompts with the same outline differ only in the user's text, which nothing here reads."""
+    return _USERS_TEXT.sub("", _as_string(prompt))
 
 
 def _function_blocks(text: str) -> Iterator[str]:

@@ -2,20 +2,25 @@
 
 import copy
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from threading import Lock
 from typing import Any
+
+from cachetools import LRUCache, cached
 
 from harmony_guard.decoding.sampling import RECOMMENDED
 from harmony_guard.engines.vllm.channels import Ticket
 from harmony_guard.engines.vllm.compat.engine import SamplingParams, StructuredOutputsParams
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.prompt import outline
 from harmony_guard.protocol.vocabulary import Marker
 from harmony_guard.serving import log
 from harmony_guard.serving.plan import Plan, TurnRequest, given_arguments, load_json, plan
 from harmony_guard.serving.settings import GuardSettings, Mode
 
 _CONFLICTS = ("use_beam_search", "ignore_eos", "allowed_token_ids")
+_MAX_SHARED = 16
 
 
 def turn_request(
@@ -62,8 +67,26 @@ def plan_params(
         wants_scores=params.max_tokens == 1 and has_scores,
         is_prefill=host.is_prefill(params.max_tokens, extra.get("kv_transfer_params")),
     )
-    planned = plan(request).for_prompt(prompt, host.room(prompt, params.max_tokens))
+    has_only_prompt = request.arguments is None and request.response_format is None
+    planned = _plan_from_prompt(request) if has_only_prompt else plan(request)
+    planned = planned.for_prompt(prompt, host.room(prompt, params.max_tokens))
     return planned._replace(spec=planned.guarded_spec)  # Nothing here parses or reports.
+
+
+def _likeness(request: TurnRequest) -> Hashable:
+    frozen: dict[str, Any] = {
+        "prompt": outline(() if request.prompt is None else request.prompt),
+        "sampling": tuple(request.sampling.items()),
+        "sampling_defaults": tuple(request.sampling_defaults.items()),
+        "bad_words": tuple(request.bad_words),
+    }
+    return request._replace(**frozen)
+
+
+@cached(LRUCache(_MAX_SHARED), key=_likeness, lock=Lock())
+def _plan_from_prompt(request: TurnRequest) -> Plan:
+    """A batch whose prompts differ only in the user's text has its tools read once."""
+    return plan(request)
 
 
 def params_for(plan: Plan, params: SamplingParams, watcher: int | None = None) -> SamplingParams:

@@ -1,12 +1,14 @@
-"""Requests that were planned alike share one plan in the engine, and nothing of their turns."""
+"""Alike requests share one plan, and nothing of their turns."""
 
 from unittest.mock import Mock
 
 import pytest
 
 from harmony_guard import TurnSpec
-from harmony_guard.engines.vllm import turns
+from harmony_guard.engines.vllm import params, turns
 from harmony_guard.engines.vllm.channels import Ticket
+from harmony_guard.engines.vllm.compat.engine import SamplingParams
+from harmony_guard.engines.vllm.host import Host
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.settings import GuardSettings, Mode
 from tests.judge import ids
@@ -55,3 +57,52 @@ def test_a_failure_does_not_reach_later_requests(monkeypatch):
         assert shared.new_guard() == (None, "compile")
     guard, failure = shared.new_guard()
     assert guard is not None and failure is None
+
+
+def prompt_with(tool="f", question="Hi", end="<|end|><|start|>assistant"):
+    tools = f"namespace functions {{\ntype {tool} = () => any;\n}} // namespace functions"
+    return ids(
+        f"<|start|>developer<|message|>{tools}<|end|><|start|>user<|message|>{question}{end}"
+    )
+
+
+def planned(prompt, **fields):
+    return params.plan_params(Host(SETTINGS, 1000), SamplingParams(**fields), prompt, None)
+
+
+def test_a_batch_has_its_tools_read_once_and_each_prompt_keeps_its_room(monkeypatch):
+    monkeypatch.setattr(params, "plan", reader := Mock(wraps=params.plan))
+    prompts = [prompt_with("once", "Hi " * count) for count in (1, 5, 9)]
+    specs = [planned(each, seed=len(each), max_tokens=None).spec for each in prompts]
+    assert reader.call_count == 1
+    assert [spec.max_tokens for spec in specs] == [1000 - len(each) for each in prompts]
+    assert all(list(spec.functions) == ["once"] for spec in specs)
+
+
+def test_no_plan_is_taken_for_that_of_another_prompt_or_setting(monkeypatch):
+    called = "<|end|><|start|>assistant to=python<|channel|>analysis<|message|>1<|call|>"
+    ends = [
+        "",
+        "<|end|>",
+        "<|end|><|start|>assistant<|channel|>final",
+        called + "<|start|>assistant",
+    ]
+    prompts = [prompt_with(), prompt_with("g"), *(prompt_with(end=end) for end in ends)]
+    settings = [
+        {},
+        {"temperature": 1.5},
+        {"ignore_eos": True},
+        {"bad_words": ["final"]},
+        {"thinking_token_budget": 5},
+        {"max_tokens": 1, "logprobs": 1},
+        {"extra_args": {"harmony_guard": "repair"}},
+        {"extra_args": {"harmony_guard_spec": '{"tools": [{"name": "h"}]}'}},
+    ]
+
+    def plans():
+        found = (planned(prompt, **fields) for prompt in prompts for fields in settings)
+        return [(p.settings, repr(p.spec), p.stood_down, p.sampling, p.lead.written) for p in found]
+
+    shared = plans()
+    monkeypatch.setattr(params, "_plan_from_prompt", params.plan)
+    assert shared == plans()
