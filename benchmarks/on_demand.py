@@ -7,9 +7,10 @@ from benchmarks.common import table
 from benchmarks.slices import Program, take_turns
 from harmony_guard.standin import activate
 
-LOADS = [(256, 5, 0), (512, 10, 0), (256, 5, 3), (512, 10, 3)]
-ROUNDS = {"off": 4, "on demand": 20, "always": 2}
-"""Against `off`. The first is a control, which shows the error of the method."""
+LOADS = {(256, 5, 0): 48, (512, 10, 0): 12, (256, 5, 3): 12, (512, 10, 3): 12}
+"""Requests, ms a step and drafts: rounds on demand."""
+ARMS = ("off", "on demand", "always")
+"""Each is compared with `off`. The first is a control, which shows the error of the method."""
 
 
 def new_engine():
@@ -25,12 +26,13 @@ def compare(engines, jobs, rounds):
     return [take_turns(engines, jobs[::order])[::order] for order in orders]
 
 
-def throughput(engines, requests):
-    jobs = {arm: methodcaller("generate", arm, requests) for arm in ROUNDS}
-    take_turns(engines, [jobs["on demand"]] * 2)
-    rounds = [compare(engines, [jobs["off"], jobs[arm]], count) for arm, count in ROUNDS.items()]
-    cells = [statistics.median(off for each in rounds for off, _ in each)]
-    for each in rounds:
+def throughput(engines, requests, rounds):
+    jobs = [methodcaller("generate", arm, requests) for arm in ARMS]
+    take_turns(engines, [jobs[1]] * 2)
+    counts = zip(jobs, (4, rounds, 2), strict=True)
+    pairs = [compare(engines, [jobs[0], job], count) for job, count in counts]
+    cells = [statistics.median(off for each in pairs for off, _ in each)]
+    for each in pairs:
         ratios = [ours / off for off, ours in each]
         error = statistics.stdev(ratios) / len(ratios) ** 0.5
         cells.append(f"{statistics.mean(ratios):.3f} ± {error:.3f}")
@@ -49,14 +51,14 @@ def main():
     late = []
 
     def results(engines):
-        for requests, step_ms, drafts in LOADS:
+        for (requests, step_ms, drafts), rounds in LOADS.items():
             take_turns(engines, [methodcaller("start", requests, step_ms, drafts)] * 2)
-            yield [requests, step_ms, drafts, *throughput(engines, requests)]
+            yield [requests, step_ms, drafts, *throughput(engines, requests, rounds)]
             if step_ms == 10:
                 late.append([drafts, *delays(engines)])
 
     title = "Simulated device, 1% of turns straying: throughput over off, ± its standard error"
-    header = ["Requests", "ms a step", "Drafts", "off, tokens/s", *ROUNDS]
+    header = ["Requests", "ms a step", "Drafts", "off, tokens/s", *ARMS]
     with Program(new_engine) as one, Program(new_engine) as other:
         table(title, header, results([one, other]))
     table("Delay from one intervention, in steps", ["Drafts", "Its turn", "The others"], late)
