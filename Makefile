@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := .tools/bin/uv
 READY := .venv/.installed
+PARALLEL := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: demo test test-vllm test-engines lint bench soak grammars constraints
 
@@ -10,7 +11,7 @@ demo: $(READY)
 	$(BIN)/harmony-guard demo
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest $(PARALLEL)
 
 # The server tests and the demo on another vLLM, in its own environment: make test-vllm VLLM=0.34
 test-vllm: | $(UV)
@@ -18,7 +19,7 @@ test-vllm: | $(UV)
 	$(UV) venv --allow-existing --python $(PYTHON) .venv-$(VLLM)
 	$(UV) pip install --python .venv-$(VLLM)/bin/python --compile-bytecode 'vllm==$(VLLM).*' \
 		--editable . --group dev --group clients
-	.venv-$(VLLM)/bin/pytest -m server --numprocesses 2 --dist loadgroup
+	.venv-$(VLLM)/bin/pytest -m server $(PARALLEL)
 	.venv-$(VLLM)/bin/harmony-guard demo --out ab-results/demo-$(VLLM)
 
 # The gateway in front of the engines that need an environment of their own.

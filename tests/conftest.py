@@ -87,6 +87,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = "shared-servers" if item.path in together else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
+    # Files that start engines are the slow ones. Run last, one would leave the other process idle.
+    slow = {item.path for item in items if item.get_closest_marker("server")}
+    items.sort(key=lambda item: item.path not in slow)
 
 
 def pytest_runtest_setup(item):
