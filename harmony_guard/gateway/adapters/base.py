@@ -62,7 +62,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def read(self, event: Any, seen: int) -> Progress:
-        """`seen` is the `total` of the step before."""
+        """`seen` is the `total` of the `Progress` before."""
 
     def ask_for_ids(self, body: Mapping[str, Any]) -> Mapping[str, Any] | None:
         """For the engine's own chat route, if that lacks vLLM's `return_token_ids`: a body

@@ -126,7 +126,8 @@ class TestAlone:
             assert alone.metric(name) > count, name
         assert undisturbed.count(word) > 150
         # Whether the stand-in ends its answer in time depends on the CPU that trained it.
-        assert verdict([*undisturbed[:-1], Marker.RETURN]) is None
+        was_cut = len(undisturbed) == 240 and undisturbed[-1] != Marker.RETURN
+        assert verdict(undisturbed + [Marker.RETURN] * was_cut) is None
 
     def test_it_continues_a_prefilled_message(self, alone):
         prefill = "<|channel|>final<|message|>Hello"
