@@ -91,8 +91,9 @@ class TurnReader:
         if not gate or not gate.end():
             self.interventions += moved
             return None
-        self.interventions += [each for each in moved if each.position < len(self.tokens)]
-        self.interventions.append(Intervention(gate.kind, len(self.tokens)))
+        began = len(self.tokens)  # The call's own tokens have no position in the turn.
+        self.interventions += [Intervention(kind, min(at, began)) for kind, at in moved]
+        self.interventions.append(Intervention(gate.kind, began))
         self._tries += 1
         if self._generated[-1] != Marker.CALL:
             return None

@@ -144,3 +144,11 @@ def test_the_log_names_the_request_and_keeps_its_id_on_one_line(plain_server):
     plain_server.json("/v1/chat/completions", vllm_xargs=replay(turn), max_tokens=40, **body)
     (line,) = (each for each in plain_server.log().splitlines() if "(no_answer)" in each)
     assert "request 'chatcmpl-mine\\nERROR" in line
+
+
+def test_an_intervention_inside_a_withheld_call_is_reported_too(server):
+    turn = CALL.replace("get_weather", "get_rich").replace("<|call|>", "<|end|>")
+    report = ask(server, "chat", seed=0, vllm_xargs=replay(turn)).report
+    inside, withheld, *_ = report["interventions"]
+    assert (inside["kind"], withheld["kind"]) == ("wrong_closer", "unknown_function")
+    assert inside["position"] == withheld["position"] <= len(script(THOUGHT))

@@ -113,15 +113,16 @@ def test_max_tokens_and_the_budget_cover_the_whole_turn(server):
     assert reply.reasoning == "Think first.\n" + " so" * 5
 
 
-@pytest.mark.parametrize("limit", [200, 2500])
-def test_a_withheld_call_that_never_ends_leaves_room_for_the_answer(server, limit):
+@pytest.mark.parametrize(("limit", "closed_by"), [(200, "budget"), (2500, "loop")])
+def test_a_withheld_call_that_never_ends_leaves_room_for_the_answer(server, limit, closed_by):
     endless = (
         script(THOUGHT + "<|channel|>analysis to=python code<|message|>") + plain(" so") * limit
     )
     reply = ask(
         server, "chat", tools=[], max_tokens=limit, seed=0, vllm_xargs=replay(endless, ANSWER)
     )
-    assert reply.content and not reply.cut and kinds(reply.report)[0] == "unoffered_tool"
+    assert reply.content and not reply.cut
+    assert kinds(reply.report)[:2] == [closed_by, "unoffered_tool"]
 
 
 @pytest.mark.parametrize("name", ["delete_user+session", "delete_user#1", "delete_userjson"])
