@@ -270,7 +270,7 @@ class TestScaledOut:
         with servers.start(
             *servers.SPECULATE,
             *("--no-async-scheduling", "--distributed-executor-backend", "mp"),
-            "--enable-scale-out",
+            *("--enable-scale-out", "--no-enable-prefix-caching"),
             *("--api-server-count", "2", "--data-parallel-size", "2"),
             env={
                 "HARMONY_GUARD_MODE": "guard",
@@ -303,6 +303,15 @@ class TestScaledOut:
         xargs = {"harmony_guard_reserve": "off"}
         response = scaled.post("/v1/chat/completions", messages=QUESTION, vllm_xargs=xargs)
         assert response.status_code == 400 and "HARMONY_GUARD_OVERRIDES" in response.text
+
+    @pytest.mark.parametrize(("words", "reason"), [(1, None), (2100, "no_prefix_cache")])
+    def test_with_no_prefix_cache_a_long_prompt_is_always_masked(self, scaled, words, reason):
+        messages = [{"role": "user", "content": " word" * words}]
+        turn = ANSWER.replace("<|return|>", "<|end|>")
+        body = {"messages": messages, "max_tokens": 60, "vllm_xargs": replay(turn)}
+        report = scaled.json("/v1/chat/completions", **body)["harmony_guard"]
+        kinds = [each["kind"] for each in report.get("interventions", ())]
+        assert (report.get("mask_reason"), "wrong_closer" in kinds) == (reason, reason is None)
 
     @pytest.mark.parametrize("path", ["/v1/chat/completions", "/inference/v1/generate"])
     def test_a_client_cannot_pose_as_the_front_end(self, scaled, path):
