@@ -52,7 +52,7 @@ class Masker:
         self._unread: list[tuple[torch.Tensor, Masks, Callable[[int], None]]] = []
 
     def read(self, tokens: torch.Tensor) -> npt.NDArray[Any]:
-        """Copy integers to the host: a step's one copy, which also brings back the stuck rows."""
+        """Copy integers to the host, and with them the last step's stuck rows."""
         unread, self._unread = self._unread, []
         parts = [tokens.flatten(), *(stuck.to(tokens) for stuck, _, _ in unread)]
         sizes = np.cumsum([len(part) for part in parts])

@@ -107,7 +107,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         return logits
 
     def _read(self, ctx: LogitsContext, slots: list[int]) -> _Step:
-        """Bring all that the step needs to the host, in one copy."""
+        """Bring the tokens that the step needs to the host, in one copy."""
         history, order = self._states.all_token_ids.gpu, ctx.idx_mapping.long()
         lengths = self._states.total_len.gpu[order]
         recent = lengths[:, None] + torch.arange(-self._tokens_per_step, 0, device=order.device)
