@@ -45,6 +45,9 @@ class ScriptedWorker(StandinWorker):
             drafts[dice.randrange(len(drafts))] = dice.choice(_BAD_DRAFTS)
         return drafts
 
+    def get_kv_connector_handshake_metadata(self):
+        """Lets a KV connector's scheduler side start. There is no cache for it to fill."""
+
 
 def _options(request):
     return request.params.extra_args or {}

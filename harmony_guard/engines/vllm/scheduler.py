@@ -81,7 +81,8 @@ class SchedulerHooks:
         if request is None or grammar is None:
             self._in_free_text.add(name)
             return
-        if not tokens or (request.drop_stale_output and request.num_stale_output_tokens > 0):
+        is_discarded = request.drop_stale_output and request.num_stale_output_tokens > 0
+        if is_discarded or not tokens:
             return
         checker = grammar.checker
         follower = checker.follower
