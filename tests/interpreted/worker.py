@@ -6,6 +6,7 @@ token ids, so a wrong or stale block changes what it writes.
 """
 
 import contextlib
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -13,7 +14,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401 (vLLM's own no-op streams, events and pinning)
-from triton.runtime.interpreter import GridExecutor
+from triton.runtime import interpreter
 from vllm.config import set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.v1.worker.gpu import buffer_utils, model_runner
@@ -35,7 +36,7 @@ _OVER_THE_VOCABULARY = {
 }
 
 
-def _launch(executor, *args, stock=GridExecutor.__call__, **kwargs):
+def _launch(executor, *args, stock=interpreter.GridExecutor.__call__, **kwargs):
     """The interpreter takes its time for each block, so give each row a single one."""
     if executor.fn.__name__ in _OVER_THE_VOCABULARY:
         grid = executor.grid(kwargs) if callable(executor.grid) else executor.grid
@@ -43,11 +44,13 @@ def _launch(executor, *args, stock=GridExecutor.__call__, **kwargs):
         for maxima in filter(torch.is_tensor, args):
             if maxima.is_floating_point() and maxima.shape == tuple(grid):
                 maxima.fill_(-torch.inf)  # Those of the blocks that no longer run.
-    with np.errstate(all="ignore"):
+    # It would patch all of `triton.language` again at every call of a device function.
+    patch_once = patch.object(interpreter, "_patch_lang", cache(interpreter._patch_lang))
+    with patch_once, np.errstate(all="ignore"):
         return stock(executor, *args, **kwargs)
 
 
-GridExecutor.__call__ = _launch
+interpreter.GridExecutor.__call__ = _launch
 buffer_utils.is_uva_available = lambda: True
 model_runner.DeviceMemoryProfiler = lambda: contextlib.nullcontext(
     SimpleNamespace(consumed_memory=0)
