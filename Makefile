@@ -5,19 +5,26 @@ UV := .tools/bin/uv
 READY := .venv/.installed
 PARALLEL := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo test test-vllm test-engines lint bench soak grammars constraints
+# Without bytecode, every server start would compile torch and vLLM again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow test-vllm test-engines lint standin bench soak grammars constraints
 
 demo: $(READY)
 	$(BIN)/harmony-guard demo
 
-test: lint
-	$(BIN)/pytest $(PARALLEL)
+test: $(READY)
+	$(MAKE) --jobs 2 --no-print-directory lint standin
+	$(BIN)/pytest -m 'not slow' $(PARALLEL)
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow $(PARALLEL)
 
 # The server tests and the demo on another vLLM, in its own environment: make test-vllm VLLM=0.34
 test-vllm: | $(UV)
 	$(if $(VLLM),,$(error name a version, as in: make test-vllm VLLM=0.34))
 	$(UV) venv --allow-existing --python $(PYTHON) .venv-$(VLLM)
-	$(UV) pip install --python .venv-$(VLLM)/bin/python --compile-bytecode 'vllm==$(VLLM).*' \
+	$(UV) pip install --python .venv-$(VLLM)/bin/python 'vllm==$(VLLM).*' \
 		--editable . --group dev --group clients
 	.venv-$(VLLM)/bin/pytest -m server $(PARALLEL)
 	.venv-$(VLLM)/bin/harmony-guard demo --out ab-results/demo-$(VLLM)
@@ -34,6 +41,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+standin: $(READY)
+	$(BIN)/python -c 'from harmony_guard.standin.model import ensure_model; ensure_model()'
+
 bench: $(READY)
 	$(BIN)/python -m benchmarks
 
@@ -48,10 +58,9 @@ constraints: $(UV)
 	$(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 		--extra vllm --group dev --group clients pyproject.toml --output-file constraints.txt
 
-# Without bytecode, every server start would compile torch and vLLM again.
 $(READY): pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --allow-existing --python $(PYTHON) .venv
-	$(UV) pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt \
+	$(UV) pip install --python $(BIN)/python --constraint constraints.txt \
 		--editable '.[vllm]' --group dev --group clients
 	touch $@
 

@@ -79,6 +79,7 @@ def check_pressure(run):
     assert next(iter(run.preemptions.values())) > 0
 
 
+@pytest.mark.slow
 def test_the_backend_with_drafts_and_preemption(tmp_path):
     always = batch(harmony_guard="guard", harmony_guard_mask="always")
     batches = {"always": always, "on demand": batch(harmony_guard="guard"), "off": batch(16)}
@@ -100,6 +101,7 @@ def test_on_demand_a_seed_gives_the_masked_turn_out_of_a_cache_that_holds_no_str
     assert run.preemptions["always"] == run.preemptions["scored"] == 0
 
 
+@pytest.mark.slow
 def test_the_logits_processor_with_drafts_and_preemption(tmp_path):
     engine = PRESSED | {"logits_processors": [PROCESSOR]}
     batches = {"guard": batch(), "off": batch(16, harmony_guard="off")}

@@ -171,6 +171,7 @@ class TestScripts:
 
 
 @pytest.mark.server
+@pytest.mark.slow
 class TestUnderPressure:
     """Drafts, chunked prefill, preemption and a logits processor must not change any token."""
 

@@ -195,6 +195,7 @@ class TestAlone:
         assert "only the logits processor is loaded" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 class TestBesideTheBackend:
     @pytest.fixture(scope="class")
     @classmethod

@@ -7,7 +7,7 @@ import pytest
 from tests import servers
 from tests.engines.vllm.load import hot_turns, malformed
 
-pytestmark = pytest.mark.server
+pytestmark = [pytest.mark.server, pytest.mark.slow]
 
 
 class OwnScheduler:

@@ -261,6 +261,7 @@ class TestOneEngine:
         assert rigged.is_healthy() and "Zanzibar\n" not in rigged.log()
 
 
+@pytest.mark.slow
 class TestScaledOut:
     """Sync scheduling with drafts, the multiprocess executor, two engines and two API servers."""
 
