@@ -8,17 +8,21 @@ PARALLEL := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 # Without bytecode, every server start would compile torch and vLLM again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-vllm test-engines lint standin bench soak grammars constraints
+.PHONY: demo test test-slow test-agents test-vllm test-engines lint standin bench soak grammars constraints
 
 demo: $(READY)
 	$(BIN)/harmony-guard demo
 
 test: $(READY)
 	$(MAKE) --jobs 2 --no-print-directory lint standin
-	$(BIN)/pytest -m 'not slow' $(PARALLEL)
+	$(BIN)/pytest -m 'not slow and not agents' $(PARALLEL)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow $(PARALLEL)
+
+# Codex, Claude Code and opencode, against the plugin and the gateway. It needs npm.
+test-agents: standin .tools/agents/.installed
+	$(BIN)/pytest -m agents
 
 # The server tests and the demo on another vLLM, in its own environment: make test-vllm VLLM=0.34
 test-vllm: | $(UV)
@@ -68,6 +72,11 @@ $(READY): pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --allow-existing --python $(PYTHON) $(@D)
 	$(UV) pip install --python $(@D)/bin/python --requirements $< --excludes $(word 2,$^)
 	$(UV) pip install --python $(@D)/bin/python --no-deps --editable .
+	touch $@
+
+.tools/agents/.installed: tests/agents/package.json | $(UV)
+	mkdir -p $(@D) && cp $< $(@D)
+	npm install --no-audit --no-fund --prefix $(@D)
 	touch $@
 
 $(UV):

@@ -82,11 +82,8 @@ def pytest_collection_modifyitems(items):
     sharing = [item for item in items if {"server", "plain_server"} & set(item.fixturenames)]
     for item in sharing:
         item.add_marker(pytest.mark.server)
-    # In a parallel run, each server must be started by one process only.
-    together = {item.path for item in sharing}
-    for item in items:
-        group = "shared-servers" if item.path in together else item.path.stem
-        item.add_marker(pytest.mark.xdist_group(group))
+    for item in items:  # A file's tests share its fixtures, so one process runs them all.
+        item.add_marker(pytest.mark.xdist_group(str(item.path.relative_to(item.config.rootpath))))
     # Files that start engines are the slow ones. Run last, one would leave the other process idle.
     slow = {item.path for item in items if item.get_closest_marker("server")}
     items.sort(key=lambda item: item.path not in slow)

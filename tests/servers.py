@@ -2,7 +2,7 @@
 
 import json
 import os
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import httpx
@@ -10,6 +10,7 @@ import httpx
 from harmony_guard.protocol.vocabulary import encode
 from harmony_guard.standin import MODEL_NAME
 from harmony_guard.standin.server import serve
+from tests import forked
 
 GUARD = ("--structured-outputs-config.backend", "harmony_guard")
 SPECULATE = ("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}')
@@ -18,20 +19,17 @@ _ROOT = Path(__file__).parent.parent
 
 
 @contextmanager
-def start(*flags, env=None, log=None):
+def start(*flags, env=None, log=None, is_forked=True):
     """A server that can import `tests`, for its worker and for any logits processor."""
     path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
     flags = ("--worker-cls", "tests.worker.ScriptedWorker", *flags)
-    with (
-        serve(*flags, env={"PYTHONPATH": path, **(env or {})}, log=log) as server,
-        httpx.Client(
-            base_url=server.url,
-            timeout=300,
-            trust_env=False,
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-        ) as http,
-    ):
-        yield Client(server, http)
+    with ExitStack() as stack:
+        with forked.launching() if is_forked else nullcontext():
+            env = {"PYTHONPATH": path, **(env or {})}
+            server = stack.enter_context(serve(*flags, env=env, log=log))
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        http = httpx.Client(base_url=server.url, timeout=300, trust_env=False, limits=limits)
+        yield Client(server, stack.enter_context(http))
 
 
 def script(turn):

@@ -8,6 +8,13 @@ replay_force  Follow the script even against the masks.
 replay_loop   After the script, repeat this token for as long as the masks allow it.
 replay_turns  A JSON string: one script for each generation of a tool loop. The number of calls
               since the last user message in the prompt says whose turn it is.
+replay_resumes  The turn so far counts even if it is in the prompt, as after a gateway's redraw.
+replay_slip   Where the script has `<|start|>`, skip to its next token if the masks allow that.
+record_prompt A file to which it writes the token ids of the prompt, unless that exists.
+record_turn   It waits for this generation of a tool loop, counted from 0.
+
+An agent sends no `vllm_xargs`. So a prompt may say `[[script NAME]]`, for a JSON file of them in
+the folder HARMONY_GUARD_TEST_SCRIPTS.
 
 Under a `--speculative-config` it drafts the script, or else the model's likeliest tokens with
 no regard for the masks. In every other proposal, one draft is swapped for a marker or a
@@ -16,22 +23,35 @@ padding id, which is nearly always illegal.
 
 import json
 import math
+import os
 import random
+import re
 from functools import lru_cache
+from pathlib import Path
 
+from harmony_guard.parsing.tokens import spell
 from harmony_guard.protocol.vocabulary import LOGITS_WIDTH, Marker, encode
 from harmony_guard.standin.sampling import Row
 from harmony_guard.standin.worker import StandinWorker
 
+[_ROLE] = encode("assistant")
+_SCRIPTS = os.environ.get("HARMONY_GUARD_TEST_SCRIPTS")
 _BAD_DRAFTS = (*map(int, Marker), LOGITS_WIDTH - 1)
 
 
 class ScriptedWorker(StandinWorker):
     def choose(self, logits, row):
+        options = _options(row.request)
+        if "record_prompt" in options:
+            _record(row.request, Path(options["record_prompt"]), options.get("record_turn"))
         token = _scripted(row)
-        forced = _options(row.request).get("replay_force")
-        if token is not None and (forced or logits[token] > -math.inf):
-            return token
+        bias = (options.get("replay_resumes") and row.request.params.logit_bias) or {}
+        floor = max([0, *bias.values()]) - 50  # A gateway's mask is a bias.
+        slips = token == Marker.START and options.get("replay_slip")
+        for wanted in () if token is None else (_ROLE, token) if slips else (token,):
+            is_allowed = logits[wanted] > -math.inf and bias.get(wanted, 0) > floor
+            if is_allowed or options.get("replay_force"):
+                return wanted
         return super().choose(logits, row)
 
     def propose(self, request):
@@ -49,8 +69,19 @@ class ScriptedWorker(StandinWorker):
         """Lets a KV connector's scheduler side start. There is no cache for it to fill."""
 
 
+def _record(request, path, turn):
+    if not path.exists() and turn in (None, _calls_since_user(request)):
+        path.write_text(json.dumps(request.tokens[: request.prompt_length]))
+
+
+@lru_cache(maxsize=1024)
 def _options(request):
-    return request.params.extra_args or {}
+    options = request.params.extra_args or {}
+    if any(key.startswith(("replay", "record")) for key in options):
+        return options
+    prompt = request.tokens[: request.prompt_length]
+    named = _SCRIPTS and re.findall(r"\[\[script (\w+)\]\]", spell(prompt))
+    return json.loads(Path(_SCRIPTS, named[-1]).read_text()) if named else {}
 
 
 def _scripted(row):
@@ -58,7 +89,7 @@ def _scripted(row):
     script, loop = _script(row.request), _options(row.request).get("replay_loop")
     if not script and loop is None:
         return None
-    output = row.output
+    output = [*_begun(row.request), *row.output]
     wanted = script[: len(output) + 1]
     wanted += [None if loop is None else int(loop)] * (len(output) + 1 - len(wanted))
     return wanted[-1] if output == wanted[:-1] else None
@@ -72,6 +103,17 @@ def _script(request):
         return turns[done] if done < len(turns) else []
     script = options.get("replay", [])
     return [int(token) for token in (json.loads(script) if isinstance(script, str) else script)]
+
+
+@lru_cache(maxsize=1024)
+def _begun(request):
+    """What the prompt holds of the turn."""
+    if not _options(request).get("replay_resumes"):
+        return []
+    prompt = request.tokens[: request.prompt_length]
+    starts = (at for at in range(len(prompt) - 1) if prompt[at] == Marker.START)
+    last_input = max(at for at in starts if prompt[at + 1] != _ROLE)
+    return prompt[prompt.index(Marker.END, last_input) + 3 :]
 
 
 def _calls_since_user(request):

@@ -35,6 +35,7 @@ def builtin_workload() -> list[Case]:
         _tight_budgets,
         _missing_tools,
         _loops,
+        _nested_arguments,
     )
     return [
         Case({"max_tokens": _MAX_TOKENS} | case.request, case.group, case.expect)
@@ -130,6 +131,36 @@ def _loops() -> Iterator[Case]:
         )
         request = ask(prompt, max_tokens=8192, temperature=0, reasoning_effort="high")
         yield Case(request, "loop", {"tool": None})
+
+
+def _nested_arguments() -> Iterator[Case]:
+    """Schemas as pydantic writes them. A model that is not shown them cannot guess the values."""
+    speeds = {"as fast as you can": "overnight", "as cheaply as you can": "surface"}
+    definitions = {
+        "Address": _object(town_name="string", zone_code="integer"),
+        "Line": _object(item_code="string", units="integer"),
+        "Service": {"type": "string", "enum": list(speeds.values())},
+    }
+    properties = {
+        "destination": {"$ref": "#/$defs/Address"},
+        "lines": {"type": "array", "items": {"$ref": "#/$defs/Line"}},
+        "service": {"anyOf": [{"$ref": "#/$defs/Service"}, {"type": "null"}]},
+    }
+    tool = _tool("ship_order", "Ship an order.", **dict.fromkeys(properties, ""))
+    tool["function"]["parameters"] |= {"properties": properties, "$defs": definitions}
+    for index, place in enumerate(_PLACES):
+        wish, service = list(speeds.items())[index % 2]
+        item, units, zone = f"K{310 + 7 * index}", 2 + index, 40 + index
+        arguments = {
+            "destination": {"town_name": place, "zone_code": zone},
+            "lines": [{"item_code": item, "units": units}],
+            "service": service,
+        }
+        yield Case(
+            ask(f"Ship {units} of item {item} to {place}, zone {zone}, {wish}.", tools=[tool]),
+            "nested arguments",
+            {"tool": "ship_order", "arguments": arguments},
+        )
 
 
 def _tool(name: str, description: str, **types: str) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from harmony_guard.protocol.vocabulary import encoding
 
 _PASSED_ON = (
     *("tools", "tool_choice", "response_format", "max_tokens", "reasoning_effort"),
+    "continue_final_message",
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty"),
 )
 _AS_VLLM_SAMPLES: dict[str, Any] = {"do_sample": True, "top_k": 0}
@@ -71,7 +72,7 @@ class LocalModel:
 
     def _generate(self, arm: Arm, request: dict[str, Any]) -> Outcome:
         model, tokenizer = self._loaded
-        guard = arm is Arm.GUARD
+        guard = arm.is_masked
         arguments = _AS_VLLM_SAMPLES | {key: request[key] for key in _PASSED_ON if key in request}
         torch.manual_seed(request["seed"])
         start = time.perf_counter()
@@ -81,6 +82,7 @@ class LocalModel:
                 tokenizer,
                 request["messages"],
                 guard=guard,
+                prompt="fix" if arm is Arm.GUARD else "report",
                 measure=guard,
                 sampling="clamp" if guard and self._settings.sampling_policy else "off",
                 **arguments,

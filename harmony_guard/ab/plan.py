@@ -19,7 +19,13 @@ class Arm(StrEnum):
     OFF = "off"
     STRICT_TOOLS = "strict-tools"
     REPAIR = "repair"
+    STOCK_PROMPT = "stock-prompt"
+    """`guard`, but with the prompt's faults left in. It runs only if it is asked for."""
     GUARD = "guard"
+
+    @property
+    def mode(self) -> str:
+        return "off" if self.is_stock else "guard" if self is Arm.STOCK_PROMPT else self.value
 
     @property
     def is_stock(self) -> bool:
@@ -27,7 +33,10 @@ class Arm(StrEnum):
 
     @property
     def is_masked(self) -> bool:
-        return self in (Arm.STRICT_TOOLS, Arm.GUARD)
+        return self in (Arm.STRICT_TOOLS, Arm.STOCK_PROMPT, Arm.GUARD)
+
+
+DEFAULT_ARMS: list[Arm] = [arm for arm in Arm if arm is not Arm.STOCK_PROMPT]
 
 
 @dataclass(frozen=True)

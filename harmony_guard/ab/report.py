@@ -21,7 +21,8 @@ _ARMS = {
     Arm.OFF: "no guard",
     Arm.STRICT_TOOLS: "vLLM's own grammar",
     Arm.REPAIR: "tolerant parser only",
-    Arm.GUARD: "mask and parser",
+    Arm.STOCK_PROMPT: "mask and parser, on vLLM's prompt",
+    Arm.GUARD: "mask, parser and prompt",
 }
 
 Grid = dict[str, dict[Arm, Rate]]

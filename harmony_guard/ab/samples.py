@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
+from harmony_guard.ab.bodies import text_of
 from harmony_guard.ab.grading import Grade, Measure
 from harmony_guard.ab.plan import Arm, Trial
 from harmony_guard.ab.results import Results
@@ -11,7 +12,6 @@ from harmony_guard.files import printable
 from harmony_guard.parsing.tokens import spell
 from harmony_guard.protocol.faults import Fault
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL
-from harmony_guard.serving.prompts import text_of
 
 _MAX_FAULTS = 3
 _CONTEXT_TOKENS = 24

@@ -19,15 +19,19 @@ from harmony_guard.ab.workload import Case, ask
 from harmony_guard.connection import Connection, UnusableServerError
 from harmony_guard.files import printable
 from harmony_guard.parsing.tokens import spell
+from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, encode_text
 
 _CHAT = "/v1/chat/completions"
+_MESSAGES_MAX_TOKENS = 4096
+"""For a request that sets none, since Messages requires it."""
 _PROBE_TOOL = {"name": "wave", "description": "Wave.", "parameters": {"type": "object"}}
 _PROBE = ask(
     "Hello!", tools=[{"type": "function", "function": _PROBE_TOOL}], max_tokens=16, temperature=0
 )
 _NO_MASK = {
     Arm.STRICT_TOOLS: "start vLLM with --enable-auto-tool-choice --tool-call-parser openai",
+    Arm.STOCK_PROMPT: "run `harmony-guard doctor` on the server",
     Arm.GUARD: "run `harmony-guard doctor` on the server",
 }
 
@@ -108,7 +112,7 @@ class RemoteModel:
                 f"arm {arm} has no effect: the server let a turn open with a plain word. "
                 f"Leave it out of --arms, or {_NO_MASK[arm]}"
             )
-        if not free and arm is Arm.GUARD:  # llama.cpp answers such a turn with a 500.
+        if not free and not arm.is_stock:  # llama.cpp answers such a turn with a 500.
             free = self._probe(Arm.REPAIR, forced).token_ids
         return bool(masked and free and free[0] == word)
 
@@ -135,12 +139,18 @@ class RemoteModel:
             return await generate(attempt, partial(self._is_up, http, arm))
 
         settings, body = self._settings, self._body(arm, request)
+        if settings.api == "messages":
+            body.setdefault("max_tokens", _MESSAGES_MAX_TOKENS)
         chat = body | {"return_token_ids": True, "stream": settings.stream}
         if settings.api == "chat":
             return (await post(_CHAT, chat)).outcome
 
-        body = wire.to_responses(body) | {"stream": settings.stream}
-        first = await post("/v1/responses", body)
+        translate = wire.to_responses if settings.api == "responses" else wire.to_messages
+        try:
+            body = translate(body) | {"stream": settings.stream}
+        except SpecError as error:
+            raise RunError(f"a request cannot be sent with --api {settings.api}: {error}") from None
+        first = await post(f"/v1/{settings.api}", body)
         if first.always_cut:
             # Stock vLLM drops the connection when it cannot stream a turn. If the replay gets
             # through, the network is not to blame, and to drop the trial would hide that turn.
@@ -152,13 +162,15 @@ class RemoteModel:
 
     def _verify(self, arm: Arm, outcome: Outcome) -> None:
         report = outcome.report or {}
-        mode = Arm.GUARD if report.get("stood_down") and arm is Arm.GUARD else report.get("mode")
+        mode = (
+            arm.mode if report.get("stood_down") and arm.mode == Arm.GUARD else report.get("mode")
+        )
         if mode is None and not arm.is_stock:
             raise RunError(
                 f"the server ignores the harmony_guard flag: a reply in arm {arm} has no report. "
                 "Install harmony-guard beside vLLM and restart it, or use --arms off,strict-tools"
             )
-        if mode != (None if arm.is_stock else arm):
+        if mode != (None if arm.is_stock else arm.mode):
             raise RunError(
                 f"the server ignores the harmony_guard flag: arm {arm} ran in mode {mode!r}. "
                 "Does a proxy drop `vllm_xargs`?"
@@ -174,7 +186,7 @@ class RemoteModel:
 
 
 def _with_replayed_ids(first: wire.Received, second: wire.Received) -> Outcome:
-    """Responses has no token ids, so they come from the same seeded request, sent as chat.
+    """Only chat has token ids, so they come from the same seeded request, sent as chat.
 
     A replay that differs is still a fair sample of the arm. To drop it would favour short turns.
     """

@@ -10,10 +10,10 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 
+from harmony_guard.ab.bodies import text_of, to_chat
 from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.outcome import Outcome
 from harmony_guard.ab.plan import BUILT_IN, Arm, Run
-from harmony_guard.ab.shapes import to_chat
 from harmony_guard.ab.workload import Case
 from harmony_guard.files import display_name
 
@@ -124,10 +124,26 @@ class Store:
 
 
 def _same_cases(stored: list[Case], given: list[Case]) -> bool:
-    """The first release stored an Anthropic request as it came."""
+    """Earlier releases stored a request of another API as it came, or made other chat of it."""
     with suppress(ValueError):
-        return given == [replace(case, request=to_chat(case.request)) for case in stored]
+        return given == stored or list(map(_gist, given)) == list(map(_gist, stored))
     return False
+
+
+def _gist(case: Case) -> object:
+    request = to_chat(case.request)
+    messages = request.pop("messages")
+    for field in (
+        "parallel_tool_calls",
+        "tool_choice",
+        "continue_final_message",
+        "add_generation_prompt",
+    ):
+        request.pop(field, None)
+    texts = (map(text_of, messages), (str(each.get("reasoning", "")) for each in messages))
+    calls = [call for each in messages for call in each.get("tool_calls") or ()]
+    words = ["".join(each).replace("\n", "") for each in texts]
+    return case.group, case.expect, case.spec.to_dict(), request, calls, words
 
 
 def _unversioned(fields: dict[str, Any], path: Path) -> dict[str, Any]:

@@ -187,10 +187,10 @@ def cautions(results: Results) -> Iterator[str]:
     if run.skipped_lines:
         yield f"Bad lines skipped in the workload: {run.skipped_lines:,}."
     yield from run.notes
-    if run.settings.api == "responses":
+    if (api := run.settings.api.title()) != "Chat":
         yield (
-            "Responses returns no token ids. Turns are graded on the ids of a replay: the same "
-            "request and seed, sent as chat. Replies and timings are those of Responses."
+            f"{api} returns no token ids. Turns are graded on the ids of a replay: the same "
+            f"request and seed, sent as chat. Replies and timings are those of {api}."
         )
     if Arm.STRICT_TOOLS in run.arms:
         covered = sum(bool(trial.case.spec.may_call) for trial in run.trials)

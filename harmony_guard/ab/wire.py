@@ -1,26 +1,32 @@
-"""Chat completions and Responses, as JSON: what to send for a trial, and how to read the reply."""
+"""The three APIs, as JSON: what to send for a trial, and how to read the reply."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from harmony_guard.ab.outcome import STOP_STRING, Outcome
 from harmony_guard.ab.plan import Arm
-from harmony_guard.serving.prompts import reasoning_of, text_of
+from harmony_guard.apis import chat, messages, responses
+from harmony_guard.apis.request import read_function
+from harmony_guard.prompting.fixes import Fixes
+from harmony_guard.prompting.history import History
 
 _NAME = "harmony_guard"
 _RESPONSE_ENDS = ("response.completed", "response.incomplete", "response.failed")
-_RESPONSE_OPENS = ("response.created", "response.in_progress")
+_RESPONSE_OPENS = ("response.created", "response.in_progress", "ping")
 
 
 def in_arm(request: dict[str, Any], arm: Arm, sampling_policy: bool) -> dict[str, Any]:
     """A chat request, with what puts it in the arm."""
-    xargs = request.get("vllm_xargs", {}) | {_NAME: "off" if arm.is_stock else arm.value}
+    xargs = request.get("vllm_xargs", {}) | {_NAME: arm.mode}
+    if arm is Arm.STOCK_PROMPT:
+        xargs[f"{_NAME}_prompt"] = "report"
     if not arm.is_stock and not sampling_policy:
         xargs[f"{_NAME}_sampling"] = "off"
     request = request | {"vllm_xargs": xargs}
     if arm is Arm.STRICT_TOOLS and request.get("tools"):
         request["tools"] = [
-            {"type": "function", "function": _function(tool) | {"strict": True}}
+            {"type": "function", "function": read_function(tool) | {"strict": True}}
             for tool in request["tools"]
         ]
     return request
@@ -28,56 +34,29 @@ def in_arm(request: dict[str, Any], arm: Arm, sampling_policy: bool) -> dict[str
 
 def to_responses(request: dict[str, Any]) -> dict[str, Any]:
     """The same request for `/v1/responses`. Fields that both APIs share pass as they are."""
-    body: dict[str, Any] = request | {"store": False}
-    body["input"] = [item for message in body.pop("messages") for item in _items(message)]
-    if "max_tokens" in body:
-        body["max_output_tokens"] = body.pop("max_tokens")
-    if "reasoning_effort" in body:
-        body["reasoning"] = {"effort": body.pop("reasoning_effort")}
-    if "tools" in body:
-        body["tools"] = [{"type": "function"} | _function(tool) for tool in body["tools"]]
-    if isinstance(choice := body.get("tool_choice"), dict) and "function" in choice:
-        body["tool_choice"] = {"type": "function"} | choice["function"]
-    if shape := body.pop("response_format", None):
-        body["text"] = {"format": {"type": shape["type"]} | shape.get("json_schema", {})}
-    return body
+    return responses.write_request(chat.read(request, History(Fixes()))) | {"store": False}
 
 
-def _function(tool: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in tool.get("function", tool).items() if key != "type"}
-
-
-def _items(message: dict[str, Any]) -> list[dict[str, Any]]:
-    text = text_of(message)
-    if message["role"] == "tool":
-        call_id = message.get("tool_call_id")
-        return [{"type": "function_call_output", "call_id": call_id, "output": text}]
-    items: list[dict[str, Any]] = []
-    if thought := reasoning_of(message):
-        parts = [{"type": "reasoning_text", "text": thought}]
-        items.append({"type": "reasoning", "id": "rs", "summary": [], "content": parts})
-    if text or message["role"] != "assistant":
-        items.append({"role": message["role"], "content": text})
-    for call in message.get("tool_calls") or []:
-        items.append({"type": "function_call", "call_id": call.get("id"), **call["function"]})
-    return items
+def to_messages(request: dict[str, Any]) -> dict[str, Any]:
+    """The same for `/v1/messages`."""
+    return messages.write_request(chat.read(request, History(Fixes())))
 
 
 @dataclass
 class Received:
-    """Gathers a whole response or the events of a stream, from either API."""
+    """Gathers a whole response or the events of a stream, from any API."""
 
     outcome: Outcome = field(default_factory=Outcome)
     prompt_tokens: int | None = None
     text: str = ""
-    """All the text of a Responses reply, in order."""
+    """All the text of a Responses or Messages reply, in order."""
     started: bool = False
     finished: bool = False
     always_cut: bool = False
     """In every attempt, the stream broke off after its output had begun."""
 
     def feed(self, data: Any) -> None:
-        """Data from neither API raises ValueError, LookupError, TypeError or AttributeError."""
+        """Data from no API raises ValueError, LookupError, TypeError or AttributeError."""
         if (kind := data.get("type")) in _RESPONSE_ENDS:
             data = data["response"]
         if report := data.get(_NAME):
@@ -87,6 +66,8 @@ class Received:
             self.finished = True
         elif data.get("object") == "response":
             self._read_response(data)
+        elif str(kind).startswith(("message", "content_block")):
+            self._read_message(data)
         elif kind is not None:
             self.started |= kind not in _RESPONSE_OPENS
         else:
@@ -125,3 +106,21 @@ class Received:
         self.prompt_tokens = response["usage"]["input_tokens"]
         self.outcome.output_tokens = response["usage"]["output_tokens"]
         self.finished = True
+
+    def _read_message(self, data: dict[str, Any]) -> None:
+        """A whole message, or an event of its stream."""
+        outcome, data = self.outcome, data.get("message", data)
+        for block in data.get("content") or [data.get("content_block") or data.get("delta") or {}]:
+            if block.get("type") == "tool_use":
+                whole = json.dumps(block["input"]) if "content" in data else ""
+                outcome.calls.append({"name": block["name"], "arguments": whole})
+            elif "partial_json" in block:
+                outcome.calls[-1]["arguments"] += block["partial_json"]
+            outcome.content += block.get("text") or ""
+            self.text += block.get("text") or block.get("thinking") or ""
+        usage = data.get("usage") or {}
+        cached = (usage.get(f"cache_{how}_input_tokens") or 0 for how in ("read", "creation"))
+        self.prompt_tokens = usage.get("input_tokens", 0) + sum(cached) or self.prompt_tokens
+        outcome.output_tokens = usage.get("output_tokens", outcome.output_tokens)
+        self.started |= data["type"].startswith("content_block")
+        self.finished |= data["type"] == "message_stop" or bool(data.get("stop_reason"))

@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from harmony_guard.ab.bodies import spec_of, to_chat, unwrap
 from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.records import files_at, json_records
-from harmony_guard.ab.shapes import spec_of, to_chat, unwrap
 from harmony_guard.files import display_name, other_format, printable, read_text
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import Marker

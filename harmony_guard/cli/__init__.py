@@ -20,7 +20,7 @@ from harmony_guard.cli.errors import CommandError
 from harmony_guard.doctor.findings import CannotCheckError
 from harmony_guard.files import UnreadableFileError, printable
 
-_COMMANDS = ("ab", "check", "demo", "doctor", "gateway", "grammar", "standin")
+_COMMANDS = ("ab", "check", "demo", "doctor", "gateway", "grammar", "prompt", "standin")
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from harmony_guard.ab.plan import BUILT_IN, Arm, Run, Settings, one_pass
+from harmony_guard.ab.plan import BUILT_IN, DEFAULT_ARMS, Arm, Run, Settings, one_pass
 from harmony_guard.cli.errors import CommandError
 from harmony_guard.files import printable
 from harmony_guard.standin import MODEL_NAME
@@ -33,7 +33,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--rebuild", metavar="DIR", type=Path, help="send nothing: report on a stored run")
 
     add = parser.add_argument_group("what to send").add_argument
-    add("--arms", metavar="LIST", type=_list_of(_arm), help=f"(default: {','.join(Arm)})")
+    add(
+        "--arms",
+        metavar="LIST",
+        type=_list_of(_arm),
+        help=f"(default: {','.join(DEFAULT_ARMS)}; also {Arm.STOCK_PROMPT})",
+    )
     add(
         "--requests",
         metavar="N",
@@ -53,7 +58,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--seed", metavar="N", type=int, default=0, help="(default: 0)")
 
     add = parser.add_argument_group("how to run").add_argument
-    add("--api", choices=("chat", "responses"), default="chat", help="(default: chat)")
+    add("--api", choices=("chat", "responses", "messages"), default="chat", help="(default: chat)")
     add(
         "--stream", action=argparse.BooleanOptionalAction, help="(default: on, if streams have ids)"
     )
@@ -112,7 +117,7 @@ def _compare(args: argparse.Namespace) -> "Results":
         model, checkpoint = find_model(client, args.model)
         # Only a recent vLLM has strict tools, and only vLLM has token ids in its chat streams.
         engine = client.engine_behind_gateway()
-        arms = [arm for arm in Arm if not engine or arm is not Arm.STRICT_TOOLS]
+        arms = [arm for arm in DEFAULT_ARMS if not engine or arm is not Arm.STRICT_TOOLS]
         stream = engine in (None, "vllm") if args.stream is None else args.stream
         settings = Settings(model, client.url, args.api, stream, args.concurrency, **shared)
         target = RemoteModel(client, settings)

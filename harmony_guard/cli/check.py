@@ -10,10 +10,14 @@ from harmony_guard.cli.saved_output import read_saved
 from harmony_guard.cli.saved_turn import Saved
 from harmony_guard.cli.tools_file import read_spec
 from harmony_guard.files import STDIN, UnreadableFileError, display_name
-from harmony_guard.parsing import parse
+from harmony_guard.parsing import Turn, parse
+from harmony_guard.parsing.bodies import Allowance
+from harmony_guard.protocol.faults import Fault, FaultKind
 from harmony_guard.protocol.spec import TurnSpec
 
 HELP = "Find, explain and repair faults in saved output."
+
+_GRAMMAR_SECONDS = 10
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -63,6 +67,8 @@ def _check_file(path: str, spec: TurnSpec | None, stop_stripped: bool, report: C
                 offered = spec or (item.served and item.served.spec)
                 finish_reason = item.finish_reason or ("stop" if stop_stripped else None)
                 turn = parse(item.tokens, offered, finish_reason=finish_reason)
+                if offered:
+                    _check_text_calls(turn, offered, len(item.tokens))
                 report.add(Checked(path, item, turn))
             else:
                 report.add_error(f"{display_name(path)}, line {item.line}: {item.cause}")
@@ -70,3 +76,16 @@ def _check_file(path: str, spec: TurnSpec | None, stop_stripped: bool, report: C
             report.add_error(f"{display_name(path)} holds no model output")
     except UnreadableFileError as error:
         report.add_error(str(error))
+
+
+def _check_text_calls(turn: Turn, spec: TurnSpec, end: int) -> None:
+    """The parser loads no grammars, so it leaves a custom tool's to its host."""
+    for call in turn.tool_calls:
+        function = spec.function_at(call.recipient)
+        if call.complete and function and function.takes_text and function.constraint:
+            from harmony_guard.serving.text_calls import read_text
+
+            allowance = Allowance()
+            allowance.seconds = _GRAMMAR_SECONDS
+            if read_text(call.arguments, function.constraint, allowance)[1]:
+                turn.faults.append(Fault(FaultKind.SCHEMA_MISMATCH, end - 1))

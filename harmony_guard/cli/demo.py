@@ -5,7 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
-from harmony_guard.ab.plan import Arm, Run, Settings
+from harmony_guard.ab.plan import DEFAULT_ARMS, Run, Settings
 from harmony_guard.ab.workload import Case, ask, tool_exchange
 from harmony_guard.cli.ab import count
 from harmony_guard.cli.errors import CommandError, require_vllm
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
             settings = Settings(
                 MODEL_NAME, client.url, concurrency=_CONCURRENCY, temperature=_TEMPERATURES
             )
-            plan = Run(settings, list(Arm), args.requests, _WORKLOAD, workload(), stand_in=True)
+            plan = Run(settings, DEFAULT_ARMS, args.requests, _WORKLOAD, workload(), stand_in=True)
             results = session.compare(plan, RemoteModel(client, settings), args.out, samples=1)
     except (ServerError, OSError) as error:
         raise CommandError(str(error)) from None

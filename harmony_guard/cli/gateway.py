@@ -1,6 +1,7 @@
 """`harmony-guard gateway`: the guard in front of an engine that has no plugin."""
 
 import argparse
+import gc
 import ipaddress
 import logging
 import os
@@ -8,7 +9,7 @@ import socket
 
 from harmony_guard.cli.errors import CommandError
 
-HELP = "Serve guarded chat completions in front of llama.cpp, SGLang or vLLM."
+HELP = "Serve guarded chat, Responses and Messages in front of llama.cpp, SGLang or vLLM."
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,11 +39,12 @@ def run(args: argparse.Namespace) -> int:
     import uvicorn
 
     from harmony_guard.decoding.guard import warm_up
+    from harmony_guard.gateway.admission import KEY_VARIABLE
     from harmony_guard.gateway.app import create_app
-    from harmony_guard.gateway.door import KEY_VARIABLE
     from harmony_guard.gateway.startup import connect
     from harmony_guard.gateway.upstream import Upstream
     from harmony_guard.protocol.errors import SpecError
+    from harmony_guard.protocol.vocabulary import linear_encoding
     from harmony_guard.serving import log, metrics
     from harmony_guard.serving.capture import Capture
     from harmony_guard.serving.settings import GuardSettings, Mode
@@ -57,6 +59,7 @@ def run(args: argparse.Namespace) -> int:
     except SpecError as error:
         raise CommandError(str(error)) from None
     warm_up()
+    linear_encoding()
     metrics.start_at_zero()
 
     key = os.environ.get(KEY_VARIABLE, "").strip()
@@ -73,6 +76,7 @@ def run(args: argparse.Namespace) -> int:
             settings.describe(),
         )
         app = create_app(engine, settings, key, capture)
+        gc.freeze()  # Or each full collection would scan all of torch, and hold up every stream.
         uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none")).run([listener])
     return 0
 

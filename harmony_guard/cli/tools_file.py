@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from harmony_guard.ab.shapes import spec_of, unwrap
+from harmony_guard.ab.bodies import spec_of, unwrap
 from harmony_guard.cli.errors import CommandError
 from harmony_guard.files import display_name, other_format, printable, read_text
 from harmony_guard.protocol.spec import TurnSpec

@@ -4,15 +4,25 @@ import reprlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from harmony_guard import cancellation
 from harmony_guard.constraints import Compiled, check_size, compile_constraint, is_plain
-from harmony_guard.constraints.limits import MAX_COMPILE_SECONDS, cpu_seconds
+from harmony_guard.constraints.limits import MAX_COMPILE_SECONDS, MAX_WHITESPACE, cpu_seconds
 from harmony_guard.decoding.constrained import ConstrainedPhase
+from harmony_guard.decoding.either import Either
 from harmony_guard.decoding.json_object import JsonObjectPhase
 from harmony_guard.decoding.text import TextPhase
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.constraint import Constraint, ConstraintKind
 from harmony_guard.protocol.errors import LimitError, SpecError
+from harmony_guard.protocol.policy import NO_POLICY, Policy, Unoffered
 from harmony_guard.protocol.spec import TurnSpec
+
+_STRING = r'"([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
+_SPACE = rf"[ \t\r\n]{{0,{MAX_WHITESPACE}}}"
+_WRAPPED = Constraint(
+    ConstraintKind.REGEX, _SPACE.join(["", r"\{", _STRING, ":", _STRING, r"\}", ""])
+)
+"""gpt-oss may write a text as a JSON object with one string."""
 
 
 class Strict(NamedTuple):
@@ -34,29 +44,32 @@ class Bodies:
     compiled now, since it may be refused or take long.
     """
 
-    def __init__(self, spec: TurnSpec) -> None:
+    def __init__(self, spec: TurnSpec, policy: Policy) -> None:
         check_names(spec)
-        self._spec = spec
+        self._spec, self._policy = spec, policy
         self._strict = {each.recipient: each for each in constraints_of(spec)}
-        self._compiled = dict(compile_costly(spec, spec._is_lenient))
+        self._compiled = dict(compile_costly(spec, policy.is_lenient))
         answer = spec.answer_constraint
         self._answer_is_object = answer is not None and answer.kind is ConstraintKind.JSON_OBJECT
 
     def is_withheld(self, header: forms.Header) -> bool:
         """Whether this is a call that no client will see."""
-        spec, recipient = self._spec, header.recipient
-        return spec._withholds_unoffered and bool(recipient and not spec.may_call.admits(recipient))
+        if self._policy.unoffered is not Unoffered.RETRY or not header.recipient:
+            return False
+        return not self._spec.may_call.admits(self._spec._addressed(header.recipient))
 
     def phase(self, header: forms.Header) -> TextPhase | JsonObjectPhase | ConstrainedPhase:
         closer, recipient = forms.CLOSERS[header.kind], header.recipient
         if header.kind is forms.Kind.ASIDE or self.is_withheld(header):
             return TextPhase(closer, may_be_empty=True)
-        if recipient in self._spec.functions and not self._spec.may_call.admits(recipient):
-            recipient = forms.FUNCTION_PREFIX + recipient  # The parser reads a bare name so.
+        recipient = recipient and self._spec._addressed(recipient)
+        takes_text = (function := self._spec.function_at(recipient or "")) and function.takes_text
         if strict := self._strict.get(recipient):
-            compiled = self._compiled.get(strict) or _compile(strict, self._spec._is_lenient)
+            compiled = self._compiled.get(strict) or _compile(strict, self._policy.is_lenient)
+            if takes_text:
+                compiled = Either((compiled, compile_constraint(_WRAPPED, strict.owner)))
             return ConstrainedPhase(compiled, closer)
-        if recipient and "." not in recipient:  # Such as `python` and `apply_patch`.
+        if takes_text or (recipient and "." not in recipient):  # Such as `python`.
             return TextPhase(closer, may_be_empty=True)
         if header.kind is forms.Kind.CALL or self._answer_is_object:
             return JsonObjectPhase(closer)
@@ -65,7 +78,7 @@ class Bodies:
 
 def validate(spec: TurnSpec) -> None:
     """Raises the SpecError that a guard would. What it compiles stays in the cache."""
-    Bodies(spec)
+    Bodies(spec, NO_POLICY)
 
 
 def constraints_of(spec: TurnSpec) -> Iterator[Strict]:
@@ -84,6 +97,7 @@ def compile_costly(spec: TurnSpec, lenient: bool) -> Iterator[tuple[Strict, Comp
         check_size(each.constraint, each.owner)
     deadline = cpu_seconds() + MAX_COMPILE_SECONDS
     for each in costly:
+        cancellation.check()
         if cpu_seconds() > deadline:
             raise LimitError(
                 f"{each.owner}: the strict schemas before it used up the limit of "

@@ -23,7 +23,7 @@ _REASONING_HEADER = 3
 
 
 def default_reserve(max_tokens: int) -> int:
-    """An eighth of the room, or more of a small one. docs/budget.md gives the trade behind it."""
+    """An eighth of the room, or more of a small one. docs/benchmarks.md gives the trade."""
     small = max(_CHARACTER, min(max_tokens // 4, 32))
     return max(small, min(max_tokens // 8, 1024))
 

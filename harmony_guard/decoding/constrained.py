@@ -14,7 +14,7 @@ class ConstrainedPhase:
     def __init__(self, constraint: Compiled, closer: Marker) -> None:
         self.closer = closer
         self.tokens = array("I")
-        self._constraint, self._matcher = constraint, constraint.matcher()
+        self.constraint, self._matcher = constraint, constraint.matcher()
         self._utf8 = utf8.tables()
         self._states = bytearray([utf8.BOUNDARY])
         self._error: RuntimeError | None = None
@@ -57,7 +57,7 @@ class ConstrainedPhase:
         del self._states[-count:], self.tokens[-count:]
 
     def fork(self) -> "ConstrainedPhase":
-        twin = ConstrainedPhase(self._constraint, self.closer)
+        twin = ConstrainedPhase(self.constraint, self.closer)
         for token in self.tokens:
             twin.push(token)
         return twin

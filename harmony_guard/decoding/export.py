@@ -1,6 +1,6 @@
 """The whole turn as one grammar, for other engines: as EBNF, or as a structural tag.
 
-An export has no budget, and promises a little less than the guard. docs/grammar.md says what.
+An export has no budget, and promises a little less than the guard. grammars/README.md has what.
 """
 
 import json

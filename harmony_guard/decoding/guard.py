@@ -23,18 +23,22 @@ from harmony_guard.decoding.budget import Budget
 from harmony_guard.decoding.header import HeaderPhase, Headers, headers
 from harmony_guard.decoding.header_lengths import HeaderEnds
 from harmony_guard.decoding.text import TextPhase
+from harmony_guard.decoding.utf8 import BOUNDARY
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.errors import PromptError
 from harmony_guard.protocol.forms import MAX_ASIDES, OPENING, Kind, to_tokens
+from harmony_guard.protocol.policy import NO_POLICY, Policy, Unoffered
 from harmony_guard.protocol.prompt import open_message
 from harmony_guard.protocol.spec import TurnSpec
-from harmony_guard.protocol.vocabulary import TOKENIZER_SIZE, Marker
+from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, TOKENIZER_SIZE, Marker
 
 _SHAPE, _INT32 = (rows.WORDS,), np.dtype(np.int32)
 _OPENING = to_tokens(OPENING)
 _LONG_NAME, _MAX_OPEN_HEADER = 64, 1024
 """In tokens. An open recipient has no end of its own."""
 _RUN = 1024
+_FAR = 2**29
+"""As a position. Python compares small integers faster than an integer with infinity."""
 _NO_BUDGET = Budget(TurnSpec())
 
 
@@ -99,11 +103,14 @@ class Guard:
         *,
         prompt: Sequence[int] | None = None,
         open_recipient: bool = False,
+        _policy: Policy = NO_POLICY,
     ):
         spec = self._spec = spec or TurnSpec()
-        self._bodies = Bodies(spec)
+        self._bodies = Bodies(spec, _policy)
+        self._withholds = _policy.unoffered is Unoffered.RETRY
+        is_open = open_recipient or _policy.opens_recipient
         self._closed = headers(spec.may_answer, spec.may_call)
-        self._open = headers(spec.may_answer, spec.may_call.opened()) if open_recipient else None
+        self._open = headers(spec.may_answer, spec.may_call.opened()) if is_open else None
         json_object.prepare()
 
         written = [] if prompt is None else open_message(prompt)
@@ -112,13 +119,16 @@ class Guard:
                 "the prompt does not end in an assistant's turn in the Harmony format"
             )
         self._row: rows.Bitmask | None
+        self._same_row_until: int
+        """Up to this position, a token of whole characters only needs to be added to `_text`."""
+        self._text, self._after_boundary = array("I"), utf8.tables().following[BOUNDARY]
         self._position = -len(written)
         self._budget = _NO_BUDGET  # What is written already is not the budget's to refuse.
         budget = Budget(spec)
         is_fresh = len(written) <= len(_OPENING)
         first = self._headers(not is_fresh or budget.fits_reasoning(0, 0))
         self._stages = [
-            _Stage(HeaderPhase(first, prompt is None), self._position, spec._earlier_messages)
+            _Stage(HeaderPhase(first, prompt is None), self._position, _policy.earlier_messages)
         ]
         self._enter()
         if not self._follow(written):
@@ -136,10 +146,22 @@ class Guard:
 
         The mask is never empty. That of a finished turn holds its stop token, as padding.
         """
-        fill_row(row, current_row(self))
+        mask = current_row(self) if self._row is None else self._row
+        if row.dtype is _INT32 and row.shape == _SHAPE:  # As `fill_row` does, less one call.
+            row[...] = mask
+        else:
+            fill_row(row, mask)
 
     def accept(self, token_id: int) -> bool:
         """Advance by one token. False if it is not allowed, and then nothing has changed."""
+        if (
+            self._position < self._same_row_until
+            and 0 <= token_id < FIRST_SPECIAL
+            and self._after_boundary[token_id] == BOUNDARY
+        ):  # Nearly every token: whole characters, in the midst of free text.
+            self._text.append(token_id)
+            self._position += 1
+            return True
         token, phase = operator.index(token_id), self._phase
         if self._position >= self._tight_from and not rows.allows(current_row(self), token):
             return False
@@ -148,6 +170,9 @@ class Guard:
                 return False
             self._position += 1
             self._row = None
+            if type(phase) is TextPhase:
+                run = min(phase.free_run(0), self._tight_from - 1 - self._position, _FAR)
+                self._text, self._same_row_until = phase.tokens, self._position + int(max(run, 0))
         elif phase.is_whole:
             self._stages.append(self._stage_after(phase.closer))
             self._position += 1
@@ -184,7 +209,7 @@ class Guard:
 
     def _headers(self, may_reason: bool) -> Headers:
         """With reasoning over and no tool on offer, the room that is left is the answer's."""
-        is_futile = self._spec._withholds_unoffered and not (may_reason or self._spec.may_call)
+        is_futile = self._withholds and not (may_reason or self._spec.may_call)
         return self._open if self._open and not is_futile else self._closed
 
     def _stage_after(self, token: Marker) -> _Stage:
@@ -223,7 +248,7 @@ class Guard:
             self._tight_from = self._budget.reasoning_end(stage.start, spent)
         else:
             self._tight_from = math.inf
-        self._row = None
+        self._row, self._same_row_until = None, -_FAR
 
     def _header_ends(self) -> HeaderEnds:
         stage = self._stages[-1]
@@ -261,7 +286,7 @@ def fork(guard: Guard) -> Guard:
     """A copy of a guard that has taken only its prompt, so that its earlier stages are final."""
     twin, stage = copy.copy(guard), guard._stages[-1]
     twin._stages = [*guard._stages[:-1], stage._replace(phase=stage.phase.fork())]
-    twin._phase = twin._stages[-1].phase
+    twin._phase, twin._same_row_until = twin._stages[-1].phase, -_FAR
     return twin
 
 
@@ -283,7 +308,7 @@ def runs_free(guard: Guard, count: int) -> bool:
 def skip(guard: Guard, tokens: Sequence[int]) -> None:
     """Take tokens of such a run without checking them."""
     assert isinstance(guard._phase, TextPhase)
-    guard._phase.skip(tokens)
+    guard._phase.tokens.extend(tokens)
     guard._position += len(tokens)
     guard._row = None
 

@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from harmony_guard.decoding.constrained import ConstrainedPhase
+from harmony_guard.decoding.either import Either
 from harmony_guard.decoding.guard import Guard
 from harmony_guard.decoding.header import HeaderPhase, extend
 from harmony_guard.decoding.header_masks import HeaderMasks
@@ -76,6 +77,8 @@ def _body_fault(phase: _Body, token: int) -> str:
     if phase.closer is not Marker.CALL:
         return FaultKind.SCHEMA_MISMATCH
     if isinstance(phase, ConstrainedPhase):
+        if isinstance(phase.constraint, Either):  # Text, which need not be JSON.
+            return FaultKind.SCHEMA_MISMATCH
         loose = JsonObjectPhase(phase.closer)
         if all(map(loose.push, phase.tokens)) and (
             loose.is_whole if token in ENDINGS else loose.push(token)

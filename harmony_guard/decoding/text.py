@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections.abc import Sequence
 from functools import cache
 
 from harmony_guard.decoding import utf8
@@ -21,69 +20,75 @@ class TextPhase:
         self._may_be_empty = may_be_empty
         self._rows = _rows(closer)
         self._following = utf8.tables().following
-        self._states = bytearray([utf8.BOUNDARY])
         self._watch = LoopWatch()
+        self.tokens = self._watch.tokens
+        """Within a `free_run`, to append a token of whole characters is to push it."""
+        self._unfinished: dict[int, int] = {}
+        """The UTF-8 state at each length where the text ends inside a character."""
+
+    @property
+    def _state(self) -> int:
+        return self._unfinished.get(len(self.tokens), utf8.BOUNDARY)
 
     @property
     def is_at_boundary(self) -> bool:
-        return self._states[-1] == utf8.BOUNDARY
+        return len(self.tokens) not in self._unfinished
 
     @property
     def is_whole(self) -> bool:
-        return self.is_at_boundary and (self._may_be_empty or len(self._states) > 1)
+        return self.is_at_boundary and (self._may_be_empty or bool(self.tokens))
 
     @property
     def has_looped(self) -> bool:
         return self._watch.found_at is not None
 
     def row(self) -> rows.Bitmask:
-        if self._watch.found_at is not None:
+        if self.has_looped:
             return self.closing_row()
-        if len(self._states) == 1 and not self._may_be_empty:
+        if not (self.tokens or self._may_be_empty):
             return utf8.tables().valid[utf8.BOUNDARY]
-        return self._rows[self._states[-1]]
+        return self._rows[self._state]
 
     def push(self, token: int) -> bool:
         if token >= FIRST_SPECIAL:
             return False
-        state, watch = self._following[self._states[-1]][token], self._watch
+        state, watch = self._following[self._state][token], self._watch
         if state == utf8.INVALID or (watch.found_at and not rows.allows(self.row(), token)):
             return False
-        self._states.append(state)
-        watch.tokens.append(token)
-        if len(watch.tokens) >= watch.next_review and self.ends_loops:
+        self.tokens.append(token)
+        if state != utf8.BOUNDARY:
+            self._unfinished[len(self.tokens)] = state
+        if len(self.tokens) >= watch.next_review and self.ends_loops:
             watch.review()
         return True
 
     def free_run(self, wanted: int) -> float:
         """How many tokens of whole characters are sure to be legal."""
-        watch = self._watch
-        if self.has_looped or not self.is_at_boundary:
+        watch, length = self._watch, len(self.tokens)
+        if watch.found_at is not None or length in self._unfinished:
             return 0
         if not self.ends_loops:
             return math.inf
-        if watch.next_review - len(watch.tokens) <= wanted + 1:
+        if watch.next_review - length <= wanted + 1:
             watch.review()
-        return watch.next_review - len(watch.tokens) - 1
-
-    def skip(self, tokens: Sequence[int]) -> None:
-        """Take tokens of such a run."""
-        self._states += self._states[-1:] * len(tokens)
-        self._watch.tokens.extend(tokens)
+        return watch.next_review - length - 1
 
     def pop(self, count: int) -> None:
-        del self._states[-count:]
         self._watch.pop(count)
+        while self._unfinished and next(reversed(self._unfinished)) > len(self.tokens):
+            self._unfinished.popitem()
 
     def fork(self) -> "TextPhase":
         twin = copy.copy(self)
-        twin._states, twin._watch = self._states[:], copy.deepcopy(self._watch)
+        twin._unfinished, twin._watch = self._unfinished.copy(), copy.deepcopy(self._watch)
+        twin.tokens = twin._watch.tokens
         return twin
 
     def closing_row(self) -> rows.Bitmask:
         """Only what ends the text: the rest of an open character, or else the closer."""
-        state = self._states[-1]
-        return rows.only(self.closer) if state == utf8.BOUNDARY else utf8.tables().finishing[state]
+        return (
+            rows.only(self.closer) if self.is_at_boundary else utf8.tables().finishing[self._state]
+        )
 
 
 @cache

@@ -76,7 +76,7 @@ def _settings() -> list[Finding]:
     if plugins is not None and NAME not in plugins.split(","):
         message = "VLLM_PLUGINS keeps vLLM from loading the backend"
         findings.append(Finding(Status.WARNING, "environment", message, f"add {NAME} to it"))
-    if os.environ.get("VLLM_USE_RUST_FRONTEND") == "1":
+    if os.environ.get("VLLM_USE_RUST_FRONTEND") in ("1", "auto"):
         message = "vLLM's Rust front end has no tolerant parser, and refuses the backend's name"
         fix = "unset VLLM_USE_RUST_FRONTEND"
         findings.append(Finding(Status.WARNING, "environment", message, fix))

@@ -1,7 +1,8 @@
 """The routes."""
 
+import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import orjson
@@ -9,21 +10,23 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from harmony_guard.gateway import responses
-from harmony_guard.gateway.completion import Completion
-from harmony_guard.gateway.door import Door, refusal
-from harmony_guard.gateway.errors import GatewayError, explain
-from harmony_guard.gateway.planning import prepare
-from harmony_guard.gateway.request import ChatRequest
+from harmony_guard.apis.body import load
+from harmony_guard.apis.reply import Head
+from harmony_guard.apis.routes import APIS, CHAT, COUNT_TOKENS, RESPONSES, Api, api_at
+from harmony_guard.gateway import streaming
+from harmony_guard.gateway.admission import AuthAndLimits, refusal
+from harmony_guard.gateway.errors import GatewayError
+from harmony_guard.gateway.planning import count_tokens, prepare
 from harmony_guard.gateway.startup import Engine
+from harmony_guard.gateway.turns import run_turns
 from harmony_guard.gateway.upstream import expecting_shape
-from harmony_guard.protocol.errors import SpecError
-from harmony_guard.serving import metrics
+from harmony_guard.protocol.errors import ContextError, SpecError
+from harmony_guard.serving import background, metrics
 from harmony_guard.serving.capture import Capture
 from harmony_guard.serving.metrics import TurnOutcome
 from harmony_guard.serving.settings import GuardSettings, Mode, with_mode_flag
 
-_CHAT = "/v1/chat/completions"
+_POSTED = (*(api.path for api in APIS), COUNT_TOKENS)
 
 
 def create_app(
@@ -36,44 +39,58 @@ def create_app(
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with upstream:
             yield
+        if capture:  # uvicorn goes on to die of the signal, and so waits for no thread.
+            await asyncio.to_thread(capture.close)
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Door, key=key)
+    app.add_middleware(AuthAndLimits, key=key)
 
-    @app.post(_CHAT)
-    async def chat(request: Request) -> Response:
-        settings, raw = defaults, await request.body()
+    async def generate(request: Request) -> Response:
+        path, raw, settings = request.scope["path"], await request.body(), defaults
+        api, body = api_at(path) or CHAT, {}
         try:
-            body = _read(raw)
+            body = await background.run_for_body(len(raw), lambda: load(raw))
             settings = defaults.for_request(with_mode_flag(body.get("vllm_xargs"), body))
             if settings.mode is Mode.OFF:
-                return await _pass_on(engine, body, raw)
-            recorder = capture.recorder(_CHAT, raw) if capture else None
-            job = await prepare(ChatRequest.read(body), len(raw), settings, engine, recorder)
-            completion = Completion(job, engine.adapter)
-            if job.request.stream:
-                return await responses.stream(completion.chunks())
-            return _json(await completion.whole())
-        except SpecError as error:
-            metrics.REQUESTS.labels(settings.mode, TurnOutcome.REJECTED).inc()
-            return refusal(GatewayError(400, str(error)))
+                return await _pass_on(engine, api, path, body, raw)
+            if path == COUNT_TOKENS:
+                count = await count_tokens(api, body, len(raw), settings, engine.adapter.context)
+                return _json({"input_tokens": count})
+            recorder = capture.recorder(path, raw) if capture else None
+            job = await prepare(api, body, len(raw), settings, engine, recorder)
+            writer = api.writer(job.head)
+            steps = run_turns(job, engine.adapter, writer.id)
+            if job.options.stream:
+                return await streaming.stream(steps, writer)
+            async with aclosing(steps):
+                async for step in steps:
+                    writer.write(step)
+            return _json(writer.reply())
         except Exception as error:
-            return refusal(explain(error))
+            if isinstance(error, SpecError):
+                metrics.REQUESTS.labels(settings.mode, TurnOutcome.REJECTED).inc()
+            if isinstance(error, ContextError) and api is RESPONSES and body.get("stream"):
+                # Codex compacts its history only if a stream tells it so.
+                return streaming.failed_stream(error, api.writer(Head(engine.adapter.model, ())))
+            return refusal(request, error)
+
+    for path in _POSTED:
+        app.post(path)(generate)
 
     @app.get("/v1/models")
-    async def models() -> Response:
+    async def models(request: Request) -> Response:
         try:
-            return await responses.relay(upstream, "/v1/models")
+            return await streaming.relay(upstream, "/v1/models", CHAT.writer(Head("", ())))
         except GatewayError as error:
-            return refusal(explain(error))
+            return refusal(request, error)
 
     @app.get("/health")
-    async def health() -> Response:
+    async def health(request: Request) -> Response:
         try:
             async with upstream.ask("/health") as response:
                 await response.aread()
         except GatewayError:
-            return refusal(GatewayError(503, "the upstream is not healthy"))
+            return refusal(request, GatewayError(503, "the upstream is not healthy"))
         return _json({"status": "ok", "upstream": engine.adapter.name})
 
     @app.get("/metrics")
@@ -81,32 +98,28 @@ def create_app(
         return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
 
     @app.exception_handler(HTTPException)
-    async def no_route(_: Request, error: HTTPException) -> Response:
-        routes = f"POST {_CHAT}, and GET /v1/models, /health and /metrics"
-        return refusal(GatewayError(error.status_code, f"the gateway serves only {routes}"))
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        routes = f"POST {', '.join(_POSTED)}, and GET /v1/models, /health and /metrics"
+        return refusal(
+            request, GatewayError(error.status_code, f"the gateway serves only {routes}")
+        )
 
     return app
 
 
-def _read(raw: bytes) -> dict[str, Any]:
-    try:
-        body = orjson.loads(raw)
-    except ValueError as error:
-        raise SpecError(f"the body is not valid JSON: {error}") from None
-    if not isinstance(body, dict) or not isinstance(body.get("vllm_xargs") or {}, dict):
-        raise SpecError("the body, and its vllm_xargs, must be a JSON object")
-    return body
-
-
-async def _pass_on(engine: Engine, body: dict[str, Any], raw: bytes) -> Response:
-    metrics.REQUESTS.labels(Mode.OFF, TurnOutcome.UNREAD).inc()
-    adapter, wants_ids = engine.adapter, body.get("return_token_ids") and not body.get("stream")
+async def _pass_on(
+    engine: Engine, api: Api, path: str, body: dict[str, Any], raw: bytes
+) -> Response:
+    if path != COUNT_TOKENS:
+        metrics.REQUESTS.labels(Mode.OFF, TurnOutcome.UNREAD).inc()
+    adapter, writer = engine.adapter, api.writer(Head(engine.adapter.model, ()))
+    wants_ids = api is CHAT and body.get("return_token_ids") and not body.get("stream")
     if not wants_ids or (asked := adapter.ask_for_ids(body)) is None:
-        return await responses.relay(adapter.upstream, _CHAT, raw)
-    response = await responses.relay(adapter.upstream, _CHAT, orjson.dumps(asked))
+        return await streaming.relay(adapter.upstream, path, writer, raw)
+    response = await streaming.relay(adapter.upstream, path, writer, orjson.dumps(asked))
     if response.status_code != 200:
         return response
-    with expecting_shape(_CHAT):
+    with expecting_shape(path):
         reply = orjson.loads(response.body)
         for choice in reply["choices"]:
             choice["token_ids"] = adapter.ids_in(choice)

@@ -1,7 +1,7 @@
 """A request's failure, as its client is told of it."""
 
-from typing import Any
-
+from harmony_guard.apis.reply import Failure
+from harmony_guard.protocol.errors import SpecError
 from harmony_guard.serving import log, metrics
 
 
@@ -12,17 +12,15 @@ class GatewayError(Exception):
         super().__init__(message)
         self.status = status
 
-    def to_json(self) -> dict[str, Any]:
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
-        return {"error": {"message": f"harmony-guard: {self}", "type": kind, "code": self.status}}
 
-
-def explain(error: Exception) -> GatewayError:
+def explain(error: Exception) -> Failure:
     """Log a failure that is not the client's. One of our own is counted, and not quoted."""
+    if isinstance(error, SpecError):
+        return Failure.of(error)
     if not isinstance(error, GatewayError):
         metrics.ERRORS.labels("request").inc()
         log.warn_of_error("request", error)
-        return GatewayError(500, "the gateway failed; its log says where")
-    if error.status >= 500:  # An engine's message may quote the output.
+        error = GatewayError(500, "the gateway failed; its log says where")
+    elif error.status >= 500:  # An engine's message may quote the output.
         log.warn("upstream", f"a request got a {error.status}: {str(error).partition(':')[0]}")
-    return error
+    return Failure(error.status, f"harmony-guard: {error}")

@@ -1,59 +1,93 @@
-"""From a chat request to its first generation."""
+"""From a request's body to its first generation."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+from harmony_guard.apis.reply import Head
+from harmony_guard.apis.routes import CHAT, Api
+from harmony_guard.apis.tools import HOSTED_TOOLS, hosted_types
 from harmony_guard.gateway.adapters.base import Draw
-from harmony_guard.gateway.request import ChatRequest
+from harmony_guard.gateway.options import Options
 from harmony_guard.gateway.startup import Engine
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.serving import background
-from harmony_guard.serving.plan import plan
+from harmony_guard.serving.plan import TurnRequest
 from harmony_guard.serving.report import Recorder, Report
-from harmony_guard.serving.retry import Retry
-from harmony_guard.serving.review import review_on_loop
+from harmony_guard.serving.retry import Generation
+from harmony_guard.serving.review import decide
 from harmony_guard.serving.settings import GuardSettings
-
-_QUICK_BYTES = 16_384
-"""A body of this size renders in a few milliseconds."""
+from harmony_guard.serving.showing import Prompt
 
 
 class Job(NamedTuple):
-    request: ChatRequest
-    first: Retry
+    options: Options
+    head: Head
+    first: Generation
     draw: Draw
     report: Report
 
 
+async def count_tokens(
+    api: Api, body: Mapping[str, Any], size: int, settings: GuardSettings, context: int
+) -> int:
+    return await background.run_for_body(
+        size, lambda: Prompt(api, body, settings.fixes_prompt).count(context)
+    )
+
+
 async def prepare(
-    request: ChatRequest,
+    api: Api,
+    body: Mapping[str, Any],
     size: int,
     settings: GuardSettings,
     engine: Engine,
     recorder: Recorder | None,
 ) -> Job:
-    """`size` is that of the body. Raises SpecError if the request is at fault.
+    """`size` is that of the body. Raises SpecError if the request is at fault."""
+    adapter = engine.adapter
 
-    Slow work goes to a thread, so that it holds up no other stream.
-    """
-    adapter, xargs = engine.adapter, request.engine_xargs()
-    if xargs and not adapter.takes_xargs:
+    def read() -> tuple[Prompt, Options, list[str]]:
+        prompt = Prompt(api, body, settings.fixes_prompt)
+        given, offer = dict(prompt.options), prompt.conversation
+        hosted = hosted_types(given.pop(HOSTED_TOOLS, ()), offer.tools, offer.tool_choice)
+        options = Options.read(given)
+        return prompt.within(adapter.context), options, hosted
+
+    prompt, options, hosted = await background.run_for_body(size, read)
+    conversation, tokens = prompt.conversation, prompt.tokens
+    if (xargs := options.engine_xargs()) and not adapter.takes_xargs:
         raise SpecError(f"{adapter.name} does not take vllm_xargs.{next(iter(xargs))[:100]}")
-    prompt = request.render() if size < _QUICK_BYTES else await background.run(request.render)
-    if (room := adapter.context - len(prompt)) < 1:
-        raise SpecError(
-            f"the prompt has {len(prompt)} tokens, and the model's maximum context length "
-            f"is {adapter.context} tokens"
-        )
-    room = min(room, request.max_completion_tokens or request.max_tokens or room)
+    if options.n > 1 and api is not CHAT:
+        raise SpecError(f"{api.path} has one choice, so `n` must be 1")
+    room = adapter.context - len(tokens)
+    room = min(room, options.max_tokens or room)
 
-    defaults = adapter.sampling_defaults
-    planned = plan(
-        request.turn_request(settings, sampling_defaults=defaults, conflict=engine.conflict)
+    request = TurnRequest(
+        settings,
+        conversation.offer,
+        thinking_budget=options.thinking_budget,
+        sampling=options.chosen_sampling,
+        sampling_defaults=adapter.sampling_defaults,
+        conflict=engine.conflict,
+        can_retry=True,
     )
-    planned = (await review_on_loop(planned)).for_prompt(prompt, room)
+    plan = (await decide(request, size)).for_prompt(tokens, room)
     report = Report(settings.mode, recorder)
-    report.add_plan(planned)
+    report.add_plan(plan)
+    report.add_prompt_faults(prompt.fixes)
+    report.ignored = [*options.ignored, *hosted]
 
-    model, sampling = request.model or adapter.model, request.sampling(planned)
-    draw = Draw(model, prompt, room, sampling, request.logit_bias, None, request.cache_salt, xargs)
-    return Job(request, Retry(planned, prompt, room), draw, report)
+    model, sampling = options.model or adapter.model, options.sampling(plan)
+    head = Head(
+        model,
+        tokens,
+        conversation,
+        options.n,
+        options.include_reasoning,
+        bool(options.stream_options.include_usage),
+        options.parallel_tool_calls,
+        options.return_token_ids,
+        body,
+    )
+    draw = Draw(model, tokens, room, sampling, options.logit_bias, None, options.cache_salt, xargs)
+    return Job(options, head, Generation(plan, tokens, room), draw, report)

@@ -14,14 +14,15 @@ import numpy as np
 
 from harmony_guard.decoding.follower import Follower
 from harmony_guard.decoding.guard import Guard
+from harmony_guard.decoding.sampling import Change
 from harmony_guard.gateway.adapters.base import Adapter, Draw
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, STOP_TOKENS, TOKENIZER_SIZE
-from harmony_guard.serving import background, log, metrics
+from harmony_guard.serving import background, log
 from harmony_guard.serving.checker import Note, TurnChecker
+from harmony_guard.serving.guards import GuardFactory
 from harmony_guard.serving.plan import Plan
-from harmony_guard.serving.retry import Retry
-from harmony_guard.serving.review import is_quick
+from harmony_guard.serving.retry import Generation
 from harmony_guard.serving.settings import MaskPolicy
 
 MAX_REQUESTS = 256
@@ -38,20 +39,20 @@ class Sampler:
         self._adapter, self._draw = adapter, draw
         self._warn = partial(log.warn_of_lost_mask, request_id)
         self._requests = 0
+        self.suspended: dict[str, Change] = {}
+        """The sampling values that some redraw had to do without."""
 
     def note(self) -> Note:
         """On the latest generation."""
         return self._checker.note()
 
-    async def generate(self, generation: Retry) -> AsyncGenerator[list[int], None]:
+    async def generate(self, generation: Generation) -> AsyncGenerator[list[int], None]:
         """The tokens that may stand, up to a stop token or the end of the room."""
         plan, prompt, room = generation
-        guard = None
-        with metrics.contained("compile"):
-            guard = await _compile(plan, prompt)
-        checker = TurnChecker(Follower(guard, self._warn), always=False, max_redraws=math.inf)
-        if guard is None and plan.guarded_spec:
-            checker.stand_down("internal_error")
+        guard, failure = await _new_guard(plan, prompt)
+        follower = Follower(guard, self._warn)
+        follower.failure = failure
+        checker = TurnChecker(follower, always=False, may_stay_on=False)
         self._checker, tokens = checker, list(prompt)
         end, stray = len(prompt) + room, None
         limit = math.inf if plan.settings.mask is MaskPolicy.ALWAYS else MAX_REQUESTS
@@ -77,7 +78,7 @@ class Sampler:
                         yield step[:count]
                     if checker.has_strayed:
                         stray = step[count]
-                        checker.redraw(recomputed=0)
+                        checker.redraw()
                     if count < len(step):
                         break
             if not checker.has_strayed:
@@ -103,11 +104,19 @@ class Sampler:
         # The same bias on all of them leaves their odds among themselves as they were.
         bias = {token: own.get(token, 0) for token in legal.tolist()}
         lift = FULL_BIAS - max(bias.values())
-        return await self._one(prompt, {token: value + lift for token, value in bias.items()})
+        lifted = {token: value + lift for token, value in bias.items()}
+        # This penalty divides a logit with its bias, which would as good as ban what it touches.
+        sampling = {**self._adapter.sampling_defaults, **self._draw.sampling}
+        if (penalty := sampling.get("repetition_penalty", 1)) != 1:
+            self.suspended["repetition_penalty"] = Change(penalty, 1.0)
+        return await self._one(prompt, lifted, repetition_penalty=1.0)
 
-    async def _one(self, prompt: list[int], bias: Mapping[int, float] | None = None) -> int:
+    async def _one(
+        self, prompt: list[int], bias: Mapping[int, float] | None = None, **sampling: float
+    ) -> int:
         draw = self._next(prompt, len(prompt) + 1)
-        return await self._adapter.one(draw._replace(bias=bias or draw.bias))
+        draw = draw._replace(bias=bias or draw.bias, sampling={**draw.sampling, **sampling})
+        return await self._adapter.one(draw)
 
     def _next(self, prompt: list[int], end: int) -> Draw:
         seed = self._draw.seed
@@ -118,11 +127,11 @@ class Sampler:
         return self._draw._replace(prompt=prompt, max_tokens=end - len(prompt), seed=seed)
 
 
-async def _compile(plan: Plan, prompt: Sequence[int]) -> Guard | None:
+async def _new_guard(plan: Plan, prompt: Sequence[int]) -> tuple[Guard | None, str | None]:
     if (spec := plan.guarded_spec) is None:
-        return None
-    build = partial(Guard, spec, prompt=prompt, open_recipient=plan.opens_recipient)
-    return build() if is_quick(plan) else await background.run(build)
+        return None, None
+    guards = GuardFactory(spec, plan.policy, prompt)
+    return await background.run(guards.new_guard) if guards.is_slow else guards.new_guard()
 
 
 def _within_turn(step: list[int], tokens: list[int], end: int) -> int:

@@ -3,6 +3,7 @@
 from contextlib import aclosing
 from typing import NamedTuple
 
+from harmony_guard.apis.routes import RESPONSES
 from harmony_guard.connection import UnusableServerError
 from harmony_guard.gateway.adapters import ADAPTERS
 from harmony_guard.gateway.adapters.base import Adapter, Draw
@@ -10,8 +11,19 @@ from harmony_guard.gateway.errors import GatewayError
 from harmony_guard.gateway.sampler import FULL_BIAS
 from harmony_guard.gateway.upstream import Upstream
 from harmony_guard.protocol.vocabulary import Marker, encode, encode_text, find_mismatch
-from harmony_guard.serving import log, prompts
+from harmony_guard.serving import log
 from harmony_guard.serving.settings import Mode
+from harmony_guard.serving.showing import Prompt
+
+LLAMA_SERVER = (
+    "llama-server -hf ggml-org/gpt-oss-20b-GGUF --parallel 2 --ctx-size 131072 "
+    "--no-prefill-assistant --temp 1 --top-p 1 --top-k 0 --min-p 0"
+)
+
+_INSTEAD = f"Serve the model with llama.cpp, and make that the upstream: {LLAMA_SERVER}"
+_IF_OLLAMA = f"If it is Ollama or LM Studio, the gateway cannot work there. {_INSTEAD}"
+_WITHOUT_TOKEN_IDS = {"library": "Ollama", "organization_owner": "LM Studio"}
+"""By the `owned_by` of their models."""
 
 
 class Engine(NamedTuple):
@@ -41,15 +53,23 @@ async def connect(upstream: Upstream, name: str | None, mode: Mode) -> Engine:
 
 async def _recognise(upstream: Upstream, name: str | None) -> Adapter:
     async with upstream.fetch("/v1/models") as models:
-        card = models["data"][0]
+        card = (models["data"] or [{}])[0]
         owners = {each.owner: each for each in ADAPTERS.values()}
+        others = (_WITHOUT_TOKEN_IDS.get(each.get("owned_by")) for each in models["data"] or ())
+        if other := next(filter(None, others), None):
+            raise UnusableServerError(
+                f"{upstream.url} is {other}, where the gateway cannot work: it neither takes nor "
+                f"returns token ids. {_INSTEAD}"
+            )
+        if not card:
+            raise UnusableServerError(f"{upstream.url} serves no model. {_IF_OLLAMA}")
         if not (kind := ADAPTERS[name] if name else owners.get(card.get("owned_by"))):
             raise UnusableServerError(
                 f"{upstream.url} is no engine that the gateway recognises. "
-                f"If it is one of {', '.join(ADAPTERS)}, say which with --engine"
+                f"If it is one of {', '.join(ADAPTERS)}, say which with --engine. {_IF_OLLAMA}"
             )
         adapter = kind(upstream, card)
-    await adapter.inspect()
+    adapter = await adapter.inspect()
     if adapter.context < 1:
         raise UnusableServerError(f"{upstream.url} does not say how long its context is")
     return adapter
@@ -70,7 +90,7 @@ async def _check_vocabulary(adapter: Adapter) -> None:
 
 async def _why_no_mask(adapter: Adapter) -> str | None:
     """Raises GatewayError if it returns no token ids, which no mode can do without."""
-    draw = Draw(adapter.model, prompts.render([{"role": "user", "content": "Hello!"}]), 2)
+    draw = Draw(adapter.model, Prompt(RESPONSES, {"input": "Hello!"}, fix=True).tokens, 2)
     async with aclosing(adapter.stream(draw)) as steps:
         if not [step async for step in steps]:
             raise GatewayError(502, "the upstream returns no token ids")

@@ -1,7 +1,7 @@
 """HTTP to the engine. Every failure on the way becomes a `GatewayError`."""
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any, Self
 
@@ -15,8 +15,8 @@ KEY_VARIABLE = "HARMONY_GUARD_UPSTREAM_KEY"
 
 _HEADERS = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
 _MAX_IDLE = 128
-_CLIENTS_TO_KNOW = (400, 404, 413, 422, 429)
-"""The statuses by which an engine refuses what a client asked for."""
+_CLIENTS_TO_KNOW = {*range(400, 500), 503, 504} - {401, 403, 407}
+"""The statuses by which an engine refuses what a client asked for, or says to come back."""
 
 
 class Upstream(Connection):
@@ -57,7 +57,7 @@ class Upstream(Connection):
         async with self.relay(path, None if body is None else orjson.dumps(body)) as response:
             if not response.is_success:
                 await response.aread()
-                raise refused(response.status_code, self.error_message(response))
+                raise self.refusal(response.status_code, self.error_message(response))
             with expecting_shape(path):
                 yield response
 
@@ -66,6 +66,12 @@ class Upstream(Connection):
         """The same, read whole."""
         async with self.ask(path, body) as response:
             yield orjson.loads(await response.aread())
+
+    def refusal(self, status: Any, message: Any) -> GatewayError:
+        """An error that the engine has reported, in a reply's status or inside a stream."""
+        what = f"the upstream gave the error {status!s:.8}: {self.redact(str(message))}"
+        is_kept = isinstance(status, int) and status in _CLIENTS_TO_KNOW
+        return GatewayError(status if is_kept else 502, what)
 
     @asynccontextmanager
     async def _lend(self) -> AsyncIterator[httpx.AsyncClient]:
@@ -87,17 +93,47 @@ class Upstream(Connection):
                 self._idle.append(http)
         finally:
             if not is_kept:
-                await http.aclose()
+                with suppress(Exception):
+                    await http.aclose()
 
 
 async def _send(http: httpx.AsyncClient, path: str, body: bytes | None) -> httpx.Response:
     method = "GET" if body is None else "POST"
     request = http.build_request(method, path, content=body, headers=_HEADERS)
+    with _on_the_wire():
+        try:
+            response = await http.send(request, stream=True)
+        except (httpx.RemoteProtocolError, httpx.ReadError):
+            # An engine may close an idle connection just as it is used again.
+            response = await http.send(request, stream=True)
+    assert isinstance(response.stream, httpx.AsyncByteStream)
+    response.stream = _Body(response.stream)
+    return response
+
+
+class _Body(httpx.AsyncByteStream):
+    def __init__(self, stream: httpx.AsyncByteStream) -> None:
+        self._stream = stream
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        with _on_the_wire():
+            async for chunk in self._stream:
+                yield chunk
+
+    async def aclose(self) -> None:
+        with suppress(Exception):  # Whatever was wanted of it has come, or has failed already.
+            await self._stream.aclose()
+
+
+@contextmanager
+def _on_the_wire() -> Iterator[None]:
+    """When a peer dies, the layers under httpx raise errors that it does not translate."""
     try:
-        return await http.send(request, stream=True)
-    except (httpx.RemoteProtocolError, httpx.ReadError):
-        # An engine may close an idle connection just as it is used again.
-        return await http.send(request, stream=True)
+        yield
+    except httpx.RequestError:
+        raise
+    except Exception as error:
+        raise httpx.ReadError(type(error).__name__) from error
 
 
 @contextmanager
@@ -110,9 +146,3 @@ def expecting_shape(path: str) -> Iterator[None]:
 
 def failure(what: str) -> GatewayError:
     return GatewayError(502, f"the upstream {what}")
-
-
-def refused(status: Any, message: str) -> GatewayError:
-    """An error that the engine has reported."""
-    what = f"the upstream gave the error {status!s:.8}: {message}"
-    return GatewayError(status if status in _CLIENTS_TO_KNOW else 502, what)

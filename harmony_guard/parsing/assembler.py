@@ -7,7 +7,7 @@ if it must not be delivered. Otherwise it is buffered until its closer, or the n
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from harmony_guard.parsing.bodies import BodyChecker
+from harmony_guard.parsing.bodies import Allowance, BodyChecker
 from harmony_guard.parsing.events import Closed, Delta, Event, Opened
 from harmony_guard.parsing.headers import ParsedHeader
 from harmony_guard.parsing.recipients import Routing, route
@@ -15,6 +15,7 @@ from harmony_guard.parsing.turn import Message, Part, Turn
 from harmony_guard.protocol.faults import Fault, FaultKind
 from harmony_guard.protocol.forms import MAX_ASIDES, PYTHON, Channel, Kind
 from harmony_guard.protocol.loops import SPAN, first_loop
+from harmony_guard.protocol.policy import Policy
 from harmony_guard.protocol.spec import TurnSpec
 
 
@@ -63,7 +64,7 @@ class _Body:
 class Assembler:
     """Takes `begin`, `add` and `end` for each message, and then `conclude`."""
 
-    def __init__(self, spec: TurnSpec | None) -> None:
+    def __init__(self, spec: TurnSpec | None, policy: Policy, allowance: Allowance) -> None:
         self.turn = Turn([], [])
         self.events: list[Event] = []
         self.tokens: list[int] = []
@@ -71,10 +72,10 @@ class Assembler:
         self.body: _Body | None = None
         self.answered = False
         """An answer or a call has been delivered."""
-        self._spec = spec
+        self._spec, self._policy = spec, policy
         self.hides_preambles = bool(spec and spec.answer_constraint)
         """A client that gave a response format reads all of the content as that format."""
-        self._checker = BodyChecker(spec)
+        self._checker = BodyChecker(spec, allowance)
         self._non_final_count = 0
         self._deferred_fault: Fault | None = None
         """It is a fault only if more output follows."""
@@ -105,7 +106,9 @@ class Assembler:
             body.drop_fault = FaultKind.FOREIGN_MESSAGE
             return
         addresses = parsed.addresses
-        recipient, fault = route(addresses, self._spec) if addresses else Routing(None)
+        recipient, fault = (
+            route(addresses, self._spec, self._policy) if addresses else Routing(None)
+        )
         if recipient and recipient not in addresses and fault is not FaultKind.UNOFFERED_TOOL:
             header_fault = header_fault or FaultKind.BAD_HEADER
         if header_fault:

@@ -23,9 +23,8 @@ class Allowance:
 
 
 class BodyChecker:
-    def __init__(self, spec: TurnSpec | None) -> None:
-        self._spec = spec
-        self.allowance = Allowance()
+    def __init__(self, spec: TurnSpec | None, allowance: Allowance) -> None:
+        self._spec, self._allowance = spec, allowance
 
     def check(self, message: Message, position: int) -> list[Fault]:
         mismatch = self._mismatch(message, position)
@@ -39,22 +38,23 @@ class BodyChecker:
         return faults
 
     def _mismatch(self, message: Message, position: int) -> Fault | None:
-        if message.recipient == PYTHON:
+        function = self._spec and self._spec.function_at(message.recipient or "")
+        if message.recipient == PYTHON or (function and function.takes_text):
             return None
-        if message.recipient and not isinstance(_load(message.text), dict):
+        if message.recipient and not is_json_object(message.text):
             return Fault(FaultKind.INVALID_ARGUMENTS, position)
         if (schema := self._schema_for(message.recipient)) is None:
             return None
         if not message.recipient and _load(message.text) is _NOT_JSON:
             return Fault(FaultKind.SCHEMA_MISMATCH, position)
-        if (seconds := min(SCHEMA_SECONDS, self.allowance.seconds)) <= 0:
+        if (seconds := min(SCHEMA_SECONDS, self._allowance.seconds)) <= 0:
             return None
 
         from harmony_guard.parsing.schemas import find_mismatch  # jsonschema is slow to import
 
         started = thread_time()
         place = find_mismatch(message.text, schema, deadline=started + seconds)
-        self.allowance.seconds -= thread_time() - started
+        self._allowance.seconds -= thread_time() - started
         return Fault(FaultKind.SCHEMA_MISMATCH, position, detail=place) if place else None
 
     def _schema_for(self, recipient: str | None) -> object:
@@ -81,6 +81,10 @@ def _refuse(constant: str) -> NoReturn:
 
 # Integers stay text, since Python refuses to convert a very long one.
 _DECODER = json.JSONDecoder(parse_int=str, parse_constant=_refuse)
+
+
+def is_json_object(text: str) -> bool:
+    return isinstance(_load(text), dict)
 
 
 def _load(text: str) -> object:

@@ -18,11 +18,13 @@ from typing import SupportsIndex
 
 from harmony_guard.parsing import headers, stripped
 from harmony_guard.parsing.assembler import Assembler, Ending
+from harmony_guard.parsing.bodies import Allowance
 from harmony_guard.parsing.events import Delta, Event
 from harmony_guard.parsing.tokens import decode, spell, tokenize, whole_text
 from harmony_guard.parsing.turn import Turn
 from harmony_guard.protocol.faults import Fault, FaultError, FaultKind
 from harmony_guard.protocol.forms import OPENING, PYTHON, ROLE, Channel
+from harmony_guard.protocol.policy import NO_POLICY, Policy
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import END_OF_TEXT, FIRST_SPECIAL, Marker, token_bytes
 
@@ -77,7 +79,10 @@ class StreamParser:
     def __init__(self, spec: TurnSpec | None = None) -> None:
         if not isinstance(spec, TurnSpec | None):
             raise TypeError(f"spec must be a TurnSpec or None, not {type(spec).__name__}")
-        self._spec, self._out = spec, Assembler(spec)
+        self._start(spec, NO_POLICY, Allowance())
+
+    def _start(self, spec: TurnSpec | None, policy: Policy, allowance: Allowance) -> None:
+        self._spec, self._out = spec, Assembler(spec, policy, allowance)
         self._position = 0
         self._header = [Delta(Marker.START.symbol, _IN_PROMPT), Delta(ROLE, _IN_PROMPT)]
         self._partial = b""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.faults import FaultKind
 from harmony_guard.protocol.forms import CONTENT_TYPES, FUNCTIONS, MAX_NAME_LENGTH, ROLE, Channel
+from harmony_guard.protocol.policy import Policy, Unoffered
 from harmony_guard.protocol.spec import TurnSpec
 
 _CLEAN = re.compile(rf"(?!{FUNCTIONS}$)\w[\w./:@-]*(?<![./:])")
@@ -25,11 +26,11 @@ class Routing(NamedTuple):
     fault: FaultKind | None = None
 
 
-def route(addresses: Sequence[str], spec: TurnSpec | None) -> Routing:
+def route(addresses: Sequence[str], spec: TurnSpec | None, policy: Policy) -> Routing:
     """Decide on a call from what follows each `to=` in its header."""
     as_written = addresses[0]
     is_known = spec and (spec.may_call.admits(as_written) or as_written in spec.functions)
-    if spec and spec._delivers_unoffered and len(addresses) == 1 and not is_known:
+    if spec and policy.unoffered is Unoffered.DELIVER and len(addresses) == 1 and not is_known:
         # Unrepaired, and as a function, so that no host runs it as a built-in.
         name = forms.FUNCTION_PREFIX + as_written.removeprefix(forms.FUNCTION_PREFIX)
         return Routing(name, refusal(as_written, spec))

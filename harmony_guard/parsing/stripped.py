@@ -43,7 +43,8 @@ _PROMPT = re.compile(r"\s*(?:system|developer|user)[^a-z\s]")
 _RESULT = f" to={ROLE}"
 _OTHER_AUTHOR = re.compile(rf"(?<! )(?:user|developer)|{_RESULT}")
 _AWAITS_TURN = re.compile(rf"(?<! ){ROLE}\s*+\Z")
-_DECODER = json.JSONDecoder(parse_int=str)
+_DECODER = json.JSONDecoder(parse_int=str, strict=False)
+_CUT_VALUE = re.compile(r""""(?:[^"\\]|\\.)*+\\?|[\w.+-]*+\s*+""", re.S)
 
 
 class Span(NamedTuple):
@@ -71,8 +72,11 @@ def find_messages(text: str, spec: TurnSpec | None) -> list[Span]:
         channel = Channel(header["channel"])
         if channel is Channel.FINAL and header is not answer:
             channel = Channel.ANALYSIS
-        parsed = ParsedHeader(channel, (), header["type"], well_formed=not header["type"])
-        spans.append(Span(parsed, header.start(), header.end(), end))
+        is_typed = header["type"] and _is_json(text[header.end() : end])
+        kind, body = (header["type"], header.end()) if is_typed else (None, header.end("channel"))
+        spans.append(
+            Span(ParsedHeader(channel, (), kind, well_formed=not kind), header.start(), body, end)
+        )
     return spans
 
 
@@ -107,6 +111,17 @@ def _headers(text: str) -> list[re.Match[str]]:
             fallback = [header]
     # With no header before them, the words are those of a plain answer.
     return certain + fallback if certain and not any(map(_ends_turn, certain)) else certain
+
+
+def _is_json(body: str) -> bool:
+    """Whole or cut short. Before prose, as in `JSON 5 is newer`, the type is only a word."""
+    try:
+        _DECODER.decode(body)
+    except json.JSONDecodeError as error:
+        return bool(_CUT_VALUE.fullmatch(body, error.pos)) and not error.msg.startswith("Extra")
+    except RecursionError:
+        pass
+    return True
 
 
 def _ends_turn(header: re.Match[str]) -> bool:

@@ -23,11 +23,13 @@ _WRAPPING = re.compile(
 _STRING = r""""(?:[^"\\]|\\.)*+"?+|'(?:[^'\\]|\\.)*+'?+"""
 _NOT_QUITE_JSON = re.compile(rf"{_STRING}|\b[^\W\d][\w.-]*+|,(?=\s*+[}}\]])", re.S)
 
+_PROSE = r"[^\W\d]++ ++[^\W\d]"
 # name(...), with one more level of parentheses inside.
-_PARENTHESES = rf"""\((?:[^()"']|{_STRING}|\((?:[^()"']|{_STRING})*+\))*+\);?"""
+_PARENTHESES = rf"""\((?!\s*+{_PROSE})(?:[^()"']|{_STRING}|\((?:[^()"']|{_STRING})*+\))*+\);?"""
 _CODE_CALL = re.compile(
     rf"[,\s]*+(?:await |(print\())?(?:default_api\.)?(?P<name>[\w.-]++){_PARENTHESES}(?(1)\))", re.S
 )
+_CODE_ARGUMENT = re.compile(r"""\(\s*+(?:[){]|\w++\s*+(?:=|:\s*+["'\[{]))""")
 # <function=name> or <invoke name="name">, and then <parameter> elements.
 _XML_CALL = re.compile(
     r"""\s*+<(?:function=|(?:invoke|function|tool)\sname=["'])(?P<name>[^"'<>]++)["']?>
@@ -63,8 +65,15 @@ def is_call(answer: str, spec: TurnSpec) -> bool:
     if not head:
         return _are_calls(_values(rest), spec)
     return _names_a_tool(head, spec) and (
-        [type(value) for value in _values(rest)] == [dict]
-        or bool(re.fullmatch(_PARENTHESES, rest, re.S))
+        [type(value) for value in _values(rest)] == [dict] or _is_code(head, rest)
+    )
+
+
+def _is_code(head: str, parentheses: str) -> bool:
+    """After a space they may be prose, as in `search (verb)`."""
+    is_apart = head[-1].isspace()
+    return bool(re.fullmatch(_PARENTHESES, parentheses, re.S)) and (
+        not is_apart or bool(_CODE_ARGUMENT.match(parentheses))
     )
 
 

@@ -2,19 +2,31 @@
 
 import codecs
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import chain
 
-from harmony_guard.protocol.vocabulary import LOGITS_WIDTH, encode, encode_text, token_bytes
+from harmony_guard import cancellation
+from harmony_guard.protocol.vocabulary import (
+    LOGITS_WIDTH,
+    encode,
+    encode_text,
+    linear_encoding,
+    token_bytes,
+)
 
 _INVALID_BYTE = 187
 """The token of the byte 0xFF."""
 
-
-# The tokenizer takes quadratic time on a long run of one character, and then overflows its stack.
-# So it gets blocks, which end between words where they can, and never inside a spelled marker.
-_WORD_END = r'(?<=[^\W_])(?=[\s,.;:"/+=)\]}\uff0c\u3001\u3002])'
-_BLOCK = re.compile(r".{1,2048}(?:\Z|" + _WORD_END + r")|.{1,2048}(?=<\|)|.{1,2048}", re.DOTALL)
+# The library's tokenizer holds the GIL, and is quadratic in the length of a word. So it gets short
+# blocks that end between words, and a longer word goes to the linear one. That would overflow
+# its stack on an endless word, which is therefore cut, though never inside a spelled marker.
+_SHORT, _LONG = 512, 65_536
+_END = r'(?:\Z|(?<=[^\W_])(?=[\s,.;:"/+=)\]}\uff0c\u3001\u3002]))'
+_BLOCK = re.compile(
+    rf".{{1,{_SHORT}}}{_END}|.{{1,{_LONG}}}?{_END}|.{{1,{_LONG}}}(?=<\|)|.{{1,{_LONG}}}", re.DOTALL
+)
+_SHORT_BYTES = 4 * _SHORT
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -22,14 +34,26 @@ def tokenize(source: str) -> list[int]:
     """Tokenise saved output. A spelled marker is that marker, and a lone surrogate a bad byte."""
     tokens: list[int] = []
     for run in _SURROGATE.split(source):
-        tokens += [token for block in _BLOCK.findall(run) for token in encode(block)]
+        tokens += chain.from_iterable(in_blocks(run, reads_markers=True))
         tokens.append(_INVALID_BYTE)
     return tokens[:-1]
 
 
 def tokenize_text(text: str) -> list[int]:
     """Tokenise a body. A spelled marker stays text."""
-    return [token for block in _BLOCK.findall(text) for token in encode_text(block)]
+    return list(chain.from_iterable(in_blocks(text)))
+
+
+def in_blocks(text: str, reads_markers: bool = False) -> Iterator[list[int]]:
+    """Its tokens, a few at a time, so that the caller can stop and other threads can run."""
+    for match in _BLOCK.finditer(text):
+        cancellation.check()
+        if len((block := match[0]).encode(errors="replace")) <= _SHORT_BYTES:
+            yield encode(block) if reads_markers else encode_text(block)
+        elif reads_markers:
+            yield linear_encoding().encode(block, allowed_special="all")
+        else:
+            yield linear_encoding().encode_ordinary(block)
 
 
 def spell(tokens: Iterable[int]) -> str:

@@ -22,6 +22,12 @@ class Part(StrEnum):
         return cls.REASONING if channel is Channel.ANALYSIS else cls.CONTENT
 
 
+class FinishReason(StrEnum):
+    STOP = "stop"
+    TOOL_CALLS = "tool_calls"
+    LENGTH = "length"
+
+
 @dataclass(frozen=True, slots=True)
 class Message:
     """One message of the assistant, with its header repaired and its text as written."""

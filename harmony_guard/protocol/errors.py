@@ -11,3 +11,14 @@ class PromptError(SpecError):
 
 class LimitError(SpecError):
     """A request is past one of the stated limits on size."""
+
+
+class ContextError(LimitError):
+    """A prompt leaves no room in the model's context."""
+
+    def __init__(self, length: int, context: int, is_exact: bool = True) -> None:
+        super().__init__(  # Clients know an overflow by OpenAI's opening words.
+            f"This model's maximum context length is {context} tokens, and the prompt has "
+            f"{'' if is_exact else 'at least '}{length}"
+        )
+        self.lengths = length, context

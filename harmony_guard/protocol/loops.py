@@ -1,7 +1,8 @@
 """Text that has stopped going anywhere: an exact cycle of tokens, or a wall of dots.
 
 Honest text repeats too: a 30 by 30 grid of zeros is an exact cycle of 1,800 tokens. So a loop is
-declared late, once its last `SPAN` tokens hold nothing else. docs/budget.md has the data.
+declared late, once its last `SPAN` tokens hold nothing else. In 390 recorded turns of
+gpt-oss, the longest exact cycle has 38 tokens.
 """
 
 import re

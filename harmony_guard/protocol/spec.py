@@ -35,7 +35,22 @@ class Function(NamedTuple):
     parameters: Any
     """The schema as the caller gave it, unchecked."""
     constraint: Constraint | None
-    """Set if the tool is strict."""
+    """Set if the tool is strict, or takes text that follows a grammar."""
+
+    @property
+    def takes_text(self) -> bool:
+        """Its parameters are any string, and not an object."""
+        schema = self.parameters
+        is_string = type(schema) is dict and schema.get("type") == "string"
+        return is_string and schema.keys() <= {"type", "title", "description", "default"}
+
+    def to_dict(self) -> dict[str, Any]:
+        name, parameters, constraint = self
+        if self.takes_text:
+            shape = constraint and constraint.to_response_format()
+            return {"name": name, "parameters": parameters, "format": shape}
+        strict = {"strict": True, "parameters": parameters} if constraint else {}
+        return {"name": name, **strict}
 
 
 class Recipients(NamedTuple):
@@ -82,13 +97,6 @@ class TurnSpec:
         SpecError: an argument is malformed, or the arguments contradict each other.
     """
 
-    _earlier_messages = 0
-    """How many the turn had before the generation that this spec is for."""
-    _is_lenient = False
-    """Whether a schema is masked as far as it can be, and not refused."""
-    _delivers_unoffered = _withholds_unoffered = False
-    """What the host does with a call that `may_call` does not admit, if its guard allows one."""
-
     def __init__(
         self,
         tools: Sequence[Mapping[str, Any]] | None = None,
@@ -132,12 +140,7 @@ class TurnSpec:
         """JSON-ready arguments for a spec that decodes alike: only strict schemas are kept."""
         answer = self.answer_constraint
         return {
-            "tools": [
-                {"name": name, "strict": True, "parameters": parameters}
-                if constraint
-                else {"name": name}
-                for name, parameters, constraint in self.functions.values()
-            ],
+            "tools": [function.to_dict() for function in self.functions.values()],
             "builtin_tools": list(self.builtin_tools),
             "tool_choice": self.tool_choice,
             "response_format": answer and answer.to_response_format(),
@@ -145,6 +148,16 @@ class TurnSpec:
             "answer_reserve": self.answer_reserve,
             "thinking_budget": self.thinking_budget,
         }
+
+    def _addressed(self, recipient: str) -> str:
+        """The bare name of a function means that function."""
+        is_bare = recipient in self.functions and not self.may_call.admits(recipient)
+        return FUNCTION_PREFIX + recipient if is_bare else recipient
+
+    def _without_constraint(self, name: str) -> "TurnSpec":
+        spec = copy.copy(self)
+        spec.functions = self.functions | {name: self.functions[name]._replace(constraint=None)}
+        return spec
 
     def _with_room(self, max_tokens: int, answer_reserve: int | None) -> "TurnSpec":
         spec = copy.copy(self)
@@ -164,14 +177,9 @@ class TurnSpec:
             return self._with_choice({**choice, "mode": "auto"})
         return self._with_choice("auto")
 
-    def _continued(self, lengths: Sequence[int], only_answer: bool) -> "TurnSpec":
-        """For the rest of a turn that has had reasoning or preambles of these lengths."""
+    def _with_thinking_budget(self, thinking_budget: int | None) -> "TurnSpec":
         spec = copy.copy(self)
-        spec._earlier_messages += len(lengths)
-        if self.thinking_budget is not None:
-            spec.thinking_budget = max(0, self.thinking_budget - sum(lengths))
-        if only_answer:
-            spec.tool_choice, spec.may_call = "none", Recipients()
+        spec.thinking_budget = thinking_budget
         return spec
 
     def _apply_tool_choice(self) -> tuple[bool, Recipients]:
@@ -254,6 +262,8 @@ def _read_function(fields: Any, place: str) -> Function:
     parameters, strict = fields.get("parameters"), fields.get("strict")
     if strict not in (None, True, False):
         raise SpecError(f"tool {name!r}: `strict` must be true or false")
+    if (function := Function(name, parameters, None)).takes_text:
+        return function._replace(constraint=Constraint.from_response_format(fields.get("format")))
     constraint = Constraint.from_parameters(parameters, f"tool {name!r}") if strict else None
     return Function(name, parameters, constraint)
 

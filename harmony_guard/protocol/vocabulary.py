@@ -3,6 +3,10 @@
 from collections.abc import Callable
 from enum import IntEnum
 from functools import cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import tiktoken
 
 try:
     from openai_harmony import HarmonyEncoding, HarmonyEncodingName, load_harmony_encoding
@@ -21,6 +25,16 @@ TOKENIZER_SIZE = 200019
 
 LOGITS_WIDTH = 201088
 """gpt-oss's width, for use where there is no model to ask."""
+
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CLITIC = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+WORDS = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_CLITIC}|{_LEAD}{_UPPER}+{_LOWER}*{_CLITIC}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+"""How o200k_base splits text before it merges bytes."""
 
 
 class Marker(IntEnum):
@@ -86,6 +100,17 @@ def ordinary_tokens() -> tuple[bytes, ...]:
 def token_ids() -> dict[bytes, int]:
     """The id of every ordinary token, by its bytes."""
     return {data: token for token, data in enumerate(ordinary_tokens())}
+
+
+@cache
+def linear_encoding() -> "tiktoken.Encoding":
+    """Harmony's, but linear in the length of a word, and free of the GIL. It takes 1 s to make."""
+    import tiktoken
+
+    special = {encoding().decode([token]): token for token in range(FIRST_SPECIAL, LOGITS_WIDTH)}
+    return tiktoken.Encoding(
+        "harmony", pat_str=WORDS, mergeable_ranks=token_ids(), special_tokens=special
+    )
 
 
 def find_mismatch(tokenize: Callable[[str], list[int]]) -> str | None:

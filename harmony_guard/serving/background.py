@@ -12,6 +12,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from harmony_guard import cancellation
+
+QUICK_BYTES = 16_384
+"""A body of this size renders in a few milliseconds."""
+
 _T = TypeVar("_T")
 _INTERVAL = 0.0002
 
@@ -44,4 +49,14 @@ submit = Background().submit
 
 
 async def run(work: Callable[[], _T]) -> _T:
-    return await asyncio.wrap_future(submit(work))
+    """If the caller is cancelled, the work ends at its next `cancellation.check`."""
+    unwanted = threading.Event()
+    try:
+        return await asyncio.wrap_future(submit(lambda: cancellation.run_until(unwanted, work)))
+    finally:
+        unwanted.set()
+
+
+async def run_for_body(size: int, work: Callable[[], _T]) -> _T:
+    """For work that grows with a request of `size` bytes. A small one is not worth a thread."""
+    return work() if size < QUICK_BYTES else await run(work)

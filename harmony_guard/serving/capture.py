@@ -10,6 +10,7 @@ import math
 import os
 import random
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from functools import lru_cache, partial
@@ -29,7 +30,7 @@ _VARIABLE = "HARMONY_GUARD_CAPTURE"
 _DEFAULT_MB = 1000
 _FILES_IN_LIMIT = 16
 _MAX_WAITING = 256
-_LOCK_SECONDS = 5
+_LOCK_SECONDS = 10
 
 
 class Capture:
@@ -41,6 +42,8 @@ class Capture:
         self._dice = random.Random()  # A host seeds the global one.
         self._room = Semaphore(_MAX_WAITING)
         self._thread = ThreadPoolExecutor(1, "harmony-guard-capture")
+        self._deadline = math.inf
+        """Once it is closed, all the turns that are left share one wait for the lock."""
 
     @classmethod
     def from_environment(cls) -> Self | None:
@@ -78,8 +81,8 @@ class Capture:
             _drop("backlog", "the disk cannot keep up")
             return
         try:
-            time, own = datetime.now(UTC).isoformat(timespec="seconds"), _own(report, reader)
-            turn = captured.Captured(time, request_id, route, choice, {}, reader.tokens, own)
+            now, own = datetime.now(UTC).isoformat(timespec="seconds"), _own(report, reader)
+            turn = captured.Captured(now, request_id, route, choice, {}, reader.tokens, own)
             self._thread.submit(self._write, turn, body, reader.plan)
         except Exception as error:
             self._room.release()
@@ -87,6 +90,7 @@ class Capture:
 
     def close(self) -> None:
         """Wait for what is not written yet. A normal exit does so too."""
+        self._deadline = time.monotonic() + _LOCK_SECONDS
         self._thread.shutdown()
 
     def _write(self, turn: captured.Captured, body: bytes, plan: Plan) -> None:
@@ -100,7 +104,8 @@ class Capture:
                 _drop("too_large", f"it is larger than {_VARIABLE}_MB")
                 return
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with FileLock(self._folder / ".lock", _LOCK_SECONDS, mode=0o600):
+            patience = max(0, min(_LOCK_SECONDS, self._deadline - time.monotonic()))
+            with FileLock(self._folder / ".lock", patience, mode=0o600):
                 _append(self._make_room(len(line)), line)
         except Exception as error:  # Its message may quote the request.
             _drop("error", getattr(error, "strerror", None) or type(error).__name__)

@@ -72,8 +72,8 @@ def as_captured(value: Any) -> Captured | None:
 def spec_arguments(spec: TurnSpec) -> dict[str, Any]:
     """With the schemas of tools that are not strict, since the parser checks those too."""
     tools = [
-        {"name": name, "parameters": parameters, "strict": bool(constraint)}
-        for name, parameters, constraint in spec.functions.values()
+        {"parameters": each.parameters, "strict": False, **each.to_dict()}
+        for each in spec.functions.values()
     ]
     return spec.to_dict() | {"tools": tools}
 

@@ -14,9 +14,8 @@ from harmony_guard.decoding.strays import Stray
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import STOP_TOKENS
 
-MAX_REDRAWS = 8
-MAX_RECOMPUTED = 8192
-"""Tokens that the host may have had to compute again. Past either limit the mask stays on."""
+MAX_REDRAWS, WITHIN_TOKENS = 8, 64
+"""A redraw costs its turn a step or two. Once they come this thick, the mask stays on."""
 
 
 class Intervention(NamedTuple):
@@ -42,7 +41,7 @@ class TurnChecker:
         always: keep the mask on from the first token.
         mask_reason: do so although the settings ask for it on demand, for this reason.
         min_tokens: no stop token is forced before this many tokens.
-        max_redraws: after this many the mask stays on.
+        may_stay_on: the host can mask every step, and does so once redraws come thick.
     """
 
     def __init__(
@@ -51,14 +50,13 @@ class TurnChecker:
         always: bool,
         mask_reason: str | None = None,
         min_tokens: int = 0,
-        max_redraws: float = MAX_REDRAWS,
+        may_stay_on: bool = True,
     ) -> None:
         self.follower = follower
         self.always = self.wants_mask = always or mask_reason is not None
         self._mask_reason = mask_reason
         self.interventions: list[Intervention] = []
-        self._min_tokens, self._max_redraws = min_tokens, max_redraws
-        self._recomputed = 0
+        self._min_tokens, self._may_stay_on = min_tokens, may_stay_on
         self._stray: Stray | None = None
         self._position = -1
         """That of the token that is being drawn again."""
@@ -75,11 +73,13 @@ class TurnChecker:
     def has_strayed(self) -> bool:
         return self._stray is not None
 
-    def redraw(self, recomputed: int) -> None:
-        """The host will draw the dropped token again, at the cost of so many tokens."""
-        self._recomputed += recomputed
+    def redraw(self) -> None:
+        """The host will draw the dropped token again."""
         self.wants_mask = True
-        if len(self.interventions) + 1 >= self._max_redraws or self._recomputed > MAX_RECOMPUTED:
+        recent = (
+            self._position - at < WITHIN_TOKENS for _, at in self.interventions[-MAX_REDRAWS:]
+        )
+        if self._may_stay_on and 1 + sum(recent) >= MAX_REDRAWS:
             self.always, self._mask_reason = True, "redraw_limit"
 
     def stand_down(self, reason: str) -> None:

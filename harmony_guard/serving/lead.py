@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from harmony_guard.parsing import StreamParser
-from harmony_guard.parsing.events import Delta, Event
+from harmony_guard.parsing.events import Event
+from harmony_guard.parsing.hosted import HostedParser
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker, encoding, token_bytes
 
@@ -33,11 +33,11 @@ class Lead:
         opened = self.written[: len(_OPENING)] == _OPENING
         return (self.written if opened else _EMPTY_REASONING + self.written)[len(_OPENING) :]
 
-    def read_into(self, parser: StreamParser) -> list[Event]:
+    def read_into(self, parser: HostedParser) -> list[Event]:
         head, middle, tail = self._pieces
         events = parser.feed(head)
         if middle:
-            parser._add(Delta(middle, len(head) - 1))
+            parser.feed_text(middle)
         return events + parser.feed(tail)
 
     @cached_property

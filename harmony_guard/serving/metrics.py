@@ -8,6 +8,7 @@ from prometheus_client import Counter
 
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.faults import BUDGET, FaultKind
+from harmony_guard.protocol.prompt_faults import PromptFault
 from harmony_guard.serving import log
 from harmony_guard.serving.settings import NAME, Mode
 
@@ -33,6 +34,7 @@ def _counter(name: str, meaning: str, *labels: str) -> Counter:
 
 REQUESTS = _counter("requests", "Generated turns, and refused requests.", "mode", "outcome")
 FAULTS = _counter("faults", "Faults that the parser found.", "mode", "kind")
+PROMPT_FAULTS = _counter("prompt_faults", "Requests with a fault in the prompt.", "kind", "fixed")
 INTERVENTIONS = _counter("interventions", "Tokens that the guard had drawn again.", "kind")
 PREVENTED = _counter("prevented", "Turns that would have been malformed without the guard.")
 REASONING_CUTS = _counter("reasoning_cuts", "Turns whose reasoning the budget closed or skipped.")
@@ -43,7 +45,18 @@ UNGUARDABLE = _counter("unguardable", "Repaired requests that could not be guard
 CAPTURE_DROPS = _counter("capture_drops", "Turns that capture could not write.", "reason")
 ERRORS = _counter("errors", "Errors inside harmony-guard, each contained to one request.", "hook")
 
-HOOKS = ("request", "input", "stop", "parser", "admit", "compile", "mask", "accept", "rollback")
+HOOKS = (
+    "request",
+    "prompt",
+    "input",
+    "stop",
+    "parser",
+    "admit",
+    "compile",
+    "mask",
+    "accept",
+    "rollback",
+)
 
 
 def start_at_zero() -> None:
@@ -55,6 +68,9 @@ def start_at_zero() -> None:
             FAULTS.labels(mode, kind)
     for name in (*FaultKind, BUDGET):
         INTERVENTIONS.labels(name)
+    for fault in PromptFault:
+        PROMPT_FAULTS.labels(fault, "true")
+        PROMPT_FAULTS.labels(fault, "false")
     for hook in HOOKS:
         ERRORS.labels(hook)
     for reason in ("backlog", "too_large", "error"):

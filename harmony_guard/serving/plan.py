@@ -1,18 +1,18 @@
 """What the guard does with one turn: its mode, its spec and its sampling."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from harmony_guard.apis.body import load_json
 from harmony_guard.decoding.sampling import Change
-from harmony_guard.parsing.bodies import Allowance
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.errors import LimitError, SpecError
+from harmony_guard.protocol.policy import Policy, Unoffered
 from harmony_guard.protocol.prompt import offered_tools, open_message
 from harmony_guard.protocol.spec import MAX_TOOLS, TurnSpec
 from harmony_guard.serving.lead import Lead
 from harmony_guard.serving.offer import UNREADABLE, Offer, read_offer
-from harmony_guard.serving.settings import SPEC_KEY, GuardSettings, Mode, Unenforceable, Unoffered
+from harmony_guard.serving.settings import SPEC_KEY, GuardSettings, Mode, Unenforceable
 
 REJECTED = "rejected"
 
@@ -39,8 +39,6 @@ class TurnRequest(NamedTuple):
     """It only computes the prompt, for another server to go on from."""
     can_retry: bool = False
     """The host can go on with a turn after a call that is withheld."""
-    earlier_messages: int = 0
-    """How many the turn has had, if this request goes on with one."""
     is_literal: bool = False
     """`arguments` were written for the guard itself, so a fault in them is refused."""
 
@@ -59,39 +57,29 @@ class Plan(NamedTuple):
     unguardable: str | None = None
     """In mode `repair`: why mode `guard` would run without the mask, or `REJECTED`."""
     lead: Lead = Lead()
-    allowance: Allowance | None = None
-    """Shared by all the turns that run on this plan."""
+    earlier_messages: int = 0
+    """How many the turn has had, if this plan goes on with one."""
 
     @property
     def guarded_spec(self) -> TurnSpec | None:
         return self.spec if self.settings.mode is Mode.GUARD else None
 
     @property
-    def unoffered(self) -> Unoffered | None:
-        """None without a mask. A client that requires a call has asked for a closed list."""
-        if (spec := self.guarded_spec) is None:
-            return None
-        return self.settings.unoffered if spec.may_answer else Unoffered.STEER
-
-    @property
-    def opens_recipient(self) -> bool:
-        return self.unoffered in (Unoffered.RETRY, Unoffered.DELIVER)
+    def policy(self) -> Policy:
+        unoffered = self.settings.unoffered if (spec := self.guarded_spec) else None
+        is_begun = unoffered is Unoffered.RETRY and not self.lead.is_fresh  # Perhaps with the call.
+        if spec and (is_begun or not spec.may_answer):  # To require a call is to close the list.
+            unoffered = Unoffered.STEER
+        is_lenient = self.settings.unenforceable is Unenforceable.REPORT
+        return Policy(unoffered, is_lenient, self.earlier_messages)
 
     def for_prompt(self, prompt: Sequence[int], room: int) -> "Plan":
         """The same plan, now that the host knows the prompt and the room for the turn."""
         settings, written = self.settings, open_message(prompt)
         if settings.mode is not Mode.OFF and written is None:
             return _left_alone(settings, "not_harmony")
-        lead = Lead(written or [])
-        if settings.unoffered is Unoffered.RETRY and not lead.is_fresh:
-            settings = settings._replace(unoffered=Unoffered.STEER)  # The prompt may hold the call.
         spec = self.spec and self.spec._with_room(room, settings.reserve)
-        planned = self._replace(settings=settings, spec=spec, lead=lead)
-        if spec:
-            unoffered = planned.unoffered
-            spec._delivers_unoffered = unoffered is Unoffered.DELIVER
-            spec._withholds_unoffered = unoffered is Unoffered.RETRY
-        return planned
+        return self._replace(spec=spec, lead=Lead(written or []))
 
     def unmasked(self, reason: str) -> "Plan":
         if self.settings.mode is Mode.REPAIR:
@@ -129,17 +117,13 @@ def plan(request: TurnRequest) -> Plan:
         return Plan(settings, is_prefill=request.is_prefill).refusing(error)
     changes = settings.sampling.changes(request.sampling, request.sampling_defaults)
     changes = changes if settings.mode is Mode.GUARD else {}
-    planned = Plan(
-        settings, spec, None, changes, request.is_prefill, ambiguous, allowance=Allowance()
-    )
+    planned = Plan(settings, spec, None, changes, request.is_prefill, ambiguous)
     if ambiguous:
         planned = planned.tolerating(SpecError(f"duplicate tool name {ambiguous[0]!r} in tools"))
     if obstacle:
         reason, cause = obstacle
         return planned.tolerating(cause).unmasked(reason)
     assert spec is not None
-    spec._earlier_messages = request.earlier_messages
-    spec._is_lenient = settings.unenforceable is Unenforceable.REPORT
     conflict = request.conflict or ("bad_words" if _may_force(request.bad_words, spec) else None)
     return planned.unmasked(conflict) if conflict else planned
 
@@ -152,13 +136,6 @@ def given_arguments(xargs: Mapping[str, Any] | None) -> dict[str, Any] | None:
     if not isinstance(arguments, dict) or not arguments.keys() <= known:
         raise SpecError(f"vllm_xargs.{SPEC_KEY} must be a JSON object of: {', '.join(known)}")
     return arguments
-
-
-def load_json(source: Any, what: str) -> Any:
-    try:
-        return json.loads(source) if isinstance(source, str) else source
-    except (ValueError, RecursionError) as error:
-        raise SpecError(f"{what} is not valid JSON: {error}") from None
 
 
 def _left_alone(settings: GuardSettings, reason: str) -> Plan:

@@ -4,22 +4,35 @@ from collections import deque
 from collections.abc import Sequence
 
 from harmony_guard.decoding.budget import Budget
-from harmony_guard.parsing import StreamParser, Turn
+from harmony_guard.parsing import Turn
 from harmony_guard.parsing.bodies import Allowance
-from harmony_guard.parsing.events import Event
+from harmony_guard.parsing.events import Closed, Event, Opened
+from harmony_guard.parsing.hosted import HostedParser
+from harmony_guard.parsing.turn import FinishReason
 from harmony_guard.protocol.faults import FaultKind
+from harmony_guard.protocol.policy import Unoffered
 from harmony_guard.protocol.vocabulary import STOP_TOKENS, Marker
 from harmony_guard.serving.checker import Intervention, Note
 from harmony_guard.serving.plan import Plan
-from harmony_guard.serving.retry import CallGate, Retry, plan_retry
-from harmony_guard.serving.settings import MaskPolicy, Unoffered
+from harmony_guard.serving.retry import CallGate, Generation, plan_retry
+from harmony_guard.serving.settings import MaskPolicy
 from harmony_guard.serving.stops import StopFilter, Stops
+from harmony_guard.serving.text_calls import TextCallFilter
 
 
 class TurnReader:
-    """For each generation, `feed` its tokens and call `end_generation`. Then `finish`."""
+    """For each generation, `feed` its tokens and call `end_generation`. Then `finish`.
 
-    def __init__(self, plan: Plan, prompt: Sequence[int], stops: Stops | None = None) -> None:
+    All turns of one request share an `allowance`.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        prompt: Sequence[int],
+        stops: Stops | None = None,
+        allowance: Allowance | None = None,
+    ) -> None:
         self.plan = plan
         self.tokens: list[int] = []
         """Those that the client gets."""
@@ -31,12 +44,16 @@ class TurnReader:
         self.reasoning_cut = False
         self._tries = 0
         self._ahead: deque[tuple[Sequence[int], list[Event]]] = deque()
-        self._parser = StreamParser(plan.spec)
-        self._parser._out._checker.allowance = plan.allowance or Allowance()
-        self._begin(Retry(plan, prompt))
+        allowance = allowance or Allowance()
+        self._parser = HostedParser(plan.spec, plan.policy, allowance)
+        self._texts = TextCallFilter(plan, allowance, self._parser.turn.faults.append)
+        self._begin(Generation(plan, prompt))
         self._lead = plan.lead.length
         self.stops = StopFilter(stops or Stops(), self._lead)
-        self.stops.apply(plan.lead.read_into(self._parser))
+        begun = self.stops.apply(plan.lead.read_into(self._parser))
+        edges = [event for event in begun if isinstance(event, Opened | Closed)]
+        self._unsent: list[Event] = [event for event in edges[-1:] if isinstance(event, Opened)]
+        """The start of a message that the prompt has begun, and that the turn goes on with."""
 
     @property
     def turn(self) -> Turn:
@@ -66,7 +83,7 @@ class TurnReader:
         self._generated += tokens
         self.sampled += len(tokens)
         peeked = min(len(tokens), len(self._ahead))
-        events: list[Event] = []
+        events, self._unsent = self._unsent, []
         for passed, more in (
             *(self._ahead.popleft() for _ in range(peeked)),
             self._parse(tokens[peeked:]),
@@ -75,7 +92,7 @@ class TurnReader:
             events += more
         return events
 
-    def end_generation(self, note: Note, context: int) -> Retry | None:
+    def end_generation(self, note: Note, context: int) -> Generation | None:
         """Returns the generation that must follow, if one must, in a context of this length."""
         plan, gate, found = self._generation.plan, self._gate, list(note.interventions)
         self.failure = self.failure or note.failure
@@ -110,17 +127,27 @@ class TurnReader:
         held = self._gate.flush() if self._gate else ()
         self.tokens += held
         reason = "stop" if ended and not self.is_withholding else None
-        return self.stops.apply(self._parser.feed(held) + self._parser.finish(reason))
+        return self._filter(self._parser.feed(held) + self._parser.finish(reason))
 
-    def _begin(self, generation: Retry) -> None:
+    def finish_reason(self, has_stopped: bool) -> FinishReason:
+        """After `finish`. `has_stopped` is False if the turn ran out of room."""
+        calls = self.turn.tool_calls
+        if not has_stopped or self.is_withholding or not all(call.complete for call in calls):
+            return FinishReason.LENGTH
+        return FinishReason.TOOL_CALLS if calls else FinishReason.STOP
+
+    def _begin(self, generation: Generation) -> None:
         self._generation, self._start = generation, len(self.tokens)
         self._generated: list[int] = []
-        spec, retries = generation.plan.spec, generation.plan.unoffered is Unoffered.RETRY
-        self._gate = CallGate(spec) if spec and retries else None
-        if spec and generation.plan.unoffered is Unoffered.STEER and not spec.may_call:
+        spec, unoffered = generation.plan.spec, generation.plan.policy.unoffered
+        self._gate = CallGate(spec) if spec and unoffered is Unoffered.RETRY else None
+        if spec and unoffered is Unoffered.STEER and not spec.may_call:
             # A model that is steered away from a call writes its arguments as a preamble.
-            self._parser._out.hides_preambles = True
+            self._parser.hide_preambles()
 
     def _parse(self, tokens: Sequence[int]) -> tuple[Sequence[int], list[Event]]:
         passed = self._gate.feed(tokens) if self._gate else tokens
-        return passed, self.stops.apply(self._parser.feed(passed))
+        return passed, self._filter(self._parser.feed(passed))
+
+    def _filter(self, events: list[Event]) -> list[Event]:
+        return self._texts.apply(self.stops.apply(events))

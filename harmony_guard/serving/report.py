@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from harmony_guard.decoding.sampling import Change
+from harmony_guard.prompting.fixes import Fixes
 from harmony_guard.protocol.faults import MALFORMING, UNOFFERED, FaultClass, FaultKind
+from harmony_guard.protocol.policy import Unoffered
 from harmony_guard.serving import log, metrics
 from harmony_guard.serving.metrics import TurnOutcome
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.reader import TurnReader
-from harmony_guard.serving.settings import MaskPolicy, Mode, Unoffered
+from harmony_guard.serving.settings import MaskPolicy, Mode
 
 Recorder = Callable[["Report", int, TurnReader, str], None]
 """Gets the report, and the arguments of each `add_turn`."""
@@ -24,6 +26,9 @@ class Report:
         """The mode that was asked for, until a turn runs in a weaker one."""
         self.stood_down: str | None = None
         self.sampling: dict[str, Change] = {}
+        self.redraw_sampling: dict[str, Change] = {}
+        self.prompt: list[dict[str, object]] = []
+        self.ignored: list[str] = []
         self.unenforced: list[str] = []
         self.unguardable: str | None = None
         self.reasoning_cut = False
@@ -37,6 +42,12 @@ class Report:
             metrics.SAMPLING_CHANGES.labels(name).inc()
         self.sampling |= changes
 
+    def add_redraw_sampling(self, changes: Mapping[str, Change]) -> None:
+        """Changes that held only for tokens that were drawn again."""
+        for name in changes.keys() - self.redraw_sampling:
+            metrics.SAMPLING_CHANGES.labels(name).inc()
+        self.redraw_sampling |= changes
+
     def add_plan(self, plan: Plan) -> None:
         """Each thing is counted once, however many generations the request has."""
         self.add_sampling_changes(plan.sampling)
@@ -44,6 +55,11 @@ class Report:
         if plan.unguardable and not self.unguardable:
             self.unguardable = plan.unguardable
             metrics.UNGUARDABLE.labels(plan.unguardable).inc()
+
+    def add_prompt_faults(self, fixes: Fixes) -> None:
+        self.prompt = fixes.to_json()
+        for kind, is_fixed in fixes.found:
+            metrics.PROMPT_FAULTS.labels(kind, str(is_fixed).lower()).inc()
 
     def add_unenforced(self, names: Iterable[str]) -> None:
         known = len(self.unenforced)
@@ -73,7 +89,7 @@ class Report:
             kinds.remove(FaultKind.TRAILING_OUTPUT)  # The client asked for it, with `ignore_eos`.
         for kind in kinds:
             metrics.FAULTS.labels(mode, kind).inc()
-        if plan.unoffered is Unoffered.DELIVER and UNOFFERED.intersection(kinds):
+        if plan.policy.unoffered is Unoffered.DELIVER and UNOFFERED.intersection(kinds):
             # The operator asked for such calls, and nothing is known of their arguments.
             kinds = [
                 k for k in kinds if k not in UNOFFERED and k is not FaultKind.INVALID_ARGUMENTS
@@ -111,6 +127,7 @@ class Report:
         ]
         optional = {
             "faults_by_choice": len(by_choice) > 1 and by_choice,
+            "ignored": self.ignored,
             "interventions": [
                 {"kind": kind, "position": at, **({"choice": choice} if len(by_choice) > 1 else {})}
                 for choice, found in sorted(self.interventions.items())
@@ -118,8 +135,10 @@ class Report:
             ],
             "mask": self.mask_reason and MaskPolicy.ALWAYS.value,
             "mask_reason": self.mask_reason,
+            "prompt": self.prompt,
             "reasoning_cut": self.reasoning_cut,
-            "sampling": {name: change._asdict() for name, change in self.sampling.items()},
+            "sampling": {name: change._asdict() for name, change in self.sampling.items()}
+            | {name: c._asdict() | {"only": "redraws"} for name, c in self.redraw_sampling.items()},
             "stood_down": self.stood_down,
             "unenforced": self.unenforced,
             "unguardable": self.unguardable,

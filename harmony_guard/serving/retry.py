@@ -13,12 +13,12 @@ from harmony_guard.decoding.budget import default_reserve
 from harmony_guard.decoding.header import extend
 from harmony_guard.decoding.header_lengths import to_bytes
 from harmony_guard.parsing.recipients import refusal
+from harmony_guard.prompting.tokens import render_tool_result
 from harmony_guard.protocol import forms
+from harmony_guard.protocol.policy import Unoffered
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import Marker
 from harmony_guard.serving.plan import Plan
-from harmony_guard.serving.prompts import render_tool_result
-from harmony_guard.serving.settings import Unoffered
 
 MAX_TRIES = 2
 
@@ -86,7 +86,9 @@ class CallGate:
         written = self._written + b"".join(extend(b"", token) or b"\n" for token in header[:-1])
         text = written.removeprefix(_OPENING)
         read = forms.read_header(text.decode("utf-8", "surrogateescape"))
-        if not read or not read.recipient or self._spec.may_call.admits(read.recipient):
+        if not read or not read.recipient:
+            return header
+        if self._spec.may_call.admits(self._spec._addressed(read.recipient)):
             return header
         self.recipient = read.recipient
         return self._opening(header)
@@ -97,8 +99,8 @@ class CallGate:
         return header[: sum(start < len(_OPENING) for start in starts)]
 
 
-class Retry(NamedTuple):
-    """A generation that goes on with a turn."""
+class Generation(NamedTuple):
+    """One request to the engine. A turn takes another after each call that is withheld."""
 
     plan: Plan
     prompt: Sequence[int]
@@ -106,8 +108,13 @@ class Retry(NamedTuple):
 
 
 def plan_retry(
-    last: Retry, sampled: Sequence[int], recipient: str, tries: int, context: int, may_reason: bool
-) -> Retry | None:
+    last: Generation,
+    sampled: Sequence[int],
+    recipient: str,
+    tries: int,
+    context: int,
+    may_reason: bool,
+) -> Generation | None:
     """What follows the withheld call that ends `sampled`. None if no room is left."""
     spec, settings = last.plan.spec, last.plan.settings
     assert spec is not None and spec.max_tokens is not None
@@ -124,10 +131,13 @@ def plan_retry(
     settings = settings._replace(reserve=reserve)
     if is_last:
         settings = settings._replace(unoffered=Unoffered.STEER)
-    spec = spec._continued(lengths, only_answer=is_last)
-    spec.thinking_budget = spec.thinking_budget if may_reason else 0
-    plan = last.plan._replace(settings=settings, spec=spec, sampling={})
-    return Retry(plan.for_prompt(prompt, room), prompt, room)
+        spec = spec._with_choice("none")
+    if not may_reason or spec.thinking_budget is not None:
+        left = max(0, (spec.thinking_budget or 0) - sum(lengths)) if may_reason else 0
+        spec = spec._with_thinking_budget(left)
+    earlier = last.plan.earlier_messages + len(lengths)
+    plan = last.plan._replace(settings=settings, spec=spec, sampling={}, earlier_messages=earlier)
+    return Generation(plan.for_prompt(prompt, room), prompt, room)
 
 
 def _explain(recipient: str, spec: TurnSpec, is_last: bool) -> str:

@@ -8,10 +8,10 @@ from harmony_guard import constraints
 from harmony_guard.constraints.limits import MAX_COMPILE_SECONDS
 from harmony_guard.decoding.bodies import check_names, compile_costly, constraints_of
 from harmony_guard.protocol.constraint import Constraint, ConstraintKind
-from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.errors import LimitError, SpecError
 from harmony_guard.protocol.spec import MAX_TOOLS, TurnSpec
 from harmony_guard.serving import background
-from harmony_guard.serving.plan import Plan
+from harmony_guard.serving.plan import Plan, TurnRequest, plan
 
 _FEW = 8
 _GRAMMARS = (ConstraintKind.REGEX, ConstraintKind.CHOICE, ConstraintKind.GRAMMAR)
@@ -23,6 +23,9 @@ def review(plan: Plan) -> Plan:
     if (spec := _to_mask(plan)) is None:
         return plan
     try:
+        for name, problem in list(_bad_grammars(spec)):
+            spec = spec._without_constraint(name)
+            plan = plan.tolerating(problem)._replace(spec=spec, unenforced=(*plan.unenforced, name))
         for name, cause in _gaps(spec):
             plan = plan.tolerating(SpecError(cause))._replace(unenforced=(*plan.unenforced, name))
     except SpecError as error:
@@ -30,14 +33,19 @@ def review(plan: Plan) -> Plan:
     return plan
 
 
-async def review_on_loop(plan: Plan) -> Plan:
-    """`review` for an event loop, which must not wait for a compile."""
-    return review(plan) if is_quick(plan) else await background.run(lambda: review(plan))
+async def decide(request: TurnRequest, size: int) -> Plan:
+    """`plan` and `review`, for an event loop, which must not wait. `size` is that of the body."""
+    if size >= background.QUICK_BYTES:
+        return await background.run(lambda: review(plan(request)))
+    planned = plan(request)
+    if (spec := _to_mask(planned)) is None or is_quick(spec):
+        return review(planned)
+    return await background.run(lambda: review(planned))
 
 
-def is_quick(plan: Plan) -> bool:
-    """Whether `review` has nothing to compile, and little to scan."""
-    found = list(constraints_of(spec)) if (spec := _to_mask(plan)) else []
+def is_quick(spec: TurnSpec) -> bool:
+    """Whether a review or a guard has nothing to compile, and little to scan."""
+    found = list(constraints_of(spec))
     return len(found) <= _FEW and all(constraints.is_plain(each.constraint) for each in found)
 
 
@@ -59,7 +67,10 @@ def without_obstacles(plan: Plan) -> Plan:
             constraints.compile_constraint(spec.answer_constraint, "response_format")
     except SpecError as error:
         return plan.tolerating(error).unmasked(reason)
-    if spec._is_lenient and not all(_takes_object(f.parameters) for f in spec.functions.values()):
+    takes_objects = all(
+        f.takes_text or _takes_object(f.parameters) for f in spec.functions.values()
+    )
+    if plan.policy.is_lenient and not takes_objects:
         return plan.unmasked("tool_parameters")
     return plan
 
@@ -78,6 +89,19 @@ def make_strict_where_possible(tools: Sequence[dict[str, Any]]) -> list[str]:
 def _to_mask(plan: Plan) -> TurnSpec | None:
     """The spec that mode `guard` would enforce."""
     return None if plan.stood_down or plan.unguardable else plan.spec
+
+
+def _bad_grammars(spec: TurnSpec) -> Iterator[tuple[str, SpecError]]:
+    """Those of tools that take text. Any text must then do."""
+    deadline = time.thread_time() + MAX_COMPILE_SECONDS
+    for each in constraints_of(spec):
+        if each.recipient and each.constraint.kind in _GRAMMARS:
+            if time.thread_time() > deadline:
+                raise LimitError(f"{each.owner}: the grammars before it took too long to compile")
+            try:
+                constraints.compile_constraint(each.constraint, each.owner)
+            except SpecError as error:
+                yield each.name, error
 
 
 def _gaps(spec: TurnSpec) -> Iterator[tuple[str, str]]:

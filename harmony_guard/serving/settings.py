@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from harmony_guard.decoding.sampling import SamplingPolicy
 from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.policy import Unoffered
 
 NAME = "harmony_guard"
 """The name of the backend, of the flag in `vllm_xargs` and of the report."""
@@ -28,12 +29,11 @@ class MaskPolicy(StrEnum):
     ALWAYS = "always"
 
 
-class Unoffered(StrEnum):
-    """What becomes of a call to a tool that is not on offer."""
+class PromptPolicy(StrEnum):
+    """What becomes of the faults that stock vLLM's prompt would have."""
 
-    RETRY = "retry"
-    DELIVER = "deliver"
-    STEER = "steer"
+    FIX = "fix"
+    REPORT = "report"
 
 
 class Unenforceable(StrEnum):
@@ -66,6 +66,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[Any], Any], str]] = {
     "mask": (f"{NAME}_mask", MaskPolicy, '"on-demand" or "always"'),
     "unoffered": (f"{NAME}_unoffered", Unoffered, '"retry", "deliver" or "steer"'),
     "unenforceable": (f"{NAME}_unenforceable", Unenforceable, '"report" or "reject"'),
+    "prompt": (f"{NAME}_prompt", PromptPolicy, '"fix" or "report"'),
 }
 XARGS = {key: setting for setting, (key, _, _) in _SETTINGS.items()}
 
@@ -86,6 +87,8 @@ class GuardSettings(NamedTuple):
     mask: MaskPolicy = MaskPolicy.ON_DEMAND
     unoffered: Unoffered = Unoffered.RETRY
     unenforceable: Unenforceable = Unenforceable.REPORT
+    prompt: PromptPolicy | None = None
+    """None goes by the mode."""
     overrides: frozenset[str] = frozenset(_SETTINGS)
     """Which of the above a request may change."""
 
@@ -106,9 +109,18 @@ class GuardSettings(NamedTuple):
                 )
         return cls(**values)
 
+    @property
+    def fixes_prompt(self) -> bool:
+        return self._in_effect("prompt") is PromptPolicy.FIX
+
+    def _in_effect(self, setting: str) -> Any:
+        if setting == "prompt" and self.prompt is None:
+            return PromptPolicy.FIX if self.mode is Mode.GUARD else PromptPolicy.REPORT
+        return getattr(self, setting)
+
     def describe(self) -> str:
         """For the log."""
-        values = {setting: getattr(self, setting) for setting in _SETTINGS if setting != "mode"}
+        values = {setting: self._in_effect(setting) for setting in _SETTINGS if setting != "mode"}
         return ", ".join(f"{key}={'auto' if v is None else v}" for key, v in values.items())
 
     def for_request(self, xargs: Mapping[str, Any] | None) -> "GuardSettings":
@@ -118,7 +130,7 @@ class GuardSettings(NamedTuple):
             if given is None or (setting := XARGS.get(key)) is None:
                 continue
             value = _read(setting, given, f"vllm_xargs.{key}")
-            if value != getattr(self, setting) and setting not in self.overrides:
+            if value != self._in_effect(setting) and setting not in self.overrides:
                 raise SpecError(
                     f"this server does not let a request change harmony-guard's {setting}; "
                     "see HARMONY_GUARD_OVERRIDES"

@@ -11,7 +11,7 @@ from harmony_guard.engines.vllm.compat.engine import VllmConfig
 from harmony_guard.engines.vllm.compat.worker import LogitsContext, build_custom_logits_processors
 from harmony_guard.protocol.vocabulary import LOGITS_WIDTH
 from harmony_guard.standin.logits import Logits
-from harmony_guard.standin.sampling import Request, Row
+from harmony_guard.standin.sampling import Row, RunningRequest
 
 
 class Processors:
@@ -33,10 +33,10 @@ class Processors:
             config, state, False, config.model_config.logits_processors or ()
         )
         self._free = list(range(size))
-        self._slots: dict[Request, int] = {}
-        self._claimed: set[Request] = set()
+        self._slots: dict[RunningRequest, int] = {}
+        self._claimed: set[RunningRequest] = set()
 
-    def admit(self, requests: Sequence[Request]) -> None:
+    def admit(self, requests: Sequence[RunningRequest]) -> None:
         if not (self._processors and requests):
             return
         for request in requests:
@@ -53,7 +53,7 @@ class Processors:
         for processor in self._processors:
             processor.apply_staged_writes()
 
-    def release(self, request: Request) -> None:
+    def release(self, request: RunningRequest) -> None:
         if request in self._slots:
             self._free.append(self._slots.pop(request))
             self._claimed.discard(request)
@@ -82,7 +82,7 @@ class Processors:
             dense = processor.apply(dense, context)
         return [old.with_dense(new) for old, new in zip(logits, dense.numpy(), strict=True)]
 
-    def _publish(self, request: Request) -> None:
+    def _publish(self, request: RunningRequest) -> None:
         slot = self._slots[request]
         history, lengths = self._state.all_token_ids.gpu.numpy(), self._state.total_len.gpu.numpy()
         start, end = lengths[slot], min(len(request.tokens), history.shape[1])

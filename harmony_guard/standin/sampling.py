@@ -13,7 +13,7 @@ from harmony_guard.standin.logits import Logits, bits_of
 
 
 @dataclass(eq=False)
-class Request:
+class RunningRequest:
     params: SamplingParams
     tokens: list[int]
     """The prompt, and then the output so far."""
@@ -31,7 +31,7 @@ class Request:
 class Row(NamedTuple):
     """A place to sample at: after the first `length` tokens of a request, and then `drafts`."""
 
-    request: Request
+    request: RunningRequest
     length: int
     drafts: list[int]
 

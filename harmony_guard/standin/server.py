@@ -14,6 +14,7 @@ from pathlib import Path
 
 import httpx
 
+from harmony_guard.engines.vllm import compat
 from harmony_guard.standin import MODEL_NAME, environment
 from harmony_guard.standin.model import ensure_gguf, ensure_model
 
@@ -43,8 +44,10 @@ class Server:
 
 def command(flags: Sequence[str], env: Mapping[str, str]) -> list[str]:
     """The `vllm serve` command line to run in `env`. The given flags come last, so they win."""
-    # The Rust front end has no parser of that name, and reads Harmony calls unasked.
-    tool_flags = () if env.get("VLLM_USE_RUST_FRONTEND") == "1" else _TOOL_FLAGS
+    tool_flags: Sequence[str] = _TOOL_FLAGS
+    if env.get("VLLM_USE_RUST_FRONTEND") == "1":  # Before 0.36 it reads Harmony unasked.
+        is_asked = compat.version() >= (0, 36)
+        tool_flags = (*_TOOL_FLAGS, "--reasoning-parser", "openai_gptoss") if is_asked else ()
     # -P keeps a folder named `vllm` in the working directory from shadowing the package.
     vllm = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main"]
     return [*vllm, "serve", str(ensure_model()), *_FLAGS, *tool_flags, *flags]

@@ -14,7 +14,7 @@ from harmony_guard.standin import logprobs, sampling
 from harmony_guard.standin.logits import Bits, Logits, bits_of
 from harmony_guard.standin.network import PADDING, WINDOW, Network
 from harmony_guard.standin.processors import Processors
-from harmony_guard.standin.sampling import Request, Row
+from harmony_guard.standin.sampling import Row, RunningRequest
 
 _CACHE_TOKENS = 1 << 20
 _ROWS_PER_PASS = 16
@@ -34,7 +34,7 @@ class StandinWorker(vllm.WorkerBase):
         self._known = self._network.known.numpy()
         self._unknown = ~bits_of(self._known)
         self._processors = Processors(self.vllm_config)
-        self._requests: dict[str, Request] = {}
+        self._requests: dict[str, RunningRequest] = {}
         self._step: dict[str, list[Row]] = {}
         self._order = random.Random(0)
 
@@ -111,7 +111,7 @@ class StandinWorker(vllm.WorkerBase):
         """Pick the token for one row."""
         return sampling.draw(logits, row)
 
-    def propose(self, request: Request) -> list[int]:
+    def propose(self, request: RunningRequest) -> list[int]:
         """Draft the request's next tokens. The stand-in has no drafter; a subclass may."""
         return []
 
@@ -126,7 +126,7 @@ class StandinWorker(vllm.WorkerBase):
     def _update_requests(self, step: vllm.SchedulerOutput) -> None:
         # A preempted request comes back as a new one, with its output so far.
         admitted = {
-            new.req_id: Request(
+            new.req_id: RunningRequest(
                 new.sampling_params,
                 list(map(int, new.prefill_token_ids)),
                 new.prompt_len,

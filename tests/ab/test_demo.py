@@ -6,6 +6,7 @@ import pytest
 from harmony_guard.ab.plan import Arm, Run, Settings
 from harmony_guard.ab.store import Store
 from harmony_guard.cli import demo, main
+from tests import forked
 from tests.ab.helpers import ANSWER, outcome, results, words
 from tests.ab.test_report import STORED
 
@@ -17,7 +18,8 @@ def test_the_demo_shows_a_broken_turn_beside_a_guarded_one(tmp_path, capsys, mon
     earlier.begin(Run(Settings("m"), [Arm.OFF], 1, demo._WORKLOAD, demo.workload()))
     earlier.add(Arm.GUARD, 0, outcome(ANSWER + "stale"))
 
-    assert main(["demo", "--requests", "12", "--out", str(tmp_path)]) == 0
+    with forked.launching():
+        assert main(["demo", "--requests", "12", "--out", str(tmp_path)]) == 0
 
     found, printed = results(tmp_path), capsys.readouterr().out
     assert found["arms"]["off"]["malformed"] > found["arms"]["guard"]["malformed"] == 0

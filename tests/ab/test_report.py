@@ -155,7 +155,7 @@ def test_the_page_in_a_browser(awkward, tmp_path_factory):
         assert page["overflow"] == 0
         assert MARKUP + r"\x1b[2J\u202e" in page["turn"]
         assert page["marked"] == "<|start|>assistant<|channel|>comment<|message|>"
-        assert page["bars"] == pytest.approx([1, 1, 1, 0], abs=0.01)
+        assert page["bars"] == pytest.approx([1, 1, 1, 1, 0], abs=0.01)
         for factor in ("temperature", "max tokens", "fault kind"):
             assert f"Malformed turns by {factor}" in page["charts"]
 

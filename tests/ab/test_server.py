@@ -18,7 +18,7 @@ SCRIPTED = [
 ]
 
 
-@pytest.mark.parametrize("api", ["chat", "responses"])
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
 @pytest.mark.parametrize("stream", ["--stream", "--no-stream"])
 def test_each_arm_does_what_it_says(server, tmp_path, capsys, api, stream):
     out = tmp_path / "out"
@@ -43,7 +43,7 @@ def test_each_arm_does_what_it_says(server, tmp_path, capsys, api, stream):
 
     printed = words(capsys.readouterr().out)
     assert "could not be confirmed" not in printed
-    assert ("ids of a replay" in printed) == (api == "responses")
+    assert ("ids of a replay" in printed) == (api != "chat")
 
 
 def test_responses_and_its_replay_agree_on_every_kind_of_builtin_request(server, tmp_path):
@@ -51,7 +51,7 @@ def test_responses_and_its_replay_agree_on_every_kind_of_builtin_request(server,
     one_each = {case.group: case.request for case in builtin_workload()[1::2]}
     flags = ("--api", "responses", "--arms", "guard", "--max-tokens", 48, "--temperature", 1.3)
     assert ab(out, "--base-url", server.url, *flags, workload=list(one_each.values())) == 0
-    assert [record["replay"] for record in stored(out, "guard").values()] == ["same"] * 8
+    assert [record["replay"] for record in stored(out, "guard").values()] == ["same"] * 9
 
 
 def test_sampling_is_a_separate_factor(plain_server, tmp_path):
@@ -75,3 +75,13 @@ def test_a_guard_that_stands_down_is_reported(server, tmp_path, capsys):
         ab(tmp_path / "out", "--base-url", server.url, "--arms", "guard", workload=[request]) == 0
     )
     assert "1 of 1 requests ran without the mask" in words(capsys.readouterr().out)
+
+
+def test_the_arm_stock_prompt_differs_from_guard_only_in_the_prompt(server, tmp_path):
+    nested = next(case for case in builtin_workload() if case.group == "nested arguments")
+    flags = ("--base-url", server.url, "--arms", "stock-prompt,guard", "--max-tokens", 16)
+    assert ab(tmp_path, *flags, workload=[nested.request]) == 0
+    for arm in ("stock-prompt", "guard"):
+        report = stored(tmp_path, arm)[0]["report"]
+        assert report["mode"] == "guard"
+        assert report["prompt"] == [{"kind": "hidden_schema", "fixed": arm == "guard"}]

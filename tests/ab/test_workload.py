@@ -68,7 +68,6 @@ def test_fields_that_the_run_sets_are_dropped_and_the_rest_kept(read):
         ('{"input": "Hi", "previous_response_id": "r"}', "`previous_response_id`"),
         ('{"input": [{"type": "item_reference"}]}', "'item_reference'"),
         ('{"input": "Hi", "tools": [{"type": "web_search"}]}', "only functions"),
-        ('{"system": "", "messages": [{"role": "user", "content": [{"type": "image"}]}]}', "image"),
         ('{"prompt": "<|start|>user<|message|>Hi<|end|><|start|>assistant"}', "raw prompt"),
         ('{"format": 2, "request_id": "a"}', "upgrade harmony-guard"),
         ('{"messages": [{"role": "User", "content": "Hi"}]}', "needs a `role`"),
@@ -160,7 +159,7 @@ def test_prompts_with_commas_are_no_table(read, text):
 def test_the_builtin_workload_is_a_valid_file_with_even_groups(read):
     cases = builtin_workload()
     assert read(lines(c.request | {"group": c.group, "expect": c.expect} for c in cases)) == cases
-    assert list(Counter(case.group for case in cases).values()) == [8] * 8
+    assert list(Counter(case.group for case in cases).values()) == [8] * 9
 
 
 def test_a_sweep_crosses_every_case_with_every_value_and_can_be_extended():

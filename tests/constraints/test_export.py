@@ -18,7 +18,7 @@ def export(schema, kind=ConstraintKind.JSON_SCHEMA):
 
 
 def texts_under_xgrammar(schema, rng):
-    """Finished random walks. They keep clear of `\\u` and exponents, as docs/schemas.md does."""
+    """Finished random walks. They keep clear of `\\u` and exponents, which exports let through."""
     compiler = xgr.GrammarCompiler(xgr.TokenizerInfo(ALPHABET), max_threads=1)
     compiled = compiler.compile_json_schema(json.dumps(schema), max_whitespace_cnt=1)
     for _ in range(6):
@@ -59,6 +59,9 @@ def test_xgrammar_keeps_to_exported_bounds(kind):
                 matcher = xgr.GrammarMatcher(compiled, terminate_without_stop_token=True)
                 if matcher.accept_string(text) and matcher.is_completed():
                     assert_valid(text, schema)
+                else:  # Other spellings may be left out, but no plain whole number.
+                    limits = schema.get("minimum", whole), schema.get("maximum", whole)
+                    assert text != str(whole) or not limits[0] <= whole <= limits[1], schema
 
 
 def test_nearly_all_real_tools_are_exported():

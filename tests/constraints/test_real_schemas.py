@@ -20,7 +20,7 @@ from tests.constraints.helpers import (
 )
 from tests.data import load
 
-# These may only fall. When one does, lower it here and in docs/schemas.md.
+# These may only fall. When one does, lower it here and in docs/benchmarks.md.
 SUITE_REFUSALS = 147
 SUITE_WRONG_REJECTS = 12
 TOOL_REFUSALS = 1

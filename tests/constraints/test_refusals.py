@@ -91,6 +91,7 @@ def test_the_depth_limit_is_where_it_is_said_to_be():
         compile_schema({"properties": {"a": schema}})
 
 
+@pytest.mark.slow
 def test_costly_constraints_are_taken_or_refused_within_a_memory_cap():
     """In a process of its own, since the failures to fear are a crash and exhaustion."""
     command = [sys.executable, "-m", "tests.constraints.costly"]

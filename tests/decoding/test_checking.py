@@ -9,7 +9,7 @@ from harmony_guard.constraints import guidance
 from harmony_guard.decoding import constrained, header, json_object
 from harmony_guard.decoding.follower import Follower
 from harmony_guard.decoding.strays import diagnose
-from harmony_guard.serving.checker import MAX_RECOMPUTED, MAX_REDRAWS, TurnChecker
+from harmony_guard.serving.checker import MAX_REDRAWS, WITHIN_TOKENS, TurnChecker
 from tests import judge
 from tests.decoding.test_soundness import CASES
 from tests.judge import ids, plain
@@ -133,24 +133,28 @@ def test_a_wrong_closer_leaves_only_the_right_one_unless_the_turn_must_go_on():
 
 def test_the_mask_comes_off_after_one_token_of_a_body_or_at_the_end_of_a_header():
     checker = checker_after(NEXT + "notes")
-    checker.redraw(0)
+    checker.redraw()
     for source, wants_mask in [("final", True), ("<|message|>", False)]:
         checker.commit(ids(source))
         assert checker.wants_mask == wants_mask
     assert checker.check(ids("Hi<|message|>there")) == 1
-    checker.redraw(0)
+    checker.redraw()
     checker.commit(plain("!"))
     start = len(ids(NEXT))
     assert checker.interventions == [("unknown_channel", start), ("stray_token", start + 3)]
     assert not checker.wants_mask
 
 
-@pytest.mark.parametrize(("cost", "redraws"), [(0, MAX_REDRAWS), (MAX_RECOMPUTED // 2 + 1, 2)])
-def test_past_a_bound_the_mask_stays_on(cost, redraws):
-    checker = checker_after(THOUGHT + "<|message|>")
-    for _ in range(redraws):
-        assert checker.note().mask_reason is None
-        checker.redraw(cost)
+@pytest.mark.parametrize("gap", [1, 9, 10, 70])
+def test_the_mask_stays_on_only_once_redraws_come_thick(gap):
+    checker, redraws = checker_after(THOUGHT + "<|message|>"), 0
+    while redraws < 3 * MAX_REDRAWS and checker.note().mask_reason is None:
+        checker.redraw()
         checker.commit(plain(" so"))
-        assert checker.wants_mask or checker.check([judge.MESSAGE]) == 0
-    assert checker.wants_mask and checker.note().mask_reason == "redraw_limit"
+        redraws += 1
+        words = plain(" on") * (gap - 1)
+        assert checker.wants_mask or checker.check([*words, judge.MESSAGE]) == gap - 1
+    if gap * (MAX_REDRAWS - 1) < WITHIN_TOKENS:
+        assert (redraws, checker.note().mask_reason) == (MAX_REDRAWS, "redraw_limit")
+    else:
+        assert (redraws, checker.wants_mask) == (3 * MAX_REDRAWS, False)

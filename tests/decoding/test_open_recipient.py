@@ -3,6 +3,7 @@
 import pytest
 
 from harmony_guard import Guard, TurnSpec, parse
+from harmony_guard.protocol.policy import Policy, Unoffered
 from tests import judge
 from tests.decoding.test_soundness import BUILTINS, TOOLS
 from tests.judge import ids, plain
@@ -58,16 +59,15 @@ def test_hostile_walks_break_nothing_but_the_address(arguments):
 
 
 def withholding(**arguments):
-    spec = TurnSpec(**arguments)
-    spec._withholds_unoffered = True
-    return Guard(spec, open_recipient=True)
+    return Guard(TurnSpec(**arguments), _policy=Policy(Unoffered.RETRY))
 
 
 def test_the_budget_never_cuts_a_name_down_to_an_offered_one():
-    header = ids("<|channel|>commentary to=functions.delete_user_session_cache")
-    for room in range(12, 20):
-        guard = withholding(tools=[{"name": "delete_user"}], max_tokens=room)
-        assert all(map(guard.accept, header)) or guard._position < 4
+    offered, rest = ids("<|channel|>commentary to=functions.delete_user"), plain("_session_cache")
+    guards = (withholding(tools=[{"name": "delete_user"}], max_tokens=n) for n in range(8, 20))
+    begun = [guard for guard in guards if all(map(guard.accept, offered))]
+    assert len(begun) >= 5
+    assert all(all(map(guard.accept, rest)) for guard in begun)
 
 
 def test_a_name_cannot_go_on_for_ever():

@@ -16,9 +16,9 @@ from harmony_guard.engines.transformers import (
     well_formed_alone,
 )
 from harmony_guard.protocol.vocabulary import END_OF_TEXT, STOP_TOKENS, Marker
-from harmony_guard.serving.prompts import render
 from harmony_guard.standin import topics
 from tests.judge import ids, plain, raw, verdict
+from tests.prompting.cases import render
 from tests.walks import WIDTH, allowed, mask_of
 
 pytestmark = pytest.mark.filterwarnings("error:harmony-guard")
@@ -253,7 +253,9 @@ class TestProcessor:
         assert scores[:, Marker.END].isneginf().all()
 
     @pytest.mark.gpu
-    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+    @pytest.mark.parametrize(
+        "dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16]
+    )
     def test_generate_on_a_gpu(self, gpu, model, dtype):
         noise = AutoModelForCausalLM.from_config(model.config, dtype=dtype).to(gpu).eval()
         noise.generation_config = model.generation_config

@@ -20,8 +20,7 @@ from harmony_guard.standin import MODEL_NAME
 from harmony_guard.standin.server import launch
 from harmony_guard.standin.topics import FUNCTION_QUESTIONS, TOOLS
 from tests import judge
-from tests.data import load
-from tests.engines.vllm.turns import FUNCTIONS, PROMPT, QUESTION
+from tests.engines.vllm.turns import APIS, FUNCTIONS, PROMPT, QUESTION
 from tests.gateway import engines, hosting
 
 CHAT = "/v1/chat/completions"
@@ -165,27 +164,19 @@ def test_a_turn_may_have_all_the_room_that_the_context_leaves(chat):
     assert choice.finish_reason == "stop"
 
 
-def test_doctor_and_ab(gateway, monkeypatch, tmp_path):
+def test_doctor(gateway, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     assert main(["doctor", gateway.url]) == 0
-    flags = ["--out", str(tmp_path), "--requests", "6", "--max-tokens", "64"]
+
+
+@pytest.mark.parametrize(
+    "api", ["chat", *(pytest.param(a, marks=pytest.mark.slow) for a in APIS[1:])]
+)
+def test_ab(gateway, monkeypatch, tmp_path, api):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    flags = ["--out", str(tmp_path), "--requests", "6", "--max-tokens", "64", "--api", api]
     assert main(["ab", "--base-url", gateway.url, *flags]) == 0
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["stand_in"] and results["arms"].keys() == {"off", "repair", "guard"}
     assert (results["arms"]["guard"]["graded"], results["arms"]["guard"]["malformed"]) == (6, 0)
     assert "could not be confirmed" not in (tmp_path / "report.html").read_text()
-
-
-@pytest.mark.parametrize("engine", ENGINES[1:2], indirect=True)
-def test_real_clients_get_the_prompt_that_vllm_renders(gateway):
-    bodies = [r["body"] for r in load("client_requests") if r["path"] == CHAT]
-    assert bodies
-    for body in bodies:
-        body = body | {"model": MODEL_NAME, "max_completion_tokens": 1, "return_token_ids": True}
-
-        def prompt(mode, body=body):
-            if body.get("stream"):
-                return next(gateway.stream(CHAT, **body, guided_decoding=mode))["prompt_token_ids"]
-            return gateway.json(CHAT, **body, guided_decoding=mode)["prompt_token_ids"]
-
-        assert prompt("guard") == prompt("off")

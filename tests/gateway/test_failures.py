@@ -10,7 +10,7 @@ import pytest
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from harmony_guard.gateway import sse
-from harmony_guard.gateway.door import MAX_BODY_MIB
+from harmony_guard.gateway.admission import MAX_BODY_MIB
 from tests.engines.vllm.turns import ANSWER, THOUGHT
 from tests.gateway import hosting
 from tests.gateway.fake import CONTEXT, CUT, EOF, HANG, FakeEngine
@@ -32,8 +32,8 @@ def problem(response):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"logprobs": True}, "does not support the field 'logprobs'"),
-        ({"stream_options": {"other": True}}, "'stream_options.other'"),
+        ({"logprobs": True}, "does not support 'logprobs'"),
+        ({"thinking_token_budget": -2}, "thinking_token_budget"),
         ({"guided_decoding": {"backend": "harmony_guard", "regex": "a"}}, "guided_decoding.regex"),
         ({"vllm_xargs": {"harmony_guard_spec": "{}"}}, "vllm_xargs.harmony_guard_spec"),
         ({"vllm_xargs": {"harmony_guard": "maybe"}}, "vllm_xargs.harmony_guard is 'maybe'"),
@@ -43,12 +43,12 @@ def problem(response):
         ({"messages": [{"content": "Hi"}]}, "it has no 'role'"),
         ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "use tool_calls"),
         ({"messages": [{"role": "user", "content": "a" * 1_200_000}]}, "maximum context length"),
-        ({"messages": [{"role": "system", "content": " " * 1_200_000}]}, "with no break"),
+        ({"messages": [{"role": "system", "content": " " * 1_200_000}]}, "maximum context length"),
         ({"messages": [{"role": "user", "content": "a " * CONTEXT}]}, "maximum context length"),
-        ({"tools": [{"type": "web_search"}]}, 'type "function"'),
+        ({"tools": [{"type": "web_search"}]}, "cannot run the hosted tool"),
         ({"tool_choice": "required", "vllm_xargs": REJECT}, "no tools were offered"),
         ({"structured_outputs": {"regex": "("}, "vllm_xargs": REJECT}, "response_format"),
-        ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs takes"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
     ],
 )
 def test_a_bad_request_is_told_why(gateway, fake, fields, cause):
@@ -58,11 +58,34 @@ def test_a_bad_request_is_told_why(gateway, fake, fields, cause):
     assert gateway.metric("harmony_guard_requests_total", outcome="rejected") == before + 1
 
 
-def test_a_field_that_asks_for_nothing_is_let_through(gateway, fake):
+def test_a_field_that_has_no_effect_is_listed_unless_it_asks_for_nothing(gateway, fake):
     fake.play(ANSWER)
-    assert gateway.chat(logprobs=False, audio=None, tools=None, user="me", service_tier="auto")[
-        "choices"
-    ]
+    idle = {"logprobs": False, "audio": None, "service_tier": "auto", "best_of": 1, "stop": ""}
+    reply = gateway.chat(user="me", store=False, brand_new=1, thinking_token_budget=-1, **idle)
+    report = {"mode": "guard", "faults": [], "ignored": ["user", "store", "brand_new"]}
+    assert reply["harmony_guard"] == report
+
+
+@pytest.mark.parametrize("field", ["previous_response_id", "background"])
+def test_it_stores_no_responses(gateway, field):
+    status, message = problem(gateway.post("/v1/responses", input="Hi", **{field: "yes"}))
+    assert status == 400 and "stores nothing" in message and field in message
+
+
+def test_each_api_has_its_own_errors_before_a_stream_and_inside_one(gateway, fake):
+    long = [{"role": "user", "content": "a " * CONTEXT}]
+    assert "prompt is too long" in problem(gateway.post("/v1/messages", messages=long))[1]
+    *_, failed = gateway.stream("/v1/responses", input=long)
+    assert failed["response"]["error"]["code"] == "context_length_exceeded"
+
+    fake.play(*[[HALF, *[b": pad\n\n"] * 50, CUT]] * 2)
+    *_, failed = gateway.stream("/v1/responses", input=HELLO)
+    assert (failed["type"], failed["response"]["error"]["code"]) == (
+        "response.failed",
+        "server_error",
+    )
+    *_, failed = gateway.stream("/v1/messages", messages=HELLO)
+    assert (failed["type"], failed["error"]["type"]) == ("error", "api_error")
 
 
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"a": "\xff"}', b"[" * 5000])
@@ -70,7 +93,7 @@ def test_a_body_that_is_no_json_object(gateway, body):
     assert gateway.http.post(CHAT, content=body).status_code == 400
 
 
-@pytest.mark.parametrize(("path", "status"), [("/v1/responses", 404), ("/v1/models", 405)])
+@pytest.mark.parametrize(("path", "status"), [("/v1/embeddings", 404), ("/v1/models", 405)])
 def test_another_route_is_told_which_there_are(gateway, path, status):
     assert problem(gateway.post(path))[0] == status and CHAT in problem(gateway.post(path))[1]
 
@@ -110,6 +133,8 @@ def test_a_stream_that_breaks_off_ends_in_an_error(gateway, fake, mode, ending):
         ([HALF, EOF], 502, "broke off"),
         ([HALF, b'data: {"choices": [{"finish_reason": "abort"}]}\n\n'], 502, "abort"),
         ([HALF, b"data: <html>\n\n"], 502, "not in its API's shape"),
+        ([HALF, b'data: {"error": {"code": 503, "message": "Busy."}}\n\n'], 503, "Busy."),
+        ([HALF, b'data: {"error": {"code": [], "message": "Odd."}}\n\n'], 502, "Odd."),
         (Response("Oh no.", 500), 502, "Oh no."),
         (JSONResponse({"error": {"message": "No such model."}}, 404), 404, "No such model."),
         (Response(status_code=401), 502, "HARMONY_GUARD_UPSTREAM_KEY"),
@@ -170,6 +195,22 @@ def test_an_upstream_that_goes_down_gives_a_502():
         assert gateway.http.get("/v1/models").status_code == 502
 
 
+@any_mode
+@pytest.mark.parametrize("step", ["send", "receive", "aclose"])
+def test_any_error_of_a_dying_connection_gives_a_502(own_fake, monkeypatch, mode, step):
+    """anyio has raised AttributeError here, which httpx passes on as it is."""
+
+    async def fail(*_, **__):
+        raise AttributeError("'NoneType' object has no attribute 'call_soon'")
+
+    with hosting.gateway(own_fake.url) as gateway, monkeypatch.context() as patch:
+        own_fake.play([HALF, CUT], [HALF, CUT])
+        patch.setattr(f"anyio._backends._asyncio.SocketStream.{step}", fail)
+        response = gateway.post(CHAT, messages=HELLO, guided_decoding=mode)
+    told = json.loads(response.text.rpartition("data: ")[2])["error"]
+    assert told["code"] == 502 and "broke off" in told["message"]
+
+
 def test_each_side_has_its_own_key_and_neither_is_shown(own_fake, monkeypatch, caplog):
     monkeypatch.setenv("HARMONY_GUARD_UPSTREAM_KEY", KEY)
     caplog.set_level("INFO")
@@ -180,6 +221,7 @@ def test_each_side_has_its_own_key_and_neither_is_shown(own_fake, monkeypatch, c
             assert gateway.http.get("/v1/models").status_code == 401
         assert gateway.is_healthy() and gateway.http.get("/metrics").is_success
 
+        assert gateway.http.get("/v1/models", headers={"x-api-key": "for-clients"}).is_success
         gateway.http.headers["Authorization"] = "Bearer for-clients"
         for mode in ("off", "guard"):
             own_fake.play(Response(f"{KEY} is over its quota", 500, {"Set-Cookie": "a=b"}))

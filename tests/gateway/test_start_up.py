@@ -25,6 +25,8 @@ def refusal(capsys):
     ("flaw", "cause"),
     [
         ({"owner": "someone"}, "say which with --engine"),
+        ({"owner": "library"}, "is Ollama, where the gateway cannot work"),
+        ({"owner": "organization_owner"}, "llama-server -hf ggml-org/gpt-oss-20b-GGUF"),
         ({"tokenize": plain}, "the vocabulary of fake is not Harmony's"),
         ({"gives_ids": False}, "returns no token ids"),
         ({"takes_bias": False}, "it ignores logit_bias"),

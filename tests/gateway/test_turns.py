@@ -46,6 +46,28 @@ def test_messages_of_one_part_are_joined_by_newlines(gateway, fake, stream):
     assert ask(gateway, "chat", stream)[:2] == ("Think first.\nThink first.", "One moment.\nDone.")
 
 
+@pytest.mark.parametrize("value", ["1" * 30, "1e999", '"\\ud83d"', "[" * 260 + "]" * 260])
+def test_a_whole_message_has_the_input_as_the_model_wrote_it(gateway, fake, value):
+    fake.play(f'{THOUGHT}{CALL_HEADER}{{"a":{value}}}<|call|>')
+    tools = [{"name": "get_weather", "input_schema": {}}]
+    fields = {"max_tokens": 999, "vllm_xargs": {"harmony_guard": "repair"}}
+    response = gateway.post("/v1/messages", messages=HELLO, tools=tools, **fields)
+    assert f'"input":{{"a":{value}}}' in response.text
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"text": {"format": "x"}},
+        {"text": {"format": {"type": "json_schema", "json_schema": None}}},
+        {"tool_choice": {"type": "function", "function": 1}},
+    ],
+)
+def test_responses_serves_unmasked_what_no_mask_can_read(gateway, fake, fields):
+    fake.play(ANSWER)
+    assert gateway.json("/v1/responses", input="Hi", **fields)["harmony_guard"]["stood_down"]
+
+
 def test_a_wrong_closer_is_replaced_with_no_request_and_the_stream_is_dropped(gateway, fake):
     thought = "<|channel|>analysis<|message|>Hm."
     fake.play([thought, "<|start|>", HANG], "<|start|>assistant" + FINAL + "Hi.<|return|>")
@@ -98,6 +120,16 @@ def test_a_clients_bias_chooses_only_among_the_legal_tokens(gateway, fake):
     assert fake.requests[-1]["logit_bias"] == {str(word): 100, str(no): 5}
 
 
+def test_a_draw_under_a_lifted_bias_goes_without_the_repetition_penalty_and_says_so(gateway, fake):
+    fake.likes = [*ids("final"), judge.MESSAGE]
+    fake.play("<|channel|>summary", "Hi.<|return|>", ANSWER)
+    report = gateway.chat(repetition_penalty=1.1)["harmony_guard"]
+    sent = {(bool(each["logit_bias"]), each["repetition_penalty"]) for each in fake.requests}
+    assert sent == {(False, 1.1), (True, 1)}
+    assert report["sampling"] == {"repetition_penalty": {"was": 1.1, "now": 1, "only": "redraws"}}
+    assert "sampling" not in gateway.chat(repetition_penalty=1.1)["harmony_guard"]
+
+
 def test_a_strict_tool_holds(gateway, fake):
     fake.likes = ids("city")
     fake.play(CALL_HEADER + '{"town":"Oslo"}<|call|>', '":"Oslo"}<|call|>')
@@ -147,7 +179,7 @@ def test_redraws_are_bounded_unless_the_mask_is_always_on(gateway, fake, mask, i
 
 
 def test_a_guard_that_cannot_be_built_costs_only_the_mask(gateway, fake, monkeypatch):
-    monkeypatch.setattr("harmony_guard.gateway.sampler.Guard", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("harmony_guard.serving.guards.Guard", lambda *_, **__: 1 / 0)
     before = gateway.metric("harmony_guard_errors_total", hook="compile")
     fake.play(BROKEN)
     reply = ask(gateway, "chat")

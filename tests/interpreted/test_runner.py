@@ -1,6 +1,7 @@
 """The backend and the logits processor on vLLM's GPU runner, with its own kernels and samplers."""
 
 import json
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -10,7 +11,11 @@ import pytest
 from harmony_guard import standin
 from tests.judge import CALL, ids, raw, verdict
 
-pytestmark = [pytest.mark.server, pytest.mark.needs_vllm(0, 35, why="the shims to fit its runner")]
+pytestmark = [
+    pytest.mark.server,
+    pytest.mark.slow,
+    pytest.mark.needs_vllm(0, 35, why="the shims to fit its runner"),
+]
 
 PROMPT = (
     "<|start|>user<|message|>Hi<|end|><|start|>assistant<|channel|>analysis<|message|>The user "
@@ -28,7 +33,12 @@ SPECS = [
     {"response_format": {"type": "choice", "choice": ["yes"]}, "thinking_budget": 12},
     {"response_format": {"type": "regex", "regex": "[0-9]{3}"}},
 ]
-ENDINGS = [b"}<|call|>", b"yes<|return|>", b"<|return|>"]
+BODIES = [
+    rb'\s*\{\s*"city"\s*:\s*"Paris"\s*\}\s*<\|call\|>',
+    rb"yes<\|return\|>",
+    rb"\d{3}<\|return\|>",
+]
+"""What each spec leaves for the turn's last message."""
 SMALL = {"max_model_len": 96, "max_num_seqs": 4, "max_num_batched_tokens": 32, "block_size": 16}
 DRAFTS = {
     "method": "ngram",
@@ -65,9 +75,9 @@ def generate(folder, engine, batches, profile=False, **env):
 
 def check(run, *guarded):
     for name in guarded:
-        for turn, ending in zip(run.turns[name], ENDINGS, strict=True):
+        for turn, body in zip(run.turns[name], BODIES, strict=True):
             assert verdict(turn, ["get_weather"]) is None, raw(turn)
-            assert raw(turn).rstrip().endswith(ending[-8:]) and ending[:-10] in raw(turn)
+            assert re.fullmatch(body, raw(turn).rpartition(b"<|message|>")[2]), raw(turn)
     assert all(ids("<|constrain|>")[0] in turn[3:] for turn in run.turns["off"])
     assert all(verdict([*turn, *ids("<|return|>")], ["get_weather"]) for turn in run.turns["off"])
     assert "without the mask" not in run.log and "unmasked" not in run.log
@@ -79,7 +89,6 @@ def check_pressure(run):
     assert next(iter(run.preemptions.values())) > 0
 
 
-@pytest.mark.slow
 def test_the_backend_with_drafts_and_preemption(tmp_path):
     always = batch(harmony_guard="guard", harmony_guard_mask="always")
     batches = {"always": always, "on demand": batch(harmony_guard="guard"), "off": batch(16)}
@@ -101,7 +110,6 @@ def test_on_demand_a_seed_gives_the_masked_turn_out_of_a_cache_that_holds_no_str
     assert run.preemptions["always"] == run.preemptions["scored"] == 0
 
 
-@pytest.mark.slow
 def test_the_logits_processor_with_drafts_and_preemption(tmp_path):
     engine = PRESSED | {"logits_processors": [PROCESSOR]}
     batches = {"guard": batch(), "off": batch(16, harmony_guard="off")}

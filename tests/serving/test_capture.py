@@ -24,7 +24,7 @@ from harmony_guard.serving.plan import TurnRequest, plan
 from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.report import Report
 from harmony_guard.serving.settings import GuardSettings, Mode
-from tests.ab.test_shapes import damaged
+from tests.ab.test_bodies import damaged
 
 ANSWER = "<|channel|>final<|message|>Nine jars.<|return|>"
 CALL = "<|channel|>commentary to=functions.wash<|message|>{}<|call|>"

@@ -27,8 +27,8 @@ def strict_tools(count, salt):
     return [{"name": f"f{i}", "strict": True, "parameters": parameters(i)} for i in range(count)]
 
 
-def read(planned, prompt, turn):
-    reader = TurnReader(planned, prompt)
+def read(planned, prompt, turn, allowance):
+    reader = TurnReader(planned, prompt, allowance=allowance)
     reader.feed(encode(turn))
     reader.finish(ended=True)
     return reader.turn
@@ -129,5 +129,6 @@ def test_the_choices_of_a_request_share_the_time_for_schema_checks(monkeypatch):
     monkeypatch.setattr(schemas, "find_mismatch", run_out_of_time)
     prompt = encode(OPENED)
     planned = plan(TurnRequest(GUARD, {"tools": strict_tools(8, "a")})).for_prompt(prompt, 100)
-    assert all(read(planned, prompt, HEADER + "{}<|call|>").tool_calls for _ in range(64))
+    shared = bodies.Allowance()
+    assert all(read(planned, prompt, HEADER + "{}<|call|>", shared).tool_calls for _ in range(64))
     assert checks and clock[0] <= 0.05

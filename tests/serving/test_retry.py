@@ -35,8 +35,8 @@ def test_the_note_is_a_tool_result_that_lists_the_tools_and_then_asks_for_an_ans
     assert "to=assistant" in note and "functions.delete_user, functions.list_users." in note
     assert b"Answer the user" in raw(second.prompt[len(first.prompt) :])
     assert (first.room, second.room) == (500 - len(CALL), 500 - 2 * len(CALL))
-    assert first.plan.opens_recipient and not (
-        second.plan.opens_recipient or second.plan.spec.may_call
+    assert first.plan.policy.opens_recipient and not (
+        second.plan.policy.opens_recipient or second.plan.spec.may_call
     )
 
 

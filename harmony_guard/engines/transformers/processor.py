@@ -6,7 +6,7 @@ reordered beams and rejected drafts. Tokens that continue nothing begin a new ge
 """
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -21,6 +21,7 @@ from harmony_guard.decoding.follower import Follower
 from harmony_guard.decoding.guard import Guard
 from harmony_guard.decoding.masker import Masker, masker_for
 from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.policy import NO_POLICY, Policy
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import STOP_TOKENS, Marker
 
@@ -51,6 +52,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         temperature: float = 1.0,
         in_place: bool = True,
         open_recipient: bool = False,
+        _policy: Policy = NO_POLICY,
     ) -> None:
         self._specs = list(spec) if isinstance(spec, Sequence) else [spec or TurnSpec()]
         if not self._specs or not all(isinstance(each, TurnSpec) for each in self._specs):
@@ -59,7 +61,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
             validate(each)  # Now, so that a bad spec fails before the model has run.
         self._meter = Meter(temperature) if measure else None
         self._temperature, self._in_place = temperature, in_place
-        self._is_open = open_recipient
+        self._new_guard = partial(Guard, open_recipient=open_recipient, _policy=_policy)
         self._masker: Masker | None = None
         self._followers: list[Follower] = []
         self._seen: _Tokens = np.empty((0, 0), np.int64)
@@ -128,7 +130,8 @@ class HarmonyLogitsProcessor(LogitsProcessor):
             raise SpecError(f"{len(self._specs)} specs do not fit a batch of {len(prompts)} rows")
         self._followers = [
             Follower(
-                _guard(self._specs[row // repeats], prompt, row, self._is_open), partial(_warn, row)
+                _guard(self._specs[row // repeats], prompt, row, self._new_guard),
+                partial(_warn, row),
             )
             for row, prompt in enumerate(prompts.tolist())
         ]
@@ -141,7 +144,7 @@ def until_stop(tokens: list[int], stop_tokens: Sequence[int] = STOP_TOKENS) -> l
     return tokens[: end + 1]
 
 
-def _guard(spec: TurnSpec, prompt: list[int], row: int, is_open: bool) -> Guard:
+def _guard(spec: TurnSpec, prompt: list[int], row: int, new_guard: Callable[..., Guard]) -> Guard:
     if Marker.START.value not in prompt:
         if prompt:  # With `inputs_embeds`, transformers shows no prompt.
             warnings.warn(
@@ -150,9 +153,9 @@ def _guard(spec: TurnSpec, prompt: list[int], row: int, is_open: bool) -> Guard:
                 RuntimeWarning,
                 stacklevel=1,
             )
-        return Guard(spec, open_recipient=is_open)
+        return new_guard(spec)
     try:
-        return Guard(spec, prompt=prompt, open_recipient=is_open)
+        return new_guard(spec, prompt=prompt)
     except SpecError as error:
         raise SpecError(
             f"row {row}: {error}. Pad on the left, and render with add_generation_prompt=True."

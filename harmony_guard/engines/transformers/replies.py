@@ -1,5 +1,6 @@
 """From messages to parsed turns, with the guard, the budget and the sampling policy applied."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,17 +8,28 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedTokenizerBase
 
+from harmony_guard.apis.routes import CHAT
 from harmony_guard.decoding.effect import Effect
 from harmony_guard.decoding.sampling import RECOMMENDED, Change, SamplingPolicy
 from harmony_guard.engines.transformers.processor import HarmonyLogitsProcessor, until_stop
 from harmony_guard.parsing import Turn
+from harmony_guard.prompting.tokens import refusing_bad_input
 from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.policy import Unoffered
 from harmony_guard.protocol.vocabulary import STOP_TOKENS, TOKENIZER_SIZE, find_mismatch
 from harmony_guard.serving.checker import Intervention, Note
 from harmony_guard.serving.plan import Plan, TurnRequest, plan
-from harmony_guard.serving.prompts import Conversation, render
 from harmony_guard.serving.reader import TurnReader
-from harmony_guard.serving.settings import GuardSettings, MaskPolicy, Mode, Unenforceable, Unoffered
+from harmony_guard.serving.settings import (
+    GuardSettings,
+    MaskPolicy,
+    Mode,
+    PromptPolicy,
+    Unenforceable,
+)
+from harmony_guard.serving.showing import Prompt
+
+_Messages = Sequence[Mapping[str, Any]]
 
 _PADDING = TOKENIZER_SIZE - 1
 """gpt-oss pads with <|endoftext|>, which could not be told from a turn that ends in it."""
@@ -42,12 +54,14 @@ class Reply:
     """Each withheld call, and where reasoning was closed. The mask hides any others."""
     withheld_tokens: int = 0
     """Those of withheld calls: sampled, but not in `token_ids`."""
+    prompt_faults: Sequence[Mapping[str, Any]] = ()
+    """Each with its `kind`, and whether it was `fixed`."""
 
 
 def chat(
     model: Any,
     tokenizer: PreTrainedTokenizerBase,
-    messages: Conversation | Sequence[Conversation],
+    messages: _Messages | Sequence[_Messages],
     tools: Sequence[Mapping[str, Any]] | None = None,
     *,
     builtin_tools: Sequence[str] | None = None,
@@ -60,6 +74,8 @@ def chat(
     guard: bool = True,
     sampling: str = "clamp",
     unoffered: str = "retry",
+    prompt: str = "fix",
+    continue_final_message: bool = False,
     measure: bool = False,
     **generate_kwargs: Any,
 ) -> list[Reply]:
@@ -73,6 +89,8 @@ def chat(
         guard: False leaves the mask and the budget off. The turns are still parsed.
         sampling: the policy: `clamp`, `pin` or `off`.
         unoffered: for a call to a tool that is not on offer: `retry`, `deliver` or `steer`.
+        prompt: `fix` the faults that stock vLLM's prompt would have, or only `report` them.
+        continue_final_message: go on with a last message of the assistant's.
         measure: fill in `Reply.effect`.
         generate_kwargs: passed on to `model.generate`.
 
@@ -83,6 +101,8 @@ def chat(
         raise SpecError(f"this is not a gpt-oss tokenizer: {mismatch}")
     if unoffered not in list(Unoffered):
         raise SpecError(f'unoffered is {unoffered!r}; use "retry", "deliver" or "steer"')
+    if prompt not in list(PromptPolicy):
+        raise SpecError(f'prompt is {prompt!r}; use "fix" or "report"')
     arguments: dict[str, Any] = {"tools": tools, "builtin_tools": builtin_tools}
     arguments |= {
         "tool_choice": tool_choice,
@@ -102,11 +122,25 @@ def chat(
     if not guard:
         planned = planned._replace(settings=ours._replace(mode=Mode.REPAIR))
     builtins = planned.spec.builtin_tools if planned.spec else ()
-    prompts = [render(each, tools, builtins, reasoning_effort) for each in _batch(messages)]
-    width, context = max(map(len, prompts)), model.config.max_position_embeddings
-    if width >= context:
-        raise SpecError(f"a prompt has {width} tokens, and the model's context is {context}")
+    functions = [tool for tool in tools or () if tool.get("type", "function") == "function"]
+    with refusing_bad_input():  # As a server would get them: with no tuple, say.
+        functions = json.loads(json.dumps(functions, default=dict))
+    body = {
+        "tools": functions,
+        "response_format": response_format,
+        "reasoning_effort": reasoning_effort,
+        "continue_final_message": continue_final_message,
+    }
+    fix, context = prompt == PromptPolicy.FIX, model.config.max_position_embeddings
+    shown = [
+        Prompt(CHAT, body | {"messages": each}, fix, builtins).within(context)
+        for each in _batch(messages)
+    ]
+    prompts = [each.tokens for each in shown]
+    width = max(map(len, prompts))
     room = min(max_tokens or context, context - width)
+    if len({each.conversation.is_open for each in shown}) > 1:
+        raise SpecError("to be continued, every conversation must end in an answer")
     planned = planned.for_prompt(prompts[0], room)
     settings, changes = _settings(model.generation_config, generate_kwargs, sampling)
 
@@ -117,7 +151,8 @@ def chat(
     replies = []
     turns = _generate(model, planned, prompts, room, settings, measure)
     for row, (tokens, effect) in enumerate(turns):
-        reader = TurnReader(planned, prompts[row * len(prompts) // len(turns)])
+        own = shown[row * len(prompts) // len(turns)]
+        reader = TurnReader(planned.for_prompt(own.tokens, room), own.tokens)
         reader.feed(tokens)
         is_full = len(tokens) == room
         while retry := reader.end_generation(Note(), context):
@@ -126,15 +161,13 @@ def chat(
             reader.feed(tokens)
             is_full = len(tokens) == retry.room
         reader.finish(ended=False)
-        if reader.tokens and reader.tokens[-1] in STOP_TOKENS:
-            reason = "tool_calls" if reader.turn.tool_calls else "stop"
-        else:
-            reason = "length" if is_full or reader.is_withholding else "stop"
+        reason = reader.finish_reason(not is_full or tokens[-1] in STOP_TOKENS).value
         outcome = (
             reader.reasoning_cut,
             effect,
             reader.interventions,
             reader.sampled - len(reader.tokens),
+            own.fixes.to_json(),
         )
         replies.append(Reply(reader.turn, reader.tokens, reason, changes, *outcome))
     return replies
@@ -154,7 +187,7 @@ def _generate(
             spec,
             measure=measure,
             temperature=settings["temperature"] if settings["do_sample"] else 0,
-            open_recipient=planned.opens_recipient,
+            _policy=planned.policy,
         )
         others = settings.get("logits_processor") or ()
         settings = settings | {"logits_processor": LogitsProcessorList([*others, processor])}
@@ -175,7 +208,7 @@ def _generate(
     return list(zip(turns, effects, strict=True))
 
 
-def _batch(messages: Any) -> Sequence[Conversation]:
+def _batch(messages: Any) -> Sequence[_Messages]:
     def is_conversation(value: Any) -> bool:
         return _is_list(value) and all(isinstance(m, Mapping) and "role" in m for m in value)
 

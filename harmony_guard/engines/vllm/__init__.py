@@ -1,8 +1,8 @@
 """The vLLM plugin.
 
-    HTTP       chat, responses, completions -> endpoints -> exchange -> outputs, parser
+    HTTP       chat, responses, completions -> endpoints -> prompts, client -> joining -> parser
     front end  inputs, for what passes no endpoint of ours
-    engine     backend -> turns, grammar, scheduler
+    engine     backend -> grammar, scheduler -> rewind
 
 `patches` ties them to vLLM, `channels` to each other, and `compat` holds vLLM's own names.
 """

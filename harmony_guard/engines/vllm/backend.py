@@ -5,6 +5,7 @@ wrong here, one request loses its mask and runs on.
 """
 
 import copy
+import json
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -34,14 +35,15 @@ from harmony_guard.engines.vllm.grammar import Grammar
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.params import params_for, plan_params
 from harmony_guard.engines.vllm.scheduler import SchedulerHooks
-from harmony_guard.engines.vllm.turns import Turns, sharing_key
 from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.prompt import opens_turn
+from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.serving import background, log
 from harmony_guard.serving.checker import TurnChecker
+from harmony_guard.serving.guards import GuardFactory
 from harmony_guard.serving.review import without_obstacles
 from harmony_guard.serving.settings import NAME, MaskPolicy
 
-_MAX_UNCACHED_PROMPT = 2048
 _MAX_SHARED = 16
 
 
@@ -53,7 +55,7 @@ class Backend:
         if self._in_lockstep:
             stop_clock()
         self._hooks: SchedulerHooks | None = None
-        self._shared: LRUCache[Hashable, Turns] = LRUCache(_MAX_SHARED)
+        self._shared: LRUCache[Hashable, GuardFactory] = LRUCache(_MAX_SHARED)
         self._constraint = StructuredOutputsParams(grammar=NAME)
         """What makes vLLM ask for a request's mask."""
         self._constraint._backend = NAME
@@ -85,20 +87,22 @@ class Backend:
     def _prepare(
         self, core: EngineCore, request: EngineCoreRequest
     ) -> Grammar | Future[StructuredOutputGrammar] | None:
-        """Plan a request, and start to compile its grammar if it is to have one."""
+        """Start to compile the request's grammar, if it is to have one."""
         if (params := request.sampling_params) is None:
             return None
         prompt = () if request.prompt_token_ids is None else request.prompt_token_ids
-        ticket, turns = None, None
+        ticket, guards = None, None
         try:
             ticket = Ticket.of(params)
-            planned = self._plan(params, prompt, ticket)
-            is_ready = ticket and ticket.spec
-            request.sampling_params = params if is_ready else params_for(planned.plan, params)
-            refresh_stop_tokens(request.sampling_params)
-            if planned.plan.guarded_spec is None:
+            if ticket is None or ticket.policy is None:  # Such as from the Rust front end.
+                plan = without_obstacles(plan_params(self._host, params, prompt, ticket))
+                request.sampling_params, parent = params_for(plan, params), ticket and ticket.parent
+                ticket = Ticket.of(request.sampling_params)
+                ticket = ticket and ticket._replace(parent=parent)
+            refresh_stop_tokens(request.sampling_params or params)
+            if ticket is None or not ticket.spec:
                 return None
-            turns = planned
+            guards = self._guards(ticket, prompt)
         except SpecError as error:
             log.warn("refused", f"refused: {error}", request.request_id)
             return _failed(error)
@@ -111,39 +115,34 @@ class Backend:
             self._hooks = SchedulerHooks(
                 cast(Scheduler, core.scheduler), self._manager, self._config
             )
-        has_cache = self._config.cache_config.enable_prefix_caching
-        reads_cache = has_cache and not params.skip_reading_prefix_cache
-        is_costly = not reads_cache and len(prompt) > _MAX_UNCACHED_PROMPT
-        always = turns is not None and turns.plan.settings.mask is MaskPolicy.ALWAYS
-        reason = None if always else self._why_no_redraws(core, params, is_costly)
+        always = ticket is not None and ticket.settings.mask is MaskPolicy.ALWAYS
+        reason = None if always else self._why_no_redraws(core, params)
 
         def build() -> Grammar:
-            guard, failure = turns.new_guard() if turns else (None, "admit")
+            guard, failure = guards.new_guard() if guards else (None, "admit")
             follower = Follower(guard, partial(log.warn_of_lost_mask, request.request_id))
             follower.failure = failure
             checker = TurnChecker(follower, always, reason, params.min_tokens)
-            return Grammar(checker, ticket is not None and ticket.watcher is not None, reads_cache)
+            return Grammar(checker, ticket is not None and ticket.number is not None)
 
-        if turns and turns.is_slow:
+        if guards and guards.is_slow:
             return background.submit(build)
         try:  # Most requests have nothing to compile, and must not queue behind those that do.
             return build()
         except SpecError as error:
             return _failed(error)
 
-    def _plan(self, params: SamplingParams, prompt: Sequence[int], ticket: Ticket | None) -> Turns:
-        key = ticket and sharing_key(ticket, prompt, self._host.room(prompt, params.max_tokens))
-        if (turns := self._shared.get(key)) is None:
-            plan = plan_params(self._host, params, prompt, ticket)
-            turns = Turns(plan if ticket and ticket.spec else without_obstacles(plan), prompt)
+    def _guards(self, ticket: Ticket, prompt: Sequence[int]) -> GuardFactory:
+        key = sharing_key(ticket, prompt)
+        if (guards := self._shared.get(key)) is None:
+            assert ticket.policy is not None
+            guards = GuardFactory(TurnSpec(**json.loads(ticket.spec)), ticket.policy, prompt)
             if key:
-                self._shared[key] = turns
-        return turns
+                self._shared[key] = guards
+        return guards
 
-    def _why_no_redraws(
-        self, core: EngineCore, params: SamplingParams, is_costly: bool
-    ) -> str | None:
-        """Why preempting this request would be costly, or is not known to be safe."""
+    def _why_no_redraws(self, core: EngineCore, params: SamplingParams) -> str | None:
+        """Why rewinding this request is not known to be safe."""
         scores_prompt = (params.prompt_logprobs, params.prompt_logprob_token_ids)
         reasons = {
             # The scheduler asserts that a step with such scores has a token.
@@ -152,9 +151,13 @@ class Backend:
             "pipeline_parallel": self._config.parallel_config.pipeline_parallel_size > 1,
             "v1_model_runner": has_old_runner(self._config),
             "custom_scheduler": not isinstance(core.scheduler, Scheduler),
-            "no_prefix_cache": is_costly,
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def sharing_key(ticket: Ticket, prompt: Sequence[int]) -> Hashable | None:
+    """The same for new turns that were planned alike, and for the choices of one request."""
+    return (ticket.policy, ticket.spec) if opens_turn(prompt) else ticket.parent
 
 
 def _failed(error: SpecError) -> Future[StructuredOutputGrammar]:

@@ -14,6 +14,7 @@ import msgspec
 
 from harmony_guard.engines.vllm.compat.engine import SamplingParams
 from harmony_guard.parsing.events import Event
+from harmony_guard.protocol.policy import Policy
 from harmony_guard.serving.checker import Note
 from harmony_guard.serving.settings import NAME, GuardSettings
 
@@ -27,11 +28,12 @@ class Ticket(NamedTuple):
     """
 
     settings: GuardSettings
-    watcher: int | None = None
+    number: int | None = None
     """Set if the front end reads the output, and so wants notes."""
+    policy: Policy | None = None
+    """None if the front end has not planned the request."""
     spec: bytes = b""
-    """`TurnSpec`'s arguments as JSON. Empty if the front end has not planned the request."""
-    earlier_messages: int = 0
+    """`TurnSpec`'s arguments as JSON, if the turn is to be guarded."""
     parent: str | None = None
     """Set if the request has several choices: the same for all of them, and for no other."""
 

@@ -1,16 +1,21 @@
 """Chat completions, and `/v1/messages`, which vLLM turns into them."""
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
 from itertools import repeat
 from typing import Any
 
+from harmony_guard.engines.vllm import compat, endpoints
 from harmony_guard.engines.vllm.compat import api
-from harmony_guard.engines.vllm.endpoints import function_fields, plain_choice, serve_messages
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.parser import TolerantParser
+from harmony_guard.engines.vllm.prompts import PromptHooks
+from harmony_guard.engines.vllm.toolbox import OtherTools
+from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.faults import FaultKind
-from harmony_guard.serving.plan import Plan
-from harmony_guard.serving.settings import NAME, GuardSettings, Unoffered
+from harmony_guard.protocol.policy import Unoffered
+from harmony_guard.serving.settings import NAME, GuardSettings, Mode
 
 _ANY_TOOL = api.ChatCompletionToolsParam.model_validate({"function": {"name": "any"}})
 
@@ -23,19 +28,65 @@ async def serve(
 ) -> api.OpenAIServingChat:
     if request.tool_choice is None and request.tools:
         request.tool_choice = "auto"
-    tools = [function_fields(tool.function) for tool in request.tools or ()]
-    arguments = {"tools": tools, "tool_choice": plain_choice(request.tool_choice)}
+    tools = [endpoints.function_fields(tool.function) for tool in request.tools or ()]
+    arguments = {"tools": tools, "tool_choice": endpoints.plain_choice(request.tool_choice)}
+    others = OtherTools(**host.source.set_aside if host.source else {})
     limit = request.max_completion_tokens or request.max_tokens
-
-    def passes(plan: Plan) -> Iterator[Plan]:
-        if plan.unoffered is Unoffered.DELIVER and plan.spec and not plan.spec.may_call:
-            # The prompt is rendered by now, and vLLM drops every call unless it sees an offer.
-            request.tool_choice, request.tools = "auto", request.tools or [_ANY_TOOL]
-        yield from repeat(plan)
-
-    served, _ = await serve_messages(host, settings, serving, request, limit, arguments, passes)
+    served, client, plan = await endpoints.serve_messages(
+        host, settings, serving, request, limit, arguments | others.arguments, repeat
+    )
     served.parser_cls, served.enable_auto_tools = TolerantParser, True
+    client.report.ignored = others.ignored
+
+    async def render_then_offer(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """vLLM drops every call unless the request offers a tool. The model must not see it."""
+        rendered = await stock(*args, **kwargs)
+        request.tool_choice, request.tools = "auto", request.tools or [_ANY_TOOL]
+        return rendered
+
+    async def whole(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        response = await stock(*args, **kwargs)
+        for choice in getattr(response, "choices", ()):
+            others.rewrite_calls(choice.index, choice.message)
+        return response
+
+    async def streamed(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        chunks: AsyncGenerator[Any, None] = stock(*args, **kwargs)
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                if client.withheld and not getattr(chunk, "choices", True):
+                    endpoints.count_withheld(chunk.usage, client)
+                for choice in getattr(chunk, "choices", ()):
+                    others.rewrite_calls(choice.index, choice.delta)
+                yield chunk
+
+    if plan.policy.unoffered is Unoffered.DELIVER and plan.spec and not plan.spec.may_call:
+        compat.wrap(served, "render_chat_request", render_then_offer)
+    if plan.policy.unoffered is Unoffered.RETRY or others.box.aliases:
+        compat.wrap(served, "chat_completion_stream_generator_raw", streamed)
+    if others.box.aliases:
+        compat.wrap(served, "chat_completion_full_generator", whole)
     return served
+
+
+async def count_tokens(
+    stock: Callable[..., Any],
+    serving: api.AnthropicServingMessages,
+    request: Any,
+    raw_request: Any = None,
+) -> Any:
+    """Of the prompt that `/v1/messages` would give the model."""
+    host: Host | None = getattr(serving.input_processor, NAME, None)
+    if host and (source := await endpoints.source_of(serving, raw_request)):
+        with suppress(SpecError):
+            settings = host.settings.for_request((await raw_request.json()).get("vllm_xargs"))
+            if settings.mode is not Mode.OFF:
+                serving = copy.copy(serving)
+                renderer = serving.online_renderer = copy.copy(serving.online_renderer)
+                PromptHooks(
+                    renderer, source, settings.fixes_prompt, host.max_model_len, must_fit=False
+                )
+    return await stock(serving, request, raw_request)
 
 
 class _ReportedMessage(api.AnthropicMessagesResponse):

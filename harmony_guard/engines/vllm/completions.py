@@ -5,7 +5,7 @@ import copy
 from typing import Any
 
 from harmony_guard.engines.vllm.compat import api
-from harmony_guard.engines.vllm.endpoints import apply_sampling, plan_request, set_exchange
+from harmony_guard.engines.vllm.endpoints import apply_sampling, plan_request, set_client
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.serving.plan import given_arguments
 from harmony_guard.serving.settings import GuardSettings
@@ -35,7 +35,7 @@ async def serve(
                 await asyncio.sleep(0)  # A batch may have thousands.
             if plans and all(plan.sampling for plan in plans):
                 apply_sampling(plans[0], request)
-            set_exchange(served, host, settings, iter(plans), raw=True)
+            set_client(served, host, settings, iter(plans), raw=True)
         return inputs
 
     vars(served).update(render_completion_request=render)

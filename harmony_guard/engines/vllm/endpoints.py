@@ -1,7 +1,7 @@
 """What the HTTP endpoints share.
 
 In modes `guard` and `repair`, vLLM's own handler runs on a shallow copy of its serving object,
-which has our parser, and an `Exchange` for its engine. In mode `off` it runs on the original.
+which has our parser, and a `GuardedClient` for its engine. In mode `off` it runs on the original.
 """
 
 import copy
@@ -10,23 +10,30 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mappi
 from contextlib import aclosing
 from typing import Any, TypeVar
 
+from pydantic import BaseModel
+
+from harmony_guard.apis.reply import Failure, Head
+from harmony_guard.apis.responses import ResponsesWriter
+from harmony_guard.apis.routes import CHAT, api_at
+from harmony_guard.engines.vllm import admission
+from harmony_guard.engines.vllm.client import GuardedClient
 from harmony_guard.engines.vllm.compat import api
 from harmony_guard.engines.vllm.compat.engine import (
     SamplingParams,
     VLLMClientError,
     VLLMValidationError,
 )
-from harmony_guard.engines.vllm.exchange import Exchange
-from harmony_guard.engines.vllm.generation import Outputs
 from harmony_guard.engines.vllm.host import Host
+from harmony_guard.engines.vllm.joining import Outputs
 from harmony_guard.engines.vllm.params import turn_request
 from harmony_guard.engines.vllm.parser import TolerantParser
+from harmony_guard.engines.vllm.prompts import PromptHooks, Source
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.vocabulary import Marker
 from harmony_guard.serving import background, metrics
 from harmony_guard.serving.metrics import TurnOutcome
-from harmony_guard.serving.plan import Plan, plan
-from harmony_guard.serving.review import make_strict_where_possible, review_on_loop
+from harmony_guard.serving.plan import Plan
+from harmony_guard.serving.review import decide, make_strict_where_possible
 from harmony_guard.serving.settings import NAME, GuardSettings, Mode, with_mode_flag
 
 _Serving = TypeVar("_Serving", bound=api.Serving)
@@ -56,18 +63,48 @@ def handler(serve: Callable[..., Awaitable[api.Serving]]) -> Callable[..., Await
                     if host.capture and raw_request is not None:
                         route, body = raw_request.url.path, await raw_request.body()
                         host = host._replace(recorder=host.capture.recorder(route, body))
+                    host = host._replace(source=await source_of(serving, raw_request))
                     served = await serve(host, settings, serving, request)
             reply = await stock(served, request, raw_request)
         except SpecError as error:
             metrics.REQUESTS.labels(settings.mode, TurnOutcome.REJECTED).inc()
-            raise VLLMValidationError(f"harmony-guard: {error}") from None
-        exchange: object = served.engine_client
-        if not isinstance(exchange, Exchange) or isinstance(request, api.ResponsesRequest):
+            return _refuse(Failure.of(error), request, host.source)
+        client: object = served.engine_client
+        if not isinstance(client, GuardedClient) or isinstance(request, api.ResponsesRequest):
             return reply
         is_stream = isinstance(reply, AsyncGenerator)
-        return _text_stream(reply, exchange) if is_stream else with_report(reply, exchange)
+        return _text_stream(reply, client) if is_stream else with_report(reply, client)
 
     return handle
+
+
+class _Event(BaseModel, extra="allow"):
+    type: str
+
+
+def _refuse(
+    failure: Failure, request: api.ApiRequest, source: Source | None
+) -> AsyncGenerator[_Event, None]:
+    """Tells of an overflow as the gateway does, so that an agent compacts its history."""
+
+    async def stream(model: str) -> AsyncGenerator[_Event, None]:
+        for event in ResponsesWriter(Head(model, ())).fail(failure):
+            yield _Event(**event)
+
+    if failure.overflow and isinstance(request, api.ResponsesRequest) and request.stream:
+        return stream(request.model or "")
+    error = (source.api if source else CHAT).writer.error(failure)["error"]
+    raise VLLMValidationError(error["message"]) from None
+
+
+async def source_of(serving: api.Serving, raw_request: Any) -> Source | None:
+    """None for a request that came another way, such as in a batch file."""
+    if raw_request is None or (found := api_at(raw_request.url.path)) is None:
+        return None
+    moves_system = (
+        isinstance(serving, api.AnthropicServingMessages) and serving._merge_inline_system
+    )
+    return Source(found, await raw_request.body(), moves_system, admission.set_aside(raw_request))
 
 
 async def plan_request(
@@ -82,8 +119,8 @@ async def plan_request(
     more["sampling_defaults"] = serving.default_sampling_params
     more["is_prefill"] = host.is_prefill(max_tokens, request.kv_transfer_params)
     constraint = request.extract_structured_outputs()
-    planned = plan(turn_request(host, settings, request, constraint, **more))
-    return await review_on_loop(planned)
+    size = len(host.source.body) if host.source else 0
+    return await decide(turn_request(host, settings, request, constraint, **more), size)
 
 
 async def serve_messages(
@@ -94,7 +131,7 @@ async def serve_messages(
     max_tokens: int | None,
     arguments: Mapping[str, Any],
     passes: Callable[[Plan], Iterator[Plan]],
-) -> tuple[_WithMessages, Exchange]:
+) -> tuple[_WithMessages, GuardedClient, Plan]:
     """`passes` gives the plan of each generation, from that of the first."""
     unenforced: list[str] = []
     all_strict = TolerantParser.tool_strict_level is api.ToolStrictLevel.PARAMETER
@@ -106,14 +143,20 @@ async def serve_messages(
     apply_sampling(first, request)
 
     served = copy.copy(serving)
-    exchange = set_exchange(served, host, settings, passes(first), raw=False)
+    client = set_client(served, host, settings, passes(first), raw=False)
     if first.guarded_spec:
-        exchange.report.add_unenforced(unenforced)
+        client.report.add_unenforced(unenforced)
+    renderer = served.online_renderer = copy.copy(serving.online_renderer)
     if first.guarded_spec or _has_whole_turn_tag(request):
         # Without a parser the renderer builds no structural tag of its own around the request's.
-        served.online_renderer = copy.copy(serving.online_renderer)
-        served.online_renderer.parser = None
-    return served, exchange
+        renderer.parser = None
+    if host.source:
+        strict = {tool["name"] for tool in arguments["tools"] if tool["strict"]}
+        on_faults = client.report.add_prompt_faults
+        PromptHooks(
+            renderer, host.source, settings.fixes_prompt, host.max_model_len, strict, on_faults
+        )
+    return served, client, first
 
 
 def apply_sampling(planned: Plan, request: api.ApiRequest) -> None:
@@ -122,35 +165,34 @@ def apply_sampling(planned: Plan, request: api.ApiRequest) -> None:
         setattr(request, name, change.now)
 
 
-def set_exchange(
+def set_client(
     served: _Serving, host: Host, settings: GuardSettings, plans: Iterator[Plan], raw: bool
-) -> Exchange:
+) -> GuardedClient:
     search = copy.copy(served).beam_search  # It makes its own requests, which we leave alone.
-    exchange = Exchange(served.engine_client, host, settings.mode, plans, raw)
+    client = GuardedClient(served.engine_client, host, settings.mode, plans, raw)
 
     def beam_search(
         *, prompt: api.EngineInput, params: api.BeamSearchParams, **rest: Any
     ) -> Outputs:
-        watcher = exchange.watch(prompt, SamplingParams(n=params.beam_width))
-        return exchange.read(watcher, search(prompt=prompt, params=params, **rest))
+        tracked = client.track(prompt, SamplingParams(n=params.beam_width))
+        return client.read(tracked, search(prompt=prompt, params=params, **rest))
 
-    vars(served).update(engine_client=exchange, beam_search=beam_search)
-    return exchange
+    vars(served).update(engine_client=client, beam_search=beam_search)
+    return client
 
 
-def with_report(response: Any, exchange: Exchange) -> Any:
+def with_report(response: Any, client: GuardedClient) -> Any:
     if not isinstance(response, api.ErrorResponse):
-        setattr(response, NAME, exchange.report.to_json())
-        if exchange.withheld and (usage := response.usage):
-            for name, value in _counting_withheld(dict(usage), exchange).items():
-                setattr(usage, name, value)
+        setattr(response, NAME, client.report.to_json())
+        count_withheld(response.usage, client)
     return response
 
 
-def _counting_withheld(usage: Mapping[str, Any], exchange: Exchange) -> dict[str, int]:
+def count_withheld(usage: Any, client: GuardedClient) -> None:
     """vLLM counts the tokens that it is handed, and the model has sampled more."""
-    counts = usage.keys() & {"completion_tokens", "output_tokens", "total_tokens"}
-    return {name: usage[name] + exchange.withheld for name in counts}
+    for name in ("completion_tokens", "output_tokens", "total_tokens") if client.withheld else ():
+        if hasattr(usage, name):
+            setattr(usage, name, getattr(usage, name) + client.withheld)
 
 
 def function_fields(tool: Any) -> dict[str, Any]:
@@ -162,25 +204,21 @@ def plain_choice(tool_choice: Any) -> Any:
 
 
 async def _text_stream(
-    chunks: AsyncGenerator[str, None], exchange: Exchange
+    chunks: AsyncGenerator[str, None], client: GuardedClient
 ) -> AsyncGenerator[str, None]:
     """Server-sent events, with the report in the last that holds JSON."""
     ending = []  # These come all at once, after the last token, so holding them delays nothing.
     async with aclosing(chunks):
         async for chunk in chunks:
-            if exchange.finished:
+            if client.finished:
                 ending.append(chunk)
             else:
                 yield chunk
-    with_json = [index for index, chunk in enumerate(ending) if chunk.rstrip().endswith("}")]
-    for index in with_json if exchange.withheld else with_json[-1:]:
-        head, field, text = ending[index].partition("data: ")
-        data = json.loads(text)
-        if (usage := data.get("usage")) and not data.get("choices"):
-            usage |= _counting_withheld(usage, exchange)
-        if index == with_json[-1]:
-            data[NAME] = exchange.report.to_json()
-        ending[index] = f"{head}{field}{json.dumps(data, separators=(',', ':'))}\n\n"
+    for index in reversed(range(len(ending))):
+        if (event := ending[index].rstrip()).endswith("}"):
+            report = json.dumps(client.report.to_json(), separators=(",", ":"))
+            ending[index] = f'{event[:-1]},"{NAME}":{report}}}\n\n'
+            break
     for chunk in ending:
         yield chunk
 

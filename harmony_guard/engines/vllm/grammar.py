@@ -14,16 +14,10 @@ from harmony_guard.serving.checker import Note, TurnChecker
 
 
 class Grammar(StructuredOutputGrammar):
-    """One request's state in the engine.
+    """One request's state in the engine. `watched` says that the front end wants notes."""
 
-    Args:
-        watched: the front end wants notes.
-        reads_cache: once preempted, the request can resume from the prefix cache.
-    """
-
-    def __init__(self, checker: TurnChecker, watched: bool, reads_cache: bool) -> None:
+    def __init__(self, checker: TurnChecker, watched: bool) -> None:
         self.checker, self._follower = checker, checker.follower
-        self.reads_cache = reads_cache
         self.structured: StructuredOutputRequest | None = None
         """What makes the scheduler mask the request. It is kept here while the mask is off."""
         self._watched = watched

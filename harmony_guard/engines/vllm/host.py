@@ -11,6 +11,7 @@ from harmony_guard.serving import log
 from harmony_guard.serving.settings import NAME, GuardSettings, Mode
 
 if TYPE_CHECKING:  # These bring counters, which only a front end keeps.
+    from harmony_guard.engines.vllm.prompts import Source
     from harmony_guard.serving.capture import Capture
     from harmony_guard.serving.report import Recorder
 
@@ -24,7 +25,8 @@ class Host(NamedTuple):
     capture: "Capture | None" = None
     """Only a front end has one."""
     recorder: "Recorder | None" = None
-    """With capture on, each HTTP request gets a copy of the host that has this."""
+    source: "Source | None" = None
+    """Each HTTP request gets a copy of the host that has these two."""
 
     def room(self, prompt: Sequence[int], max_tokens: int | None) -> int:
         left = max(1, self.max_model_len - len(prompt))

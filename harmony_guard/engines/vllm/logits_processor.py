@@ -209,7 +209,7 @@ def _guard(host: Host, params: SamplingParams, prompt: list[int]) -> Guard | Non
         _log_stand_down(plan.stood_down, plan.stood_down)
     if (spec := plan.guarded_spec) is None:
         return None
-    return Guard(spec, prompt=prompt, open_recipient=plan.opens_recipient)
+    return Guard(spec, prompt=prompt, _policy=plan.policy)
 
 
 def _check_compile_cost(spec: TurnSpec) -> None:

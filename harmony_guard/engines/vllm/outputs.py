@@ -16,6 +16,7 @@ from harmony_guard.engines.vllm.compat.engine import (
     EngineCoreRequest,
     SamplingParams,
 )
+from harmony_guard.parsing.bodies import Allowance
 from harmony_guard.protocol.prompt import open_message
 from harmony_guard.protocol.vocabulary import Marker
 from harmony_guard.serving.checker import Note
@@ -26,11 +27,11 @@ from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.settings import NAME, Mode
 from harmony_guard.serving.stops import Stops
 
-_watchers: WeakValueDictionary[int, "Watcher"] = WeakValueDictionary()
+_tracked: WeakValueDictionary[int, "TrackedRequest"] = WeakValueDictionary()
 _numbers = itertools.count()
 
 
-class Watcher:
+class TrackedRequest:
     """Follows one request to the engine. `reader` is given if that goes on with a turn."""
 
     def __init__(
@@ -38,20 +39,22 @@ class Watcher:
         plan: Plan,
         params: SamplingParams,
         prompt: Sequence[int],
+        allowance: Allowance | None = None,
         reader: TurnReader | None = None,
     ) -> None:
         self.plan, self.params, self.prompt = plan, params, prompt
+        self._allowance = allowance
         self._readers = {0: reader} if reader else {}
         self.notes: dict[int, Note] = {}
         self.number = next(_numbers)
-        _watchers[self.number] = self
+        _tracked[self.number] = self
 
     def reader(self, choice: int) -> TurnReader:
         if choice not in self._readers:
             params = self.params
             strings = [params.stop] if isinstance(params.stop, str) else params.stop or []
             stops = Stops(strings, params.include_stop_str_in_output, params.min_tokens)
-            self._readers[choice] = TurnReader(self.plan, self.prompt, stops)
+            self._readers[choice] = TurnReader(self.plan, self.prompt, stops, self._allowance)
         return self._readers[choice]
 
 
@@ -63,16 +66,16 @@ def start_reading(
     with contained("stop"):
         if not params or not (ticket := Ticket.of(params)) or ticket.settings.mode is Mode.OFF:
             return state
-        watcher = None if ticket.watcher is None else _watchers.get(ticket.watcher)
-        if watcher:
-            setattr(state, NAME, watcher.notes)
+        tracked = None if ticket.number is None else _tracked.get(ticket.number)
+        if tracked:
+            setattr(state, NAME, tracked.notes)
         if not params.stop or not isinstance(state.detokenizer, BaseIncrementalDetokenizer):
             return state
         prompt = () if request.prompt_token_ids is None else request.prompt_token_ids
-        if watcher is None and (written := open_message(prompt)) is not None:
-            watcher = Watcher(Plan(ticket.settings, lead=Lead(written)), params, prompt)
-        if watcher:
-            _stop_in_answer_only(state.detokenizer, watcher.reader(state.request_index), params)
+        if tracked is None and (written := open_message(prompt)) is not None:
+            tracked = TrackedRequest(Plan(ticket.settings, lead=Lead(written)), params, prompt)
+        if tracked:
+            _stop_in_answer_only(state.detokenizer, tracked.reader(state.request_index), params)
     return state
 
 

@@ -8,15 +8,15 @@ from typing import Any
 
 from cachetools import LRUCache, cached
 
+from harmony_guard.apis.request import read_structured_outputs
 from harmony_guard.decoding.sampling import RECOMMENDED
 from harmony_guard.engines.vllm.channels import Ticket
 from harmony_guard.engines.vllm.compat.engine import SamplingParams, StructuredOutputsParams
 from harmony_guard.engines.vllm.host import Host
-from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.prompt import outline
 from harmony_guard.protocol.vocabulary import Marker
 from harmony_guard.serving import log
-from harmony_guard.serving.plan import Plan, TurnRequest, given_arguments, load_json, plan
+from harmony_guard.serving.plan import Plan, TurnRequest, given_arguments, plan
 from harmony_guard.serving.settings import GuardSettings, Mode
 
 _CONFLICTS = ("use_beam_search", "ignore_eos", "allowed_token_ids")
@@ -48,7 +48,7 @@ def turn_request(
 def plan_params(
     host: Host, params: SamplingParams, prompt: Sequence[int] | None, ticket: Ticket | None
 ) -> Plan:
-    """Plan a request that is ready to generate, short of its `review`. Raises SpecError."""
+    """Plan a request that passed no endpoint of ours, short of its `review`. Raises SpecError."""
     settings = ticket.settings if ticket else host.settings.for_request(params.extra_args)
     if settings.mode is Mode.OFF:
         return Plan(settings)
@@ -59,11 +59,9 @@ def plan_params(
         settings,
         params,
         params.structured_outputs,
-        prompt=None if ticket and ticket.spec else prompt,  # The front end has read it.
-        arguments=json.loads(ticket.spec) if ticket and ticket.spec else given_arguments(extra),
+        prompt=prompt,
+        arguments=given_arguments(extra),
         is_literal=True,
-        can_retry=bool(ticket and ticket.spec),
-        earlier_messages=ticket.earlier_messages if ticket else 0,
         wants_scores=params.max_tokens == 1 and has_scores,
         is_prefill=host.is_prefill(params.max_tokens, extra.get("kv_transfer_params")),
     )
@@ -89,11 +87,11 @@ def _plan_from_prompt(request: TurnRequest) -> Plan:
     return plan(request)
 
 
-def params_for(plan: Plan, params: SamplingParams, watcher: int | None = None) -> SamplingParams:
-    """A copy, since callers reuse their params. Planning that copy again changes nothing."""
+def params_for(plan: Plan, params: SamplingParams, number: int | None = None) -> SamplingParams:
+    """A copy with its ticket, since callers reuse their params. `number` is the ticket's."""
     params, spec = copy.copy(params), plan.guarded_spec
-    arguments = json.dumps(spec.to_dict() if spec else {}).encode()
-    Ticket(plan.settings, watcher, arguments, spec._earlier_messages if spec else 0).put_on(params)
+    arguments = json.dumps(spec.to_dict()).encode() if spec else b""
+    Ticket(plan.settings, number, plan.policy, arguments).put_on(params)
     if plan.settings.mode is not Mode.OFF and not params.ignore_eos:
         # A checkpoint's generation_config.json may lack them, and the model would then run on.
         wanted = [*(params.stop_token_ids or ()), Marker.CALL.value, Marker.RETURN.value]
@@ -103,21 +101,15 @@ def params_for(plan: Plan, params: SamplingParams, watcher: int | None = None) -
         params.structured_outputs = params.thinking_token_budget = None
     elif plan.settings.mode is Mode.REPAIR and plan.stood_down:
         log.warn(plan.stood_down, f"a request runs unmasked: {plan.stood_down}")
-    if spec and plan.unenforced and watcher is None:
+    if spec and plan.unenforced and number is None:
         log.warn_of_gaps(plan.unenforced)
     for name, change in plan.sampling.items():
         setattr(params, name, change.now)
-        if watcher is None:  # There is no report to say it.
+        if number is None:  # There is no report to say it.
             log.warn(name, f"the sampling policy changed {name} from {change.was} to {change.now}")
     return params
 
 
 def _response_format(constraint: StructuredOutputsParams) -> Mapping[str, Any]:
-    if constraint.json is not None:
-        return {"type": "json_schema", "schema": load_json(constraint.json, "the JSON schema")}
-    if constraint.json_object:
-        return {"type": "json_object"}
-    for kind in ("regex", "choice", "grammar"):
-        if (source := getattr(constraint, kind)) is not None:
-            return {"type": kind, kind: source}
-    raise SpecError("structured_outputs.json_object must be true, or left out")
+    kinds = ("json", "json_object", "regex", "choice", "grammar")
+    return read_structured_outputs({kind: getattr(constraint, kind) for kind in kinds})

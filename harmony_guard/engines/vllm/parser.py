@@ -5,13 +5,12 @@ from typing import Any
 
 import openai_harmony
 
+from harmony_guard.apis.chat import Deltas
 from harmony_guard.engines.vllm.channels import ReadTokens
 from harmony_guard.engines.vllm.compat.api import (
     ChatCompletionRequest,
     ChunkResult,
-    DeltaFunctionCall,
     DeltaMessage,
-    DeltaToolCall,
     FunctionCall,
     GptOssToolParser,
     HarmonyParser,
@@ -39,9 +38,7 @@ class TolerantParser(HarmonyParser):
         self._reasoning_tokens = 0
         self._counted = -1
         # Chat
-        self._calls = 0
-        self._separators = {Part.REASONING: "", Part.CONTENT: ""}
-        self._has_text = False
+        self._deltas = Deltas()
         # Responses
         self._held: list[str] = []
         self._bad_arguments = False
@@ -106,7 +103,7 @@ class TolerantParser(HarmonyParser):
     def _follow(self, event: Event) -> bool:
         """Keep track of the open message. True for the first delta of a token."""
         if isinstance(event, Opened):
-            self._open, self._has_text = event, False
+            self._open = event
         elif isinstance(event, Delta) and event.position > self._counted:
             self._counted = event.position
             # As in stock vLLM, the arguments of a call count as reasoning.
@@ -115,42 +112,14 @@ class TolerantParser(HarmonyParser):
         return False
 
     def _chat_delta(self, token_ids: Sequence[int], with_reasoning: bool = True) -> DeltaMessage:
-        texts: dict[Part, list[str]] = {Part.REASONING: [], Part.CONTENT: []}
-        calls: list[tuple[DeltaToolCall, list[str]]] = []
-        for event in _events(token_ids):
+        for event in (events := _events(token_ids)):
             self._follow(event)
-            part = self._open.part
-            if isinstance(event, Opened) and event.recipient:
-                calls.append((self._open_call(event.recipient), []))
-            elif not isinstance(event, Delta) or not event.text:
-                continue
-            elif part is Part.CALL:
-                if not calls:
-                    calls.append((DeltaToolCall(index=self._calls - 1), []))
-                calls[-1][1].append(event.text)
-            else:
-                texts[part] += (
-                    [event.text] if self._has_text else [self._separators[part], event.text]
-                )
-                self._has_text, self._separators[part] = True, "\n"
-
-        delta = DeltaMessage()
-        if texts[Part.REASONING] and with_reasoning:
-            delta.reasoning = "".join(texts[Part.REASONING])
-        if texts[Part.CONTENT]:
-            delta.content = "".join(texts[Part.CONTENT])
-        for call, pieces in calls:
-            call.function = call.function or DeltaFunctionCall()
-            call.function.arguments = "".join(pieces)
-            delta.tool_calls = [*delta.tool_calls, call]
-        return delta
-
-    def _open_call(self, recipient: str) -> DeltaToolCall:
-        self._calls += 1
-        function = DeltaFunctionCall(name=recipient.removeprefix(FUNCTION_PREFIX))
-        return DeltaToolCall(
-            id=make_tool_call_id(), type="function", index=self._calls - 1, function=function
-        )
+        delta = self._deltas.write(events)
+        if not with_reasoning:
+            delta.pop("reasoning", None)
+        for call in delta.get("tool_calls", ()):
+            call |= {"id": make_tool_call_id()} if "id" in call else {}
+        return DeltaMessage(**delta)
 
     def _close(self, message: Message) -> list[Segment]:
         channel, recipient = message.channel.value, message.recipient
@@ -174,7 +143,7 @@ class TolerantParser(HarmonyParser):
 
 def _events(token_ids: Sequence[int]) -> list[Event]:
     if not isinstance(token_ids, ReadTokens):
-        raise TypeError("these token ids did not come through an Exchange")
+        raise TypeError("these token ids did not come through a `GuardedClient`")
     return token_ids.events
 
 

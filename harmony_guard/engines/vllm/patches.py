@@ -13,6 +13,7 @@ from harmony_guard.engines.vllm import compat, inputs
 from harmony_guard.engines.vllm.backend import Backend
 from harmony_guard.engines.vllm.compat import engine as vllm
 from harmony_guard.engines.vllm.host import inspect_host
+from harmony_guard.protocol.vocabulary import linear_encoding
 from harmony_guard.serving import log
 from harmony_guard.serving.settings import NAME, Mode
 
@@ -28,7 +29,14 @@ def attach() -> None:
 @functools.cache
 def _attach_front_end() -> None:
     compat.check("api")
-    from harmony_guard.engines.vllm import chat, completions, endpoints, outputs, responses
+    from harmony_guard.engines.vllm import (
+        admission,
+        chat,
+        completions,
+        endpoints,
+        outputs,
+        responses,
+    )
     from harmony_guard.engines.vllm.compat import api
     from harmony_guard.serving import metrics
 
@@ -37,10 +45,12 @@ def _attach_front_end() -> None:
         (api.OpenAIServingResponses, "_create_responses", endpoints.handler(responses.serve)),
         (api.OpenAIServingCompletion, "_create_completion", endpoints.handler(completions.serve)),
         (api.AnthropicServingMessages, "messages_full_converter", chat.to_anthropic_message),
+        (api.AnthropicServingMessages, "count_tokens", chat.count_tokens),
         (api.RequestState, "from_new_request", outputs.start_reading),
         (api.OutputProcessor, "process_outputs", outputs.collect_notes),
     ):
         compat.wrap(owner, name, wrapper)
+    admission.attach()
     metrics.start_at_zero()
     importlib.import_module("harmony_guard.parsing.schemas")  # Not later, on the event loop.
 
@@ -80,4 +90,6 @@ def _start_front_end(
         else:
             from harmony_guard.serving.capture import Capture
 
+            if host.settings.mode is not Mode.OFF:
+                linear_encoding()  # Not later, on the event loop.
             setattr(processor, NAME, host._replace(capture=Capture.from_environment()))

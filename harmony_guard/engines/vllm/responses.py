@@ -1,23 +1,28 @@
 """The Responses API, whose tool loop may generate several turns for one request."""
 
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from itertools import repeat
 from typing import Any
 
-from openai_harmony import DeveloperContent, Message
+from openai_harmony import Message
+from pydantic import TypeAdapter
 
+from harmony_guard.apis.request import Json
 from harmony_guard.engines.vllm import endpoints
+from harmony_guard.engines.vllm.client import GuardedClient
 from harmony_guard.engines.vllm.compat import api
-from harmony_guard.engines.vllm.exchange import Exchange
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.parser import TolerantParser
-from harmony_guard.protocol.forms import FUNCTIONS
+from harmony_guard.engines.vllm.toolbox import OtherTools
+from harmony_guard.prompting.messages import schema_of
+from harmony_guard.prompting.tokens import functions_in
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.settings import GuardSettings
 
 # vLLM fails a request that calls any other member of `browser`.
 _MEMBERS = {"browser": ["browser.search", "browser.open", "browser.find"]}
+_TOOL: TypeAdapter[api.Tool] = TypeAdapter(api.Tool)
 
 
 async def serve(
@@ -27,22 +32,56 @@ async def serve(
     request: api.ResponsesRequest,
 ) -> api.OpenAIServingResponses:
     history = serving.msg_store.get(request.previous_response_id or "", ())
-    arguments = _arguments(request, serving.tool_server, history)
-    served, exchange = await endpoints.serve_messages(
+    offer = host.source.set_aside if host.source else {}
+    others = _keep_what_vllm_serves(request, offer, serving.tool_server)
+    arguments = _arguments(request, serving.tool_server, history) | others.arguments
+    served, client, _ = await endpoints.serve_messages(
         host, settings, serving, request, request.max_output_tokens, arguments, _passes
     )
-    served.parser = TolerantParser
+    served.parser, client.report.ignored = TolerantParser, others.ignored
 
     # A background response outlives its handler, so the report is added where the reply is made.
     async def whole(*args: Any, **kwargs: Any) -> Any:
         response = await serving.responses_full_generator(*args, **kwargs)
-        return endpoints.with_report(response, exchange)
+        messages = (item for item in getattr(response, "output", ()) if item.type == "message")
+        for item, phase in zip(messages, client.phases, strict=False):
+            item.phase = phase
+        if others.arguments and not isinstance(response, api.ErrorResponse):
+            response.output = list(map(others.item, response.output))
+            response.tools = list(_as_vllm_knows_them(offer["tools"]))
+        return endpoints.with_report(response, client)
 
     def streamed(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
-        return _stream(type(served).responses_stream_generator(served, *args, **kwargs), exchange)
+        events = type(served).responses_stream_generator(served, *args, **kwargs)
+        return _stream(events, client, others)
 
     vars(served).update(responses_full_generator=whole, responses_stream_generator=streamed)
     return served
+
+
+def _keep_what_vllm_serves(
+    request: api.ResponsesRequest, offer: Json, tools: api.ToolServer | None
+) -> OtherTools:
+    labels = api.BUILTIN_TOOL_TO_MCP_SERVER_LABEL.items()
+    running = [label for name, label in labels if tools is not None and tools.has_tool(name)]
+
+    def runs(tool: Json) -> bool:
+        return tool.get("server_label", tool.get("type")) in running
+
+    if not offer:
+        return OtherTools()
+    request.tools = [t for t in request.tools if t.type == "function" or runs(t.model_dump())]
+    return OtherTools(**offer, runs=runs)
+
+
+def _as_vllm_knows_them(tools: Sequence[Json]) -> Iterator[Any]:
+    for tool in tools:
+        with suppress(ValueError):
+            yield _TOOL.validate_python(
+                {"parameters": None, "strict": None} | tool
+                if tool.get("type") == "function"
+                else tool
+            )
 
 
 def _passes(first: Plan) -> Iterator[Plan]:
@@ -68,34 +107,36 @@ def _arguments(
         if label in requested and tools is not None and tools.has_tool(name)
         for member in _MEMBERS.get(name, [name])
     ]
-    servers = [tool.server_label for tool in request.tools if tool.type == "mcp"]
     return {
         "tools": [endpoints.function_fields(t) for t in request.tools if t.type == "function"],
-        "builtin_tools": builtins + [label for label in servers if label not in labels.values()],
+        "builtin_tools": builtins,
         "tool_choice": endpoints.plain_choice(request.tool_choice),
     }
 
 
 def _declared(history: Sequence[object]) -> list[dict[str, Any]]:
     functions = {
-        tool.name: {"name": tool.name, "parameters": tool.parameters, "strict": None}
+        tool.name: {"name": tool.name, "parameters": schema_of(tool), "strict": None}
         for message in history
         if isinstance(message, Message)
         for content in message.content
-        if isinstance(content, DeveloperContent) and content.tools and FUNCTIONS in content.tools
-        for tool in content.tools[FUNCTIONS].tools
+        for tool in functions_in(content)
     }
     return list(functions.values())
 
 
 async def _stream(
-    events: AsyncGenerator[Any, None], exchange: Exchange
+    events: AsyncGenerator[Any, None], client: GuardedClient, others: OtherTools
 ) -> AsyncGenerator[Any, None]:
-    """In a stream vLLM calls every item `completed`, even one that was cut."""
-    ending = []
+    """In a stream vLLM calls every item `completed`, even one that was cut, and has no phases."""
+    ending, numbers = [], dict[str, int]()
     async with aclosing(events):
-        async for event in events:
-            if exchange.was_cut:
+        async for given in events:
+            event = others.event(given)
+            if (item := getattr(event, "item", None)) and item.type == "message":
+                number = numbers.setdefault(item.id, len(numbers))
+                item.phase = next(iter(client.phases[number:]), None)
+            if client.was_cut:
                 ending.append(event)
             else:
                 yield event

@@ -2,11 +2,9 @@
 
 A request is masked for as long as it has a `structured_output_request`. Without one it costs the
 workers nothing, and its tokens are checked here before the scheduler sees them. So an illegal
-token reaches no client, stop check or cached block. To draw again, the request is preempted:
-that discards the steps in flight, and it resumes from the prefix cache.
+token reaches no client, stop check or cached block. To draw again, the request is rewound.
 """
 
-import time
 from collections.abc import Callable
 
 from harmony_guard.decoding import utf8
@@ -16,13 +14,13 @@ from harmony_guard.engines.vllm.compat.engine import (
     EngineCoreOutputs,
     ModelRunnerOutput,
     Request,
-    RequestStatus,
     Scheduler,
     SchedulerOutput,
     StructuredOutputManager,
     VllmConfig,
 )
 from harmony_guard.engines.vllm.grammar import Grammar
+from harmony_guard.engines.vllm.rewind import Rewinder
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL
 from harmony_guard.serving import log
 from harmony_guard.serving.settings import NAME
@@ -47,7 +45,8 @@ class SchedulerHooks:
         self._stock_accept = manager.accept_tokens
         vars(manager).update(accept_tokens=self._accept_tokens)
         compat.wrap(scheduler, "update_from_output", self._update_from_output)
-        if isinstance(scheduler, Scheduler):
+        if isinstance(scheduler, Scheduler):  # Under any other the mask never comes off.
+            self._rewinder = Rewinder(scheduler)
             compat.wrap(scheduler, "_handle_blocked_waiting_request", self._unblock)
 
     def _unblock(self, stock: Callable[[Request], bool], request: Request) -> bool:
@@ -115,22 +114,13 @@ class SchedulerHooks:
         for request, grammar in touched.values():
             if not request.is_finished():
                 if grammar.checker.has_strayed:
-                    self._redraw(request, grammar)
+                    grammar.checker.redraw()
+                    self._rewinder.rewind(request)
                 self._set_mask(request, grammar)
         if news := {name: grammar for name, (_, grammar) in touched.items() if grammar.has_news}:
             for output in (each for client in outputs.values() for each in client.outputs):
                 if noted := news.get(output.request_id):
                     output.trace_headers = with_note(output.trace_headers, noted.take_note())
-
-    def _redraw(self, request: Request, grammar: Grammar) -> None:
-        # Sliding-window layers may have kept nothing of the output, even with a prefix cache.
-        lost = request.num_output_tokens if grammar.reads_cache else request.num_tokens
-        grammar.checker.redraw(lost)
-        if request.status == RequestStatus.RUNNING:
-            self._scheduler.running.remove(request)
-            self._scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
-        else:  # It was preempted for memory while this step ran.
-            request.drop_stale_output = True
 
     def _set_mask(self, request: Request, grammar: Grammar) -> None:
         """Put the mask on or take it off. Only a request without one carries its grammar."""

@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
+import orjson
+
 from harmony_guard.gateway import sse
-from harmony_guard.gateway.upstream import Upstream, failure, refused
+from harmony_guard.gateway.leases import Lease
+from harmony_guard.gateway.upstream import Upstream, failure
 
 
 class Draw(NamedTuple):
@@ -20,6 +23,7 @@ class Draw(NamedTuple):
     seed: int | None = None
     cache_salt: str | None = None
     xargs: Mapping[str, Any] = {}
+    lease: Lease = Lease()
 
 
 class Progress(NamedTuple):
@@ -38,6 +42,8 @@ class Adapter(ABC):
     route: ClassVar[str]
     max_biases: ClassVar[int] = 8192
     takes_xargs: ClassVar[bool] = False
+    repeats_ids = False
+    """Each event of a stream holds all the ids so far, so only the latest needs reading."""
 
     def __init__(self, upstream: Upstream, card: Mapping[str, Any]) -> None:
         """`card` is the first entry of its `/v1/models`."""
@@ -48,8 +54,13 @@ class Adapter(ABC):
         self.sampling_defaults: dict[str, float] = {}
         """Those that the engine tells of."""
 
-    async def inspect(self) -> None:  # noqa: B027
-        """Learn what the card does not say."""
+    async def inspect(self) -> "Adapter":
+        """Learn what the card does not say. Returns the adapter that suits this server."""
+        return self
+
+    def lease(self, prompt: Sequence[int]) -> AbstractAsyncContextManager[Lease]:
+        """For all the draws of one turn."""
+        return nullcontext(Lease())
 
     async def tokenize(self, text: str) -> list[int]:
         body = {"model": self.model, "prompt": text, "add_special_tokens": False}
@@ -77,30 +88,32 @@ class Adapter(ABC):
     async def stream(self, draw: Draw) -> AsyncGenerator[list[int], None]:
         """Ends only once the engine has said that it is done."""
         progress = Progress([], 0, False)
+        body = self.write(draw) | await draw.lease.next_request() | {"stream": True}
         async with (
-            self.upstream.ask(self.route, self.write(draw) | {"stream": True}) as response,
+            self.upstream.ask(self.route, body) as response,
             aclosing(sse.whole_lines(response.aiter_bytes())) as batches,
         ):
             async for lines in batches:
                 tokens: list[int] = []
-                for event in sse.read(lines):
-                    progress = self._read(event, progress.total)
+                for data in sse.data_in(lines)[-1 if self.repeats_ids else 0 :]:
+                    progress = self._read(orjson.loads(data), progress.total)
                     tokens += progress.tokens
                 if tokens:
+                    draw.lease.note_streaming()
                     yield tokens
         if not progress.is_last:
             raise failure("broke off inside a turn")
 
     async def one(self, draw: Draw) -> int:
         """The next token alone."""
-        body = self.write(draw._replace(max_tokens=1)) | {"stream": False}
-        async with self.upstream.fetch(self.route, body) as reply:
+        body = self.write(draw._replace(max_tokens=1)) | await draw.lease.next_request()
+        async with self.upstream.fetch(self.route, body | {"stream": False}) as reply:
             return self._read(reply, 0).tokens[0]
 
     def _read(self, event: Any, seen: int) -> Progress:
         if error := event.get("error"):
             error = error if isinstance(error, dict) else {"message": error}
-            raise refused(error.get("code"), self.upstream.redact(str(error.get("message"))))
+            raise self.upstream.refusal(error.get("code"), error.get("message"))
         return self.read(event, seen)
 
 

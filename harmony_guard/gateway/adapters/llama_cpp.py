@@ -1,12 +1,17 @@
 """llama.cpp's `/completion`."""
 
-from collections.abc import Mapping
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any
 
 from harmony_guard.decoding.sampling import RECOMMENDED
 from harmony_guard.gateway.adapters.base import Adapter, Draw, Progress, token_ids
 from harmony_guard.gateway.adapters.llama_cpp_gaps import INVALID, fill_gap
-from harmony_guard.protocol.vocabulary import token_bytes
+from harmony_guard.gateway.errors import GatewayError
+from harmony_guard.gateway.leases import Lease, OwnCaches, SharedCache
+from harmony_guard.protocol.vocabulary import Marker, token_bytes
 from harmony_guard.serving import log
 
 _NAMES = {name: name for name in RECOMMENDED} | {"repetition_penalty": "repeat_penalty"}
@@ -14,13 +19,15 @@ _RANDOM_SEED = 2**32 - 1
 _PARSE_NOTHING = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
 """Even this route runs a chat parser. The default one answers text that is not UTF-8 with a 500,
 as is that of a request which starts inside a character."""
+_IDLE_SECONDS, _POLL_SECONDS = 2, 0.005
+"""A dropped stream ends within a token or two. What takes longer is some other client's."""
 
 
 class LlamaCpp(Adapter):
     name, owner = "llama.cpp", "llamacpp"
     route = "/completion"
 
-    async def inspect(self) -> None:
+    async def inspect(self) -> Adapter:
         async with self.upstream.fetch("/props") as props:
             settings = props["default_generation_settings"]
             self.context = int(settings["n_ctx"])
@@ -28,6 +35,45 @@ class LlamaCpp(Adapter):
             self.sampling_defaults = {
                 ours: round(settings["params"][theirs], 6) for ours, theirs in _NAMES.items()
             }
+            slots = int(props["total_slots"])
+        self._slots: OwnCaches | SharedCache = OwnCaches(slots)
+        if slots > 1 and await self._clears_idle_slots():
+            self._slots = SharedCache(slots, self._until_idle, self._park)
+            log.logger.info(
+                "harmony-guard: the slots of this llama-server share a cache, so a redraw waits "
+                "for the other turns. With --parallel 4, which divides the context, it need not"
+            )
+        return self
+
+    def lease(self, prompt: Sequence[int]) -> AbstractAsyncContextManager[Lease]:
+        return self._slots.lease(prompt)
+
+    async def _clears_idle_slots(self) -> bool:
+        """No route tells, so see whether a slot's cache outlasts a request to another."""
+        for slot in (0, 1, 0):
+            cached = await self._touch([Marker.START.value] * 4, slot)
+        return not cached
+
+    async def _park(self) -> None:
+        await self._touch([Marker.END.value])  # No prompt starts so, and so it takes no one's slot.
+
+    async def _touch(self, prompt: list[int], slot: int = -1) -> int:
+        """Compute a tiny prompt. Returns how many of its tokens were cached."""
+        body = self.write(Draw(self.model, prompt, 1, {"top_k": 1})) | {"id_slot": slot}
+        async with self.upstream.fetch(self.route, body) as reply:
+            return len(prompt) - int(reply["timings"]["prompt_n"])
+
+    async def _until_idle(self) -> bool:
+        deadline = time.monotonic() + _IDLE_SECONDS
+        with suppress(GatewayError):  # Such as under --no-slots.
+            while time.monotonic() < deadline:
+                async with self.upstream.fetch("/slots") as slots:
+                    if not any(slot["is_processing"] for slot in slots):
+                        return True
+                await asyncio.sleep(_POLL_SECONDS)
+        cause = "/slots is off, or another client keeps llama-server busy"
+        log.warn("slots", f"a redraw computes its prompt again: {cause}")
+        return False
 
     async def tokenize(self, text: str) -> list[int]:
         async with self.upstream.fetch("/tokenize", {"content": text}) as reply:

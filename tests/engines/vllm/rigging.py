@@ -12,7 +12,8 @@ from openai_harmony import ToolNamespaceConfig
 from vllm.entrypoints.mcp.tool_server import ToolServer
 
 from harmony_guard.decoding import follower
-from harmony_guard.engines.vllm import backend, chat, inputs, outputs, turns
+from harmony_guard.engines.vllm import backend, endpoints, inputs, outputs
+from harmony_guard.serving import guards
 from tests.worker import ScriptedWorker
 
 
@@ -60,9 +61,9 @@ def _asks(xargs, hook):
     return (xargs or {}).get("fail") == hook
 
 
-def _plan(self, params, *rest, stock=backend.Backend._plan):
+def _refresh_stop_tokens(params, stock=backend.refresh_stop_tokens):
     _fail_if(_asks(params.extra_args, "admit"))
-    return stock(self, params, *rest)
+    stock(params)
 
 
 class _Ticket(inputs.Ticket):
@@ -72,15 +73,15 @@ class _Ticket(inputs.Ticket):
         return stock(params)
 
 
-def _reader(watcher, choice, stock=outputs.Watcher.reader):
-    reader = stock(watcher, choice)
+def _reader(tracked, choice, stock=outputs.TrackedRequest.reader):
+    reader = stock(tracked, choice)
     for hook, method in (("stop", "peek"), ("parser", "feed")):
-        if _asks(watcher.params.extra_args, hook):
+        if _asks(tracked.params.extra_args, hook):
             setattr(reader, method, lambda _: _fail_if(True))
     return reader
 
 
-class _Guard(turns.Guard):
+class _Guard(guards.Guard):
     def __init__(self, spec, **kwargs):
         self.tools = spec.functions
         _fail_if("fail_compile" in self.tools)
@@ -102,14 +103,14 @@ def _current_row(guard, stock=follower.current_row):
     return stock(guard)
 
 
-def _serve_messages(host, settings, serving, request, *rest, stock=chat.serve_messages):
+def _serve_messages(host, settings, serving, request, *rest, stock=endpoints.serve_messages):
     _fail_if(_asks(request.vllm_xargs, "request"))
     return stock(host, settings, serving, request, *rest)
 
 
-chat.serve_messages = _serve_messages
+endpoints.serve_messages = _serve_messages
 inputs.Ticket = _Ticket
-outputs.Watcher.reader = _reader
-turns.Guard = _Guard
+outputs.TrackedRequest.reader = _reader
+guards.Guard = _Guard
 follower.current_row = _current_row
-backend.Backend._plan = _plan
+backend.refresh_stop_tokens = _refresh_stop_tokens

@@ -55,7 +55,8 @@ def test_a_changed_signature_is_named(monkeypatch):
         compat.check("engine")
 
 
-@pytest.mark.needs_vllm(0, 35, why="the types that `make lint` checks against")
+@pytest.mark.slow
+@pytest.mark.needs_vllm(0, 36, why="the types that `make lint` checks against")
 def test_the_type_check_fails_on_an_attribute_that_is_not_listed(tmp_path):
     module = tmp_path / "engines/vllm/unlisted.py"
     module.parent.mkdir(parents=True)

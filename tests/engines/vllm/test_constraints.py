@@ -73,7 +73,10 @@ FORMAT = {"type": "json_schema", "name": "weather", "schema": SCHEMA}
 def test_a_format_constrains_the_answer_and_leaves_reasoning_and_calls(server, api, body, good):
     turn = f"{THOUGHT}<|channel|>final<|message|>{good}<|return|>"
     reply = ask(server, api, vllm_xargs=replay(turn), **body)
-    assert reply[:2] == ("Think first.", good) and reply.report == {"mode": "guard", "faults": []}
+    assert reply[:2] == ("Think first.", good) and reply.on_output == {
+        "mode": "guard",
+        "faults": [],
+    }
     assert not ask(server, api, vllm_xargs=replay(ANSWER), **body).content.startswith("It")
     assert ask(server, api, vllm_xargs=replay(CALL), **body).calls
 
@@ -93,7 +96,7 @@ def test_a_preamble_stays_out_of_content_that_has_a_format(server, api, body, st
     xargs = replay(f"{THOUGHT}{preamble}<|channel|>final<|message|>{good}<|return|>")
     reply = ask(server, api, stream, vllm_xargs=xargs, **body)
     assert reply[:2] == ("Think first.\nOne moment.", good)
-    assert reply.report == {"mode": "guard", "faults": []}
+    assert reply.on_output == {"mode": "guard", "faults": []}
     assert ask(server, api, stream, vllm_xargs=xargs).content == f"One moment.\n{good}"
 
 

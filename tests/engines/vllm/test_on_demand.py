@@ -5,7 +5,7 @@ import pytest
 from harmony_guard.serving.checker import MAX_REDRAWS
 from harmony_guard.standin.topics import TOOLS
 from tests.engines.vllm.load import hot_turns, malformed
-from tests.engines.vllm.turns import ANSWER, APIS, BROKEN, CALL, PROMPT, QUESTION, THOUGHT, ask
+from tests.engines.vllm.turns import ANSWER, BROKEN, CALL, PROMPT, QUESTION, THOUGHT, ask
 from tests.judge import plain
 from tests.servers import replay, script
 
@@ -61,16 +61,6 @@ def test_a_token_that_is_drawn_again_has_its_own_logprob_and_is_counted_once(ser
     assert reply["choices"][0]["token_ids"] == script(ANSWER)
     assert len(scores) == reply["usage"]["completion_tokens"] == len(script(ANSWER))
     assert scores[-1] == 0
-
-
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("api", APIS)
-@pytest.mark.parametrize("closer", ["<|end|>", "<|call|>", "<|endoftext|>"])
-def test_an_answer_with_the_wrong_closer_simply_stops(server, api, stream, closer):
-    reply = ask(server, api, stream, vllm_xargs=replay(ANSWER.replace("<|return|>", closer)))
-    found = [{"kind": "wrong_closer", "position": len(script(ANSWER)) - 1}]
-    report = {"mode": "guard", "faults": [], "interventions": found}
-    assert reply == ("Think first.", "It is sunny. 🫙", [], False, report)
 
 
 @pytest.mark.parametrize("stray", ["<|start|>", "<|channel|>", "<|return|>"])

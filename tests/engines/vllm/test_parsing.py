@@ -1,72 +1,15 @@
-"""The tolerant parser and the report, on every endpoint of a real server."""
+"""The tolerant parser and the report, where the plugin has more than the gateway."""
 
 import json
-from pathlib import Path
 
 import openai
 import pytest
 
 from harmony_guard import TurnSpec, parse
 from harmony_guard.standin import MODEL_NAME
-from harmony_guard.standin.topics import TOOLS, function_tool
-from tests import judge
-from tests.engines.vllm.turns import ANSWER, APIS, BROKEN, CALL, CALL_HEADER, QUESTION, THOUGHT, ask
+from harmony_guard.standin.topics import TOOLS
+from tests.engines.vllm.turns import ANSWER, BROKEN, CALL, QUESTION, THOUGHT, ask
 from tests.servers import replay, script
-
-CASES = Path(__file__).parents[2].joinpath("field_cases.jsonl").read_text("utf-8").splitlines()
-STOPS = (judge.RETURN, judge.CALL, judge.END_OF_TEXT)
-
-
-def check_field_cases(server, api, stream, step=1):
-    """Each case reads over HTTP as the library reads it."""
-    for case in map(json.loads, CASES[::step]):
-        if case["builtin_tools"]:
-            continue
-        tokens = case.get("token_ids") or script(case["completion"])
-        tokens = tokens[: next((i + 1 for i, t in enumerate(tokens) if t in STOPS), None)]
-        tools = [function_tool(name, "A tool.", "shelf") for name in case["tools"]]
-        turn = parse(tokens, TurnSpec(tools))
-        xargs = replay(tokens, harmony_guard="repair")
-        reply = ask(server, api, stream, tools, max_tokens=len(tokens), vllm_xargs=xargs)
-
-        assert reply.report["faults"] == list(dict.fromkeys(f.kind for f in turn.faults)), case[
-            "id"
-        ]
-        assert (reply.reasoning, reply.content) == (turn.reasoning or "", turn.content or "")
-        if api != "messages":  # It parses the arguments, and so can hold only valid ones.
-            assert reply.calls == [(call.name, call.arguments) for call in turn.tool_calls]
-        assert not any(secret in reply.content for secret in case["private"])
-
-
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("api", APIS)
-def test_field_cases(server, api, stream):
-    check_field_cases(server, api, stream)
-
-
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("api", APIS)
-def test_a_guarded_call_is_delivered(server, api, stream):
-    reply = ask(server, api, stream, vllm_xargs=replay(CALL))
-    assert reply.calls == [("get_weather", '{"city":"Oslo"}')] and not reply.cut
-    assert reply.report == {"mode": "guard", "faults": []}
-
-
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("api", APIS)
-def test_a_cut_call_says_so_and_is_not_completed(server, api, stream):
-    tokens = script(CALL_HEADER + '{"city":"Somewhere very far away from here')
-    reply = ask(server, api, stream, max_tokens=len(tokens), vllm_xargs=replay(tokens))
-    assert reply.cut and reply.report["faults"] == ["truncated"]
-    whole_objects_only = api == "messages" and not stream
-    partial = [("get_weather", '{"city":"Somewhere very far away from here')]
-    assert reply.calls == ([] if whole_objects_only else partial)
-
-
-def test_a_schema_mismatch_is_reported_and_the_call_delivered(server):
-    reply = ask(server, "chat", vllm_xargs=replay(CALL_HEADER + '{"town":1}<|call|>'))
-    assert reply.calls == [("get_weather", '{"town":1}')]
-    assert reply.report == {"mode": "guard", "faults": ["schema_mismatch"]}
 
 
 @pytest.mark.needs_vllm(0, 35, why="logprobs in Responses")
@@ -97,12 +40,6 @@ def test_usage_and_logprobs_equal_stock(server, turn):
         )
 
     assert figures("guard") == figures("repair") == figures("off")
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_reasoning_can_be_left_out(server, stream):
-    reply = ask(server, "chat", stream, include_reasoning=False, vllm_xargs=replay(ANSWER))
-    assert (reply.reasoning, reply.content) == ("", "It is sunny. 🫙")
 
 
 def test_each_choice_has_its_own_faults(server):

@@ -6,8 +6,8 @@ import pytest
 
 from harmony_guard.standin.topics import TOOLS
 from tests import servers
-from tests.engines.vllm.turns import BROKEN, CALL, PROMPT, QUESTION
-from tests.judge import verdict
+from tests.engines.vllm.turns import BROKEN, CALL, FUNCTIONS, PROMPT, QUESTION
+from tests.judge import raw, verdict
 from tests.servers import replay
 
 pytestmark = pytest.mark.server
@@ -22,21 +22,28 @@ def rust(tmp_path_factory):
 
 
 def failures(rust, mode, limits):
-    def send(seed, max_tokens):
+    """Before 0.36 a turn that is malformed or ends inside a header gets a 500."""
+
+    def fails(seed, max_tokens):
         xargs = {"harmony_guard": mode, "harmony_guard_sampling": "off"}
         body = {"messages": QUESTION, "tools": TOOLS, "temperature": 1.6, "vllm_xargs": xargs}
-        return rust.post("/v1/chat/completions", seed=seed, max_tokens=max_tokens, **body)
+        body |= {"seed": seed, "max_tokens": max_tokens, "return_token_ids": True}
+        if (response := rust.post("/v1/chat/completions", **body)).is_error:
+            assert "harmony output parsing failed" in response.text
+            return True
+        (choice,) = response.json()["choices"]
+        if choice["finish_reason"] == "length":
+            return b"<|message|>" not in raw(choice["token_ids"]).rpartition(b"<|end|>")[2]
+        return bool(verdict(choice["token_ids"], FUNCTIONS))
 
     with ThreadPoolExecutor(24) as pool:
-        responses = pool.map(send, range(len(limits)), limits)
-    return {(limit, r.text) for limit, r in zip(limits, responses, strict=True) if r.is_error}
+        return sum(pool.map(fails, range(len(limits)), limits))
 
 
 @with_chat
 @pytest.mark.parametrize("limits", [[120] * 80, [*range(3, 40)] * 2], ids=["hot", "tight"])
-def test_parsing_fails_without_the_guard_and_never_with_it(rust, limits):
-    assert any("harmony output parsing failed" in text for _, text in failures(rust, "off", limits))
-    assert not failures(rust, "guard", limits)
+def test_turns_break_without_the_guard_and_never_with_it(rust, limits):
+    assert failures(rust, "off", limits) > failures(rust, "guard", limits) == 0
 
 
 @with_chat

@@ -10,7 +10,7 @@ import pytest
 
 from harmony_guard import SpecError
 from harmony_guard.serving.settings import GuardSettings, Mode
-from tests import judge
+from tests import forked, judge
 from tests.engines.vllm.turns import CALL, FUNCTIONS
 from tests.servers import script
 
@@ -43,7 +43,7 @@ register()
 def test_another_vllm_stops_only_a_server_that_asked_for_the_guard(arguments, env, stops):
     result = python(OTHER_VERSION, *arguments, **env)
     assert bool(result.returncode) == stops
-    assert "vLLM is at 0.32.0. It is tested with vLLM 0.33 to 0.35" in result.stderr
+    assert "vLLM is at 0.32.0. It is tested with vLLM 0.33 to 0.36" in result.stderr
 
 
 NEWER = """
@@ -67,10 +67,12 @@ print("attached", StructuredOutputManager.__init__ is not before)
 
 
 def test_a_newer_vllm_is_refused_by_name_or_attached_to_with_a_warning():
-    result = python(NEWER, HARMONY_GUARD_MODE="guard")
-    refusal, attached = result.stdout.splitlines()[-2:]
+    result = forked.run([sys.executable, "-c", NEWER], HARMONY_GUARD_MODE="guard")
+    refusal, *_, attached = result.stdout[
+        result.stdout.index("harmony-guard cannot") :
+    ].splitlines()
     assert "EngineCore.preprocess_add_request is missing" in refusal and refusal.endswith("True")
-    assert "this one is newer" in result.stderr and attached == "attached True"
+    assert "this one is newer" in result.stdout and attached == "attached True"
 
 
 @pytest.mark.parametrize(
@@ -100,7 +102,9 @@ def test_another_model_stops_only_a_server_that_asked_for_the_guard(model_type, 
         inspect_host(config("harmony_guard"), tokenizer)
 
 
-@pytest.mark.parametrize("name", ["MODE", "SAMPLING", "RESERVE", "MASK", "UNOFFERED", "OVERRIDES"])
+@pytest.mark.parametrize(
+    "name", ["MODE", "SAMPLING", "RESERVE", "MASK", "UNOFFERED", "PROMPT", "OVERRIDES"]
+)
 def test_a_bad_setting_is_named(monkeypatch, name):
     monkeypatch.setenv(f"HARMONY_GUARD_{name}", "sometimes")
     with pytest.raises(SpecError, match=f"HARMONY_GUARD_{name} is 'sometimes'; use"):
@@ -173,8 +177,9 @@ json.dump(found, open(sys.argv[1], "w"))
 
 
 def test_an_offline_engine_in_this_process(standin_model, tmp_path):
-    result = python(OFFLINE, str(tmp_path / "found"), VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    assert result.returncode == 0, result.stderr[-3000:]
+    command = [sys.executable, "-c", OFFLINE, tmp_path / "found"]
+    result = forked.run(command, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    assert result.returncode == 0, result.stdout[-3000:]
     found = json.loads((tmp_path / "found").read_text())
 
     def verdicts(turns):

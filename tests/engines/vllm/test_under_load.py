@@ -9,10 +9,10 @@ import pytest
 
 from harmony_guard.standin.topics import TOOLS, function_tool
 from tests import servers
+from tests.contract.test_replies import check_field_cases
 from tests.engines.vllm.load import hot_turns, malformed, token_ids
 from tests.engines.vllm.soak import GOOD_OUTCOMES, soak
 from tests.engines.vllm.test_on_demand import check_against_off_and_always
-from tests.engines.vllm.test_parsing import check_field_cases
 from tests.engines.vllm.turns import (
     ANSWER,
     BROKEN,
@@ -23,6 +23,7 @@ from tests.engines.vllm.turns import (
     THOUGHT,
     ask,
 )
+from tests.field_cases import FIELD_CASES
 from tests.judge import plain
 from tests.servers import replay, script
 
@@ -206,6 +207,14 @@ class TestOneEngine:
         assert [item["type"] for item in reply["output"]] == ["reasoning", "reasoning", "message"]
         assert reply["harmony_guard"]["interventions"][0]["kind"] == "unknown_function"
 
+    def test_a_follow_up_reports_what_its_stored_prompt_cannot_show(self, rigged):
+        first = rigged.json("/v1/responses", input="Hi", vllm_xargs=replay(ANSWER))
+        more = {"reasoning": {"effort": "xhigh"}, "tools": [{"type": "function", "name": "new"}]}
+        more |= {"previous_response_id": first["id"], "vllm_xargs": replay(ANSWER)}
+        assert rigged.json("/v1/responses", input="Again", **more)["harmony_guard"]["prompt"] == [
+            {"kind": kind, "fixed": False} for kind in ("ignored_effort", "hidden_schema")
+        ]
+
     def test_a_cut_call_is_incomplete_for_a_client_that_comes_back_for_it(self, rigged):
         tokens = script(CALL_HEADER + '{"city":"Somewhere very far away from here')
         queued = rigged.stream(
@@ -278,6 +287,7 @@ class TestScaledOut:
                 "HARMONY_GUARD_OVERRIDES": "mode,sampling,mask,unoffered",
             },
             log=tmp_path_factory.mktemp("scaled") / "log",
+            is_forked=False,  # Its processes must find each other's counters from their start.
         ) as client:
             yield client
 
@@ -291,7 +301,7 @@ class TestScaledOut:
 
     @pytest.mark.parametrize("api", ["chat", "responses"])
     def test_streams_agree_when_a_step_brings_several_tokens(self, scaled, api):
-        check_field_cases(scaled, api, stream=True, step=3)
+        check_field_cases(scaled, api, True, FIELD_CASES[::3])
         story = THOUGHT + "<|channel|>final<|message|>One, two, three, four.<|return|>"
         reply = ask(scaled, api, stream=True, stop=["two"], vllm_xargs=replay(story))
         assert reply.content == "One, "
@@ -305,14 +315,11 @@ class TestScaledOut:
         response = scaled.post("/v1/chat/completions", messages=QUESTION, vllm_xargs=xargs)
         assert response.status_code == 400 and "HARMONY_GUARD_OVERRIDES" in response.text
 
-    @pytest.mark.parametrize(("words", "reason"), [(1, None), (2100, "no_prefix_cache")])
-    def test_with_no_prefix_cache_a_long_prompt_is_always_masked(self, scaled, words, reason):
-        messages = [{"role": "user", "content": " word" * words}]
+    def test_with_no_prefix_cache_a_long_prompt_is_masked_on_demand(self, scaled):
         turn = ANSWER.replace("<|return|>", "<|end|>")
-        body = {"messages": messages, "max_tokens": 60, "vllm_xargs": replay(turn)}
-        report = scaled.json("/v1/chat/completions", **body)["harmony_guard"]
-        kinds = [each["kind"] for each in report.get("interventions", ())]
-        assert (report.get("mask_reason"), "wrong_closer" in kinds) == (reason, reason is None)
+        reply = scaled.chat(" word" * 2100, max_tokens=60, vllm_xargs=replay(turn))
+        assert "mask" not in (report := reply["harmony_guard"])
+        assert [each["kind"] for each in report["interventions"]] == ["wrong_closer"]
 
     @pytest.mark.parametrize("path", ["/v1/chat/completions", "/inference/v1/generate"])
     def test_a_client_cannot_pose_as_the_front_end(self, scaled, path):

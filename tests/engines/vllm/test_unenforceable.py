@@ -29,8 +29,8 @@ def test_the_rest_of_a_schema_is_masked_and_a_miss_is_reported(server, api, stre
         return ask(server, api, stream, tools, vllm_xargs=replay(call(arguments)))
 
     report = {"mode": "guard", "faults": [], "unenforced": ["forecast"]}
-    assert reply('{"unit":"C","days":[1]}').report == report
-    assert reply('{"unit":"C","days":[2]}').report == report | {"faults": ["schema_mismatch"]}
+    assert reply('{"unit":"C","days":[1]}').on_output == report
+    assert reply('{"unit":"C","days":[2]}').on_output == report | {"faults": ["schema_mismatch"]}
     assert reply('{"unit":"K","days":[1]}').report["interventions"][0]["kind"] == "schema_mismatch"
 
 
@@ -43,6 +43,7 @@ def test_a_response_format_is_listed_too(server, strict):
         "mode": "guard",
         "faults": ["schema_mismatch"],
         "unenforced": ["response_format"],
+        "prompt": [{"kind": "hidden_format", "fixed": True}],
     }
 
 
@@ -55,10 +56,13 @@ def test_a_regex_that_only_vllm_can_run_is_left_to_it(server):
 def test_a_tool_that_is_listed_twice_is_masked(server, api):
     good, bad = (replay(call(f'{{"unit":"{unit}","days":2}}')) for unit in "CK")
     twice = [tool(strict=False), tool()]
-    assert ask(server, api, tools=twice, vllm_xargs=good).report == {"mode": "guard", "faults": []}
+    assert ask(server, api, tools=twice, vllm_xargs=good).on_output == {
+        "mode": "guard",
+        "faults": [],
+    }
     assert ask(server, api, tools=twice, vllm_xargs=bad).report["interventions"]
     reply = ask(server, api, tools=[tool(), tool(parameters=nested(1))], vllm_xargs=bad)
-    assert reply.report == {"mode": "guard", "faults": [], "unenforced": ["forecast"]}
+    assert reply.on_output == {"mode": "guard", "faults": [], "unenforced": ["forecast"]}
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -80,13 +84,9 @@ def test_arguments_that_are_no_object_are_not_bent_into_one(server):
 def test_allowed_tools_may_list_a_built_in_that_the_server_cannot_run(server):
     search, function = {"type": "web_search_preview"}, {"type": "function", "name": "get_time"}
 
-    def reply(*allowed):
-        choice = {"type": "allowed_tools", "mode": "required", "tools": allowed}
-        return ask(server, "responses", more_tools=[search], tool_choice=choice)
-
-    either = reply(search, function)
+    choice = {"type": "allowed_tools", "mode": "required", "tools": [search, function]}
+    either = ask(server, "responses", more_tools=[search], tool_choice=choice)
     assert [name for name, _ in either.calls] == ["get_time"] and either.report["mode"] == "guard"
-    assert reply(search).report["stood_down"] == "tool_choice"
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_allowed_tools_may_list_a_built_in_that_the_server_cannot_run(server):
         ({"tools": [tool(), tool(parameters=PARTLY)]}, "duplicate tool name 'forecast'"),
         ({"tools": [tool("a b", strict=False)]}, "cannot hold the tool name 'a b'"),
         ({"tools": [tool(parameters={"$ref": "http://localhost/a"})]}, "$ref"),
-        ({"tools": [tool(parameters={"type": "string"})]}, "tool 'forecast'"),
+        ({"tools": [tool(parameters={"type": "array"})]}, "tool 'forecast'"),
         ({"structured_outputs": {"json": json.dumps(PARTLY)}}, "response_format: `contains`"),
         ({"structured_outputs": {"regex": "("}}, "response_format"),
     ],
@@ -127,7 +127,7 @@ def test_mode_repair_counts_what_guard_could_not_do(server, tools, xargs, expect
         return [server.metric(f"harmony_guard_{name}_total") for name in names]
 
     before, xargs = counts(), replay(ANSWER, harmony_guard="repair", **xargs)
-    report = ask(server, "chat", tools=tools, vllm_xargs=xargs).report
+    report = ask(server, "chat", tools=tools, vllm_xargs=xargs).on_output
     assert report == {"mode": "repair", "faults": [], **expected}
     added = [now - then for now, then in zip(counts(), before, strict=True)]
     assert added == ["unenforced" in expected, "unguardable" in expected]

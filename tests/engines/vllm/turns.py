@@ -25,6 +25,11 @@ class Reply(NamedTuple):
     cut: bool
     report: dict | None
 
+    @property
+    def on_output(self):
+        """The report, but for the prompt's faults."""
+        return {key: value for key, value in self.report.items() if key != "prompt"}
+
 
 def ask(server, api, stream=False, tools=TOOLS, max_tokens=200, **body):
     send = server.stream if stream else server.json
@@ -93,8 +98,8 @@ def _messages(send, stream, functions, max_tokens, body):
         reply = _assemble_message(list(reply))
     blocks = reply["content"]
     return Reply(
-        "".join(block.get("thinking", "") for block in blocks),
-        "".join(block.get("text", "") for block in blocks),
+        _joined(block.get("thinking") for block in blocks),
+        _joined(block.get("text") for block in blocks),
         [
             (b["name"], b["partial_json"] if stream else json.dumps(b["input"], separators=",:"))
             for b in blocks
@@ -103,6 +108,12 @@ def _messages(send, stream, functions, max_tokens, body):
         reply["stop_reason"] == "max_tokens",
         reply.get("harmony_guard"),
     )
+
+
+def _joined(texts):
+    """vLLM makes its blocks of chat's deltas, so in its streams they begin with the line break."""
+    first, *later = [*filter(None, texts)] or [""]
+    return "\n".join([first, *(text.removeprefix("\n") for text in later)])
 
 
 def _assemble_message(events):

@@ -6,7 +6,7 @@
 import os
 import shutil
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,6 +15,7 @@ import pytest
 from harmony_guard.standin import MODEL_NAME, environment
 from harmony_guard.standin.model import ensure_model
 from harmony_guard.standin.server import command, launch, serve
+from tests import forked
 
 _HERE = Path(__file__).parent
 _ROOT = _HERE.parents[2]
@@ -22,14 +23,18 @@ _UNPATCHED = {"HARMONY_GUARD_BACKEND": "off"}
 COMMAND = [sys.executable, "-m", "harmony_guard"]
 
 
-def llama_cpp():
+def llama_cpp(*flags):
     if not shutil.which("llama-server"):
         pytest.skip("llama-server is not on the PATH; conda-forge has it as llama.cpp")
-    return launch([*COMMAND, "standin", "--engine", "llama.cpp"])
+    return launch([*COMMAND, "standin", "--engine", "llama.cpp", *flags])
 
 
+@contextmanager
 def vllm():
-    return serve(env=_UNPATCHED)
+    with ExitStack() as stack:
+        with forked.launching():
+            server = stack.enter_context(serve(env=_UNPATCHED))
+        yield server
 
 
 def old_vllm():
@@ -40,7 +45,7 @@ def old_vllm():
 
 
 @contextmanager
-def sglang():
+def sglang(*more):
     server = [_python("SGLANG"), "-m", "sglang.launch_server", "--model-path", str(ensure_model())]
     flags = f"""--host 127.0.0.1 --served-model-name {MODEL_NAME} --device cpu
         --attention-backend intel_amx --sampling-backend pytorch --skip-server-warmup
@@ -60,7 +65,7 @@ def sglang():
             "SGLANG_HOST_IP": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",
         }
-        with launch([*server, *flags.split()], env) as started:
+        with launch([*server, *flags.split(), *more], env) as started:
             yield started
 
 

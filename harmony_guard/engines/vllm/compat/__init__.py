@@ -14,7 +14,7 @@ from typing import Any
 
 from packaging.version import Version
 
-OLDEST, NEWEST = (0, 33), (0, 35)
+OLDEST, NEWEST = (0, 33), (0, 36)
 TESTED = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
 
 

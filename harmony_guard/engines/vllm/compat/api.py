@@ -1,6 +1,15 @@
 """For the front end: the API server, or an offline `LLM`."""
 
+from openai.types.responses import (
+    ResponseCustomToolCall,
+    ResponseCustomToolCallInputDeltaEvent,
+    ResponseCustomToolCallInputDoneEvent,
+    Tool,
+)
+from openai.types.shared import Reasoning
+from vllm import envs
 from vllm.engine.protocol import EngineClient
+from vllm.entrypoints.anthropic.api_router import router as anthropic_router
 from vllm.entrypoints.anthropic.protocol import AnthropicMessagesResponse
 from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
 from vllm.entrypoints.generate.base.protocol import (
@@ -10,6 +19,7 @@ from vllm.entrypoints.generate.base.protocol import (
     FunctionCall,
 )
 from vllm.entrypoints.mcp.tool_server import ToolServer
+from vllm.entrypoints.openai.chat_completion.api_router import router as chat_router
 from vllm.entrypoints.openai.chat_completion.protocol import (
     ChatCompletionRequest,
     ChatCompletionResponse,
@@ -21,15 +31,18 @@ from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 from vllm.entrypoints.openai.parser.harmony_utils import BUILTIN_TOOL_TO_MCP_SERVER_LABEL
-from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.entrypoints.openai.responses.api_router import router as responses_router
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest, ResponsesResponse
 from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.entrypoints.openai.responses.utils import extract_tool_types
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
-from vllm.inputs import EngineInput, tokens_input
+from vllm.inputs import EngineInput, TokensPrompt, tokens_input
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.parser.harmony import ChunkResult, HarmonyParser, Segment
+from vllm.renderers.base import BaseRenderer
 from vllm.renderers.chat_utils import make_tool_call_id
-from vllm.renderers.online_renderer import OnlineRenderer
+from vllm.renderers.online_renderer import OnlineRenderer, ResponsesRenderResult
+from vllm.renderers.params import TokenizeParams
 from vllm.sampling_params import BeamSearchParams, RequestOutputKind
 from vllm.tool_parsers.gptoss_tool_parser import GptOssToolParser
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
@@ -48,22 +61,33 @@ _SERVING = "engine_client input_processor default_sampling_params beam_search(pr
 _REQUEST = "vllm_xargs kv_transfer_params extract_structured_outputs "
 USED = {
     OpenAIServingChat: _SERVING + "_create_chat_completion(request,raw_request) parser_cls "
-    "enable_auto_tools online_renderer",
+    "enable_auto_tools online_renderer render_chat_request(request) "
+    "chat_completion_stream_generator_raw(request) chat_completion_full_generator(request)",
     OpenAIServingResponses: _SERVING + "_create_responses(request,raw_request) parser msg_store "
     "tool_server online_renderer responses_full_generator(request) "
     "responses_stream_generator(request)",
     OpenAIServingCompletion: _SERVING + "_create_completion(request,raw_request) "
     "render_completion_request(request)",
-    AnthropicServingMessages: "messages_full_converter(generator)",
+    AnthropicServingMessages: "messages_full_converter(generator) "
+    "count_tokens(request,raw_request) _merge_inline_system",
     ChatCompletionRequest: _REQUEST + "tools tool_choice include_reasoning max_tokens "
-    "max_completion_tokens",
-    ResponsesRequest: _REQUEST + "tools tool_choice previous_response_id max_output_tokens",
+    "max_completion_tokens messages reasoning_effort cache_salt",
+    ResponsesRequest: _REQUEST + "tools tool_choice previous_response_id max_output_tokens "
+    "model stream input instructions reasoning previous_input_messages cache_salt "
+    "build_tok_params(model_config)",
     CompletionRequest: _REQUEST + "max_tokens logprobs prompt_logprobs",
+    ResponsesResponse: "output tools",
     ChatCompletionResponse: "choices",
     ChatCompletionResponseChoice: "message finish_reason",
     ChatCompletionToolsParam: "function",
     ChatMessage: "tool_calls",
-    OnlineRenderer: "parser",
+    OnlineRenderer: "parser renderer model_config adjust_harmony_request(request) "
+    "render_chat(request) render_responses(request) "
+    "_make_request_with_harmony(request,should_include_tools) "
+    "_render_responses_with_harmony(request,previous_messages,previous_response_outputs)",
+    BaseRenderer: "tokenizer",
+    ResponsesRenderResult: "messages engine_input",
+    TokenizeParams: "apply_post_tokenization(tokenizer,prompt)",
     ToolServer: "has_tool",
     EngineClient: "generate(prompt,sampling_params,request_id)",
     BeamSearchParams: "beam_width",
@@ -87,3 +111,7 @@ def text_segment(channel: str, recipient: str | None, text: str, token: int | No
     """From 0.35 on, a segment names its token, for logprobs."""
     segment = Segment(channel, recipient, text)
     return segment._replace(token_index=token) if _SINCE_035 else segment
+
+
+def has_instructions_in_system_message() -> bool:
+    return bool(envs.VLLM_GPT_OSS_HARMONY_SYSTEM_INSTRUCTIONS)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from pydantic.dataclasses import rebuild_dataclass
 from vllm.config import (
-    CacheConfig,
     KVTransferConfig,
     ModelConfig,
     ParallelConfig,
@@ -17,9 +16,16 @@ from vllm.config import (
 )
 from vllm.exceptions import VLLMClientError, VLLMValidationError
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, SchedulerOutput
+from vllm.v1.core.sched.request_queue import RequestQueue
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
+from vllm.v1.engine import (
+    EngineCoreEventType,
+    EngineCoreOutput,
+    EngineCoreOutputs,
+    EngineCoreRequest,
+)
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.outputs import ModelRunnerOutput
@@ -35,9 +41,8 @@ _HAS_TWO_RUNNERS = version() < (0, 34)
 
 USED = {
     VllmConfig: "model_config parallel_config scheduler_config structured_outputs_config "
-    "cache_config kv_transfer_config num_speculative_tokens "
+    "kv_transfer_config num_speculative_tokens "
     + ("use_v2_model_runner" if _HAS_TWO_RUNNERS else ""),
-    CacheConfig: "enable_prefix_caching",
     KVTransferConfig: "is_kv_producer is_kv_consumer",
     ModelConfig: "model hf_config max_model_len get_vocab_size override_generation_config",
     ParallelConfig: "tensor_parallel_size pipeline_parallel_size",
@@ -46,7 +51,7 @@ USED = {
     SamplingParams: "n max_tokens min_tokens stop stop_token_ids include_stop_str_in_output "
     "skip_special_tokens ignore_eos allowed_token_ids bad_words num_logprobs prompt_logprobs "
     "structured_outputs thinking_token_budget extra_args _all_stop_token_ids "
-    "seed output_kind temperature prompt_logprob_token_ids skip_reading_prefix_cache "
+    "seed output_kind temperature prompt_logprob_token_ids "
     + ("_stop_token_ids_set" if _SINCE_035 else ""),
     StructuredOutputsParams: "json json_object regex choice grammar structural_tag _backend",
     InputProcessor: "__init__(vllm_config) process_inputs(request_id,prompt,params) vllm_config "
@@ -55,12 +60,20 @@ USED = {
     EngineCoreRequest: "request_id sampling_params prompt_token_ids resumable reasoning_ended",
     EngineCoreOutput: "request_id trace_headers",
     EngineCoreOutputs: "outputs",
-    Scheduler: "update_from_output(scheduler_output,model_runner_output) requests running "
+    Scheduler: "update_from_output(scheduler_output,model_runner_output) requests waiting "
+    "schedule kv_cache_manager _free_request_blocks(request) "
     "_handle_blocked_waiting_request(request) "
     "_preempt_request(request,timestamp,drop_stale_output)",
+    RequestQueue: "remove_request(request)",
+    KVCacheManager: "get_block_ids(request_id)",
+    SchedulerOutput: "scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens",
+    NewRequestData: "from_request(request,block_ids,prefill_token_ids) num_computed_tokens",
+    CachedRequestData: "req_ids num_computed_tokens",
+    EngineCoreEventType: "SCHEDULED",
     ModelRunnerOutput: "req_ids sampled_token_ids",
     Request: "request_id sampling_params structured_output_request status is_finished num_tokens "
-    "output_token_ids num_output_tokens num_stale_output_tokens drop_stale_output",
+    "output_token_ids num_output_tokens num_stale_output_tokens drop_stale_output "
+    "num_computed_tokens spec_token_ids _all_token_ids events record_event(event_type)",
     RequestStatus: "RUNNING",
     StructuredOutputRequest: "grammar",
     StructuredOutputManager: "__init__(vllm_config) grammar_init(request) grammar_bitmask "

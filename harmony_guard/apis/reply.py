@@ -1,0 +1,90 @@
+"""What the three APIs have in common on the way out."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+from harmony_guard.apis.request import Json
+from harmony_guard.parsing.events import Event
+from harmony_guard.parsing.turn import FinishReason
+from harmony_guard.protocol.conversation import Conversation
+from harmony_guard.protocol.errors import ContextError, SpecError
+
+REPORT = "harmony_guard"
+"""The field of a reply, or of a stream's last event, that holds our report."""
+
+
+class Head(NamedTuple):
+    """What a reply takes from its request."""
+
+    model: str
+    prompt: Sequence[int]
+    conversation: Conversation = Conversation()
+    n: int = 1
+    include_reasoning: bool = True
+    include_usage: bool = False
+    parallel_tool_calls: bool = True
+    return_token_ids: bool = False
+    body: Mapping[str, Any] = {}
+
+
+class Finish(NamedTuple):
+    reason: FinishReason
+    stop_string: str | None
+    sampled: int
+    """In all choices so far, as is the report."""
+    report: Json
+
+
+class Update(NamedTuple):
+    """What a few more tokens add to one choice. The choices come one after the other."""
+
+    choice: int
+    events: Sequence[Event]
+    tokens: Sequence[int]
+    ending: Finish | None = None
+
+
+class Failure(NamedTuple):
+    status: int
+    message: str
+    overflow: tuple[int, int] | None = None
+    """If the prompt does not fit: its length, and the context's."""
+
+    @classmethod
+    def of(cls, error: SpecError) -> Self:
+        overflow = error.lengths if isinstance(error, ContextError) else None
+        return cls(400, f"harmony-guard: {error}", overflow)
+
+
+class Writer(ABC):
+    """For one request. Give it every step, and then send either the events or the `reply`."""
+
+    id_prefix: ClassVar[str]
+    names_events: ClassVar[bool] = True
+    """Each server-sent event has its `type` in an `event:` line, and no `[DONE]` follows."""
+
+    def __init__(self, head: Head) -> None:
+        self.head, self.id = head, new_id(self.id_prefix)
+
+    @abstractmethod
+    def write(self, step: Update) -> list[Json]:
+        """The events of a stream."""
+
+    @abstractmethod
+    def reply(self) -> Json:
+        """All of it at once, for orjson to write."""
+
+    @staticmethod
+    @abstractmethod
+    def error(failure: Failure) -> Json:
+        """The body of an HTTP error."""
+
+    def fail(self, failure: Failure) -> list[Json]:
+        """The events that end a stream."""
+        return [self.error(failure)]
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)

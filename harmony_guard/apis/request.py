@@ -1,0 +1,128 @@
+"""What the three APIs have in common on the way in."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from harmony_guard.apis.body import load_json
+from harmony_guard.prompting.fixes import Fixes
+from harmony_guard.protocol.conversation import Conversation
+from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.prompt_faults import PromptFault
+
+Json = dict[str, Any]
+
+_EFFORTS = ("low", "medium", "high")
+_NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+_CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar")
+_OF_A_FUNCTION = ("name", "description", "parameters", "strict")
+
+
+class Request(NamedTuple):
+    conversation: Conversation
+    options: Json
+    """Every other field that is set, unchecked, under its name in chat if it has one there."""
+
+
+def given_fields(body: Mapping[str, Any]) -> Json:
+    return {name: value for name, value in body.items() if value is not None}
+
+
+def objects(items: Any, place: str) -> list[Json]:
+    """Raises SpecError, as does all that reads a body."""
+    if items is None:
+        return []
+    if not isinstance(items, list | tuple) or not all(isinstance(i, Mapping) for i in items):
+        raise SpecError(f"`{place}` must be a list of objects")
+    return [each if type(each) is dict else dict(each) for each in items]
+
+
+def read_function(tool: Json) -> Json:
+    """In any API's shape, or in MCP's."""
+    if (kind := tool.get("type") or "function") != "function" and "input_schema" not in tool:
+        raise SpecError(f'a tool has the type {reprlib.repr(kind)}; use the type "function"')
+    fields = tool.get("function", tool)
+    if not isinstance(fields, Mapping) or not isinstance(fields.get("name"), str):
+        raise SpecError("a tool needs a function name")
+    return as_function(fields)
+
+
+def as_function(fields: Mapping[str, Any]) -> Json:
+    schema = fields.get("input_schema", fields.get("inputSchema"))
+    known = {name: fields.get(name) for name in _OF_A_FUNCTION}
+    return given_fields(known | given_fields({"parameters": schema}))
+
+
+def read_choice(choice: Any) -> Any:
+    """As chat has it."""
+    match choice:
+        case None:
+            return "auto"
+        case {"type": "auto" | "none" as kind}:
+            return kind
+        case {"type": "any"}:
+            return "required"
+        case {"type": "tool" | "function", "name": name}:
+            return {"type": "function", "function": {"name": name}}
+    return choice
+
+
+def read_format(shape: Any) -> Any:
+    """As chat has it."""
+    match shape:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_schema"} if "json_schema" not in shape:
+            named = {key: value for key, value in shape.items() if key != "type"}
+            return {"type": "json_schema", "json_schema": {"name": "answer"} | named}
+    return shape
+
+
+def read_structured_outputs(fields: Mapping[str, Any]) -> Json:
+    """vLLM's own way to give a response format."""
+    match list(given_fields(fields).items()):
+        case [("json", schema)]:
+            return {"type": "json_schema", "schema": load_json(schema, "the JSON schema")}
+        case [("json_object", True)]:
+            return {"type": "json_object"}
+        case [("json_object", _)]:
+            raise SpecError("structured_outputs.json_object must be true, or left out")
+        case [("regex" | "choice" | "grammar" as kind, source)]:
+            return {"type": kind, kind: source}
+    raise SpecError(f"structured_outputs takes one of {', '.join(_CONSTRAINTS)}")
+
+
+def take_format(options: Json, shape: Any) -> Any:
+    """The API's own `shape`, or else the `structured_outputs`, which leave `options`."""
+    shape, structured = read_format(shape), options.pop("structured_outputs", {})
+    if not isinstance(structured, Mapping):
+        raise SpecError("structured_outputs must be an object")
+    others = {k: v for k, v in structured.items() if v and k not in _CONSTRAINTS}
+    options |= {f"structured_outputs.{name}": value for name, value in others.items()}
+    if not (structured := given_fields({name: structured.get(name) for name in _CONSTRAINTS})):
+        return shape
+    if shape is not None:
+        raise SpecError("give either response_format or structured_outputs")
+    return read_structured_outputs(structured)
+
+
+def take_effort(options: Json, effort: Any, fixes: Fixes) -> str | None:
+    """The API's own `effort`, or else that of the `chat_template_kwargs` in `options`."""
+    match options.get("chat_template_kwargs"):
+        case {"reasoning_effort": in_template, **others}:
+            options["chat_template_kwargs"] = others
+            is_known = in_template in (*_EFFORTS, *_NEAREST_EFFORT)
+            if effort is None and is_known and fixes.apply(PromptFault.IGNORED_EFFORT):
+                effort = in_template
+    if effort is None or effort in _EFFORTS:
+        return effort if effort is None else str(effort)
+    if not isinstance(effort, str) or effort not in _NEAREST_EFFORT:
+        raise SpecError(
+            f'reasoning_effort is {reprlib.repr(effort)}; use "low", "medium" or "high"'
+        )
+    fixes.apply(PromptFault.IGNORED_EFFORT, stock_refuses=True)
+    return _NEAREST_EFFORT[effort]
+
+
+def member(fields: Any, name: str) -> Any:
+    return fields.get(name) if isinstance(fields, Mapping) else None

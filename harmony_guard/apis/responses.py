@@ -1,0 +1,294 @@
+"""OpenAI's Responses."""
+
+import reprlib
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
+from typing import Any
+
+from harmony_guard.apis import request as common
+from harmony_guard.apis.chat import ChatWriter
+from harmony_guard.apis.reply import REPORT, Failure, Finish, Head, Update, Writer, new_id
+from harmony_guard.apis.request import Json, Request, given_fields, member, objects
+from harmony_guard.apis.tools import Toolbox, call_item
+from harmony_guard.parsing.events import Closed, Delta, Event, Opened
+from harmony_guard.parsing.turn import FinishReason, Message, Part
+from harmony_guard.prompting.history import History
+from harmony_guard.protocol.conversation import Conversation, PastMessage, Role
+from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.forms import FUNCTION_PREFIX, Channel, Kind
+from harmony_guard.protocol.prompt_faults import PromptFault
+
+STORED_ON_SERVER = ("previous_response_id", "conversation", "prompt")
+OVERFLOW = "context_length_exceeded"
+
+_PHASES = {False: "commentary", True: "final_answer"}
+"""By whether the message is the answer."""
+_INSTRUCTING = ("system", "developer")
+
+
+def read(body: Mapping[str, Any], history: History) -> Request:
+    options, fixes = given_fields(body), history.fixes
+    items = options.pop("input", None)
+    items = [{"role": "user", "content": items}] if isinstance(items, str) else items
+    if items is None:
+        raise SpecError("a request needs an `input`")
+    toolbox = Toolbox.take(options, fixes, has_namespaces=True)
+    items, instructions = objects(items, "input"), options.pop("instructions", None)
+    is_first = "previous_response_id" not in options
+    if instructions is None and is_first and items and items[0].get("role") in _INSTRUCTING:
+        instructions = items.pop(0).get("content")
+    instructions = None if instructions is None else history.text(instructions)
+    for item in items:
+        _read_item(item, history, toolbox)
+    if "max_output_tokens" in options:
+        options["max_tokens"] = options.pop("max_output_tokens")
+    effort = member(options.pop("reasoning", None), "effort")
+    conversation = Conversation(
+        history.finish(),
+        instructions,
+        toolbox.functions,
+        tool_choice=toolbox.choice(options.pop("tool_choice", None)),
+        response_format=common.take_format(options, member(options.pop("text", None), "format")),
+        effort=common.take_effort(options, effort, fixes),
+        aliases=toolbox.aliases,
+    )
+    return Request(conversation, options)
+
+
+def _read_item(item: Json, history: History, toolbox: Toolbox) -> None:
+    fixes = history.fixes
+    match item:
+        case {"type": "function_call", "name": name, "arguments": arguments}:
+            if toolbox.name_of(item) != name and not toolbox.aliases:
+                fixes.apply(PromptFault.BROKEN_MESSAGE, stock_refuses=True)
+            history.add(history.call(toolbox.name_of(item), arguments, item.get("call_id")))
+        case {"type": "custom_tool_call", "input": text}:
+            name = toolbox.name_of(item)
+            history.add(history.call(name, text, item.get("call_id"), is_json=False))
+        case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
+            call_id, is_parts = item.get("call_id"), not isinstance(output, str)
+            with fixes.forced(stock_refuses=is_parts or not history.knows_call(call_id)):
+                if is_parts:
+                    fixes.apply(PromptFault.GARBLED_TEXT)
+                history.result(history.text(output), call_id)
+        case {"type": "reasoning"} | {"summary": _}:
+            text = history.text(item.get("content") or None, "\n")
+            if not text and item.get("summary") and fixes.apply(PromptFault.GARBLED_TEXT):
+                text = history.text(item["summary"], "\n")
+            history.add(history.thought(text) if text else PastMessage(Role.ASSISTANT, ("",)))
+        case {"role": "assistant", "content": content}:
+            phase = item.get("phase")
+            is_preamble = phase == "commentary" and fixes.apply(PromptFault.MISPLACED_PREAMBLE)
+            said = history.said(content, Channel.COMMENTARY if is_preamble else Channel.FINAL)
+            history.add(said, may_be_preamble=phase is None)
+        case {"role": "user", "content": content}:
+            history.user(content)
+        case {"role": "system" | "developer", "content": content}:
+            if text := history.text(content):
+                history.instruct(text)
+        case _:
+            kind = reprlib.repr(item.get("type") or item)
+            raise SpecError(f"`input` holds an item that cannot be shown to the model: {kind}")
+
+
+def write_request(request: Request) -> Json:
+    """The body that says the same."""
+    conversation, options = request.conversation, dict(request.options)
+    choice, shape = conversation.tool_choice, conversation.response_format
+    if isinstance(member(choice, "function"), dict):
+        choice = {"type": "function"} | choice["function"]
+    if shape and "json_schema" in shape:
+        shape = {"type": shape["type"], **shape["json_schema"]}
+    elif shape and shape["type"] != "json_object":
+        kind = shape["type"]
+        source = {"json": shape["schema"]} if kind == "json_schema" else {kind: shape[kind]}
+        options["structured_outputs"], shape = source, None
+    body = {
+        "instructions": conversation.instructions,
+        "input": list(map(_write_item, conversation.messages)),
+        "tools": [{"type": "function", **tool} for tool in conversation.tools] or None,
+        "tool_choice": None if choice == "auto" else choice,
+        "text": shape and {"format": shape},
+        "reasoning": conversation.effort and {"effort": conversation.effort},
+        "max_output_tokens": options.pop("max_tokens", None),
+    }
+    return options | given_fields(body)
+
+
+def _write_item(message: PastMessage) -> Json:
+    text = message.text
+    if message.role is Role.TOOL:
+        return {"type": "function_call_output", "call_id": message.call_id, "output": text}
+    if message.tool:
+        call = {"name": message.tool.removeprefix(FUNCTION_PREFIX), "arguments": text}
+        return {"type": "function_call", "call_id": message.call_id, **call}
+    if message.channel is Channel.ANALYSIS:
+        return {"type": "reasoning", "id": "rs", "summary": [], "content": [_thought(text)]}
+    return {"role": message.role.value, "content": text}
+
+
+class Phases(list[str]):
+    """The `phase` of each message item so far. A client sends it back, and so marks a preamble."""
+
+    _awaited: Opened | None = None
+
+    def follow(self, events: Iterable[Event]) -> None:
+        for event in events:
+            if isinstance(event, Opened):
+                self._awaited = event if event.part is Part.CONTENT else None
+            elif self._awaited and isinstance(event, Delta) and event.text:
+                self.append(_PHASES[self._awaited.channel is Channel.FINAL])
+                self._awaited = None
+            elif isinstance(event, Closed) and (m := event.message).part is Part.CONTENT and m.text:
+                self[-1:] = [_PHASES[m.kind is Kind.ANSWER]]
+
+
+class ResponsesWriter(Writer):
+    id_prefix = "resp_"
+
+    def __init__(self, head: Head) -> None:
+        super().__init__(head)
+        self._created, self._numbers = int(time.time()), count()
+        self._output: list[Json] = []
+        self._opened: Opened | None = None
+        self._item: Json | None = None
+        """That of the open message, from its first text on."""
+        self._is_custom = False
+        self._reasoning_tokens = 0
+        self._ending: Finish | None = None
+        self._has_begun = False
+
+    def write(self, step: Update) -> list[Json]:
+        events = self._begin()
+        for event in step.events:
+            if isinstance(event, Opened):
+                self._opened = event
+                events += self._add_item(event) if event.recipient else ()
+            elif isinstance(event, Delta) and (opened := self._opened):
+                self._reasoning_tokens += opened.part is Part.REASONING
+                if event.text:
+                    events += () if self._item else self._add_item(opened)
+                    events.append(self._text_event(opened.part, "delta", delta=event.text))
+            elif isinstance(event, Closed) and self._item:
+                events += self._close_item(self._item, event.message)
+        if step.ending:
+            self._ending = step.ending
+            response = self.reply()
+            events.append(self._event(response["status"], response=response))
+        return events
+
+    def reply(self) -> Json:
+        ending = self._ending
+        assert ending is not None
+        is_cut, prompt = ending.reason is FinishReason.LENGTH, len(self.head.prompt)
+        usage = {
+            "input_tokens": prompt,
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens": ending.sampled,
+            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "total_tokens": prompt + ending.sampled,
+        }
+        details = {"reason": "max_output_tokens"} if is_cut else None
+        response = self._response("incomplete" if is_cut else "completed")
+        return response | {"incomplete_details": details, "usage": usage, REPORT: ending.report}
+
+    @staticmethod
+    def error(failure: Failure) -> Json:
+        code = {"code": OVERFLOW} if failure.overflow else {}
+        return {"error": ChatWriter.error(failure)["error"] | code}
+
+    def fail(self, failure: Failure) -> list[Json]:
+        code = {429: "rate_limit_exceeded", 400: "invalid_prompt"}.get(
+            failure.status, "server_error"
+        )
+        error = {"code": OVERFLOW if failure.overflow else code, "message": failure.message}
+        response = self._response("failed") | {"error": error}
+        return [*self._begin(), self._event("failed", response=response)]
+
+    def _begin(self) -> list[Json]:
+        kinds, self._has_begun = () if self._has_begun else ("created", "in_progress"), True
+        return [self._event(kind, response=self._response("in_progress")) for kind in kinds]
+
+    def _add_item(self, opened: Opened) -> Iterator[Json]:
+        if opened.recipient:
+            name = opened.recipient.removeprefix(FUNCTION_PREFIX)
+            item: Json = {"type": "function_call", "id": new_id("fc_"), "call_id": new_id("call_")}
+            item |= {"name": name, "arguments": ""}
+        elif opened.part is Part.REASONING:
+            item = {"type": "reasoning", "id": new_id("rs_"), "summary": [], "content": []}
+        else:
+            item = {"type": "message", "id": new_id("msg_"), "role": "assistant", "content": []}
+            item["phase"] = _PHASES[opened.channel is Channel.FINAL]
+        self._item = item | {"status": "in_progress"}
+        added = call_item(self._item, self.head.conversation.aliases)
+        self._is_custom = added["type"] == "custom_tool_call"
+        yield self._event("output_item.added", output_index=len(self._output), item=added)
+        if not opened.recipient:
+            yield self._part_event("added", opened.part, "")
+
+    def _close_item(self, item: Json, message: Message) -> Iterator[Json]:
+        part, text = message.part, message.text
+        item = item | {"status": "completed" if message.complete else "incomplete"}
+        if part is Part.CALL:
+            item = call_item(item | {"arguments": text}, self.head.conversation.aliases)
+            whole = (
+                {"input": text} if self._is_custom else {"arguments": text, "name": item["name"]}
+            )
+            yield self._text_event(part, "done", **whole)
+        else:
+            item["content"] = [_part(part, text)]
+            item |= {"phase": _PHASES[message.kind is Kind.ANSWER]} if part is Part.CONTENT else {}
+            yield self._text_event(part, "done", text=text)
+            yield self._part_event("done", part, text)
+        yield self._event("output_item.done", output_index=len(self._output), item=item)
+        self._output.append(item)
+        self._item = None
+
+    def _text_event(self, part: Part, stage: str, **fields: Any) -> Json:
+        if part is Part.CALL:
+            kind = "custom_tool_call_input" if self._is_custom else "function_call_arguments"
+            return self._event(f"{kind}.{stage}", **self._place(), **fields)
+        kind = "reasoning_text" if part is Part.REASONING else "output_text"
+        fields |= {"logprobs": []} if part is Part.CONTENT else {}
+        return self._event(f"{kind}.{stage}", **self._place(), content_index=0, **fields)
+
+    def _part_event(self, stage: str, part: Part, text: str) -> Json:
+        fields = {"content_index": 0, "part": _part(part, text)}
+        return self._event(f"content_part.{stage}", **self._place(), **fields)
+
+    def _place(self) -> Json:
+        return {"item_id": member(self._item, "id"), "output_index": len(self._output)}
+
+    def _event(self, kind: str, **fields: Any) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+    def _response(self, status: str) -> Json:
+        offer = self.head.conversation._replace(messages=(), response_format=None)
+        asked = write_request(Request(offer, {}))
+        if offer.aliases:  # The client does not know its tools as these functions.
+            given, blank = self.head.body, {"parameters": None, "strict": None}
+            tools = [blank | t if t.get("type") == "function" else t for t in given["tools"]]
+            asked |= given_fields({"tools": tools, "tool_choice": given.get("tool_choice")})
+        return {
+            "id": self.id,
+            "object": "response",
+            "created_at": self._created,
+            "model": self.head.model,
+            "status": status,
+            "error": None,
+            "output": list(self._output),
+            "instructions": asked.get("instructions"),
+            "tools": asked.get("tools", []),
+            "tool_choice": asked.get("tool_choice", "auto"),
+            "parallel_tool_calls": self.head.parallel_tool_calls,
+        }
+
+
+def _thought(text: str) -> Json:
+    return {"type": "reasoning_text", "text": text}
+
+
+def _part(part: Part, text: str) -> Json:
+    shown = {"type": "output_text", "text": text, "annotations": []}
+    return _thought(text) if part is Part.REASONING else shown

@@ -1,0 +1,202 @@
+"""Our prompt in place of vLLM's, for one request.
+
+vLLM still writes the system message, since its date, default effort and built-in tools are the
+server's to say, and it still supplies a stored conversation. It does so for a copy of the
+request that has no messages. What we cannot read, it renders or refuses as it always has.
+"""
+
+import asyncio
+import copy
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import orjson
+from openai_harmony import Message
+
+from harmony_guard.apis.request import Json
+from harmony_guard.apis.routes import Api
+from harmony_guard.apis.tools import Toolbox
+from harmony_guard.engines.vllm import compat
+from harmony_guard.engines.vllm.compat import api as vllm
+from harmony_guard.prompting.fixes import Fixes
+from harmony_guard.prompting.messages import developer_messages, past_message
+from harmony_guard.prompting.tokens import functions_in
+from harmony_guard.protocol.conversation import Conversation, Role
+from harmony_guard.protocol.errors import ContextError, SpecError
+from harmony_guard.protocol.prompt_faults import PromptFault
+from harmony_guard.serving import background, log, metrics
+from harmony_guard.serving.showing import Compose, Prompt
+
+_EFFORTS = ("low", "medium", "high")
+
+
+class Source(NamedTuple):
+    """A request as its client sent it. vLLM's own reading has dropped or changed some of it."""
+
+    api: Api
+    body: bytes
+    moves_system: bool
+    """vLLM glues later system messages to the first, as it does under some chat templates."""
+    set_aside: Json
+    """The `tools` and the `tool_choice`, if vLLM was given others."""
+
+
+class _VllmAnswersError(Exception):
+    """Holds what vLLM has to say by itself: an error, or a prompt that it was handed."""
+
+
+class PromptHooks:
+    """On a copy of the renderer.
+
+    Args:
+        strict: the tools that the server has made strict.
+        on_faults: told of the prompt's faults.
+        must_fit: a prompt that is longer than the context raises ContextError.
+    """
+
+    def __init__(
+        self,
+        renderer: vllm.OnlineRenderer,
+        source: Source,
+        fix: bool,
+        context: int,
+        strict: Collection[str] = (),
+        on_faults: Callable[[Fixes], None] = lambda _: None,
+        must_fit: bool = True,
+    ) -> None:
+        self._renderer, self._source, self._context = renderer, source, context
+        self._fix = fix and not vllm.has_instructions_in_system_message()
+        self._strict, self._on_faults, self._must_fit = strict, on_faults, must_fit
+        self._bare = copy.copy(renderer)
+        self._bare.parser = None
+        compat.wrap(renderer, "_make_request_with_harmony", self._chat)
+        compat.wrap(renderer, "_render_responses_with_harmony", self._responses)
+        if len(source.body) >= background.QUICK_BYTES:
+            compat.wrap(renderer, "render_chat", _on_a_thread)
+            compat.wrap(renderer, "render_responses", _on_a_thread)
+
+    def _chat(
+        self,
+        stock: Callable[..., Any],
+        request: vllm.ChatCompletionRequest,
+        should_include_tools: bool = True,
+        **rest: Any,
+    ) -> Any:
+        def compose(conversation: Conversation, fixes: Fixes) -> list[Message]:
+            resolved = request.reasoning_effort  # For /v1/messages, by the server's flags.
+            effort = resolved if resolved in _EFFORTS else conversation.effort
+            empty = request.model_copy(update={"messages": [], "reasoning_effort": effort})
+            system, inputs = stock(empty, False)
+            if not system:
+                raise _VllmAnswersError((system, inputs))
+            if self._source.moves_system and any(
+                m.role is Role.DEVELOPER for m in conversation.messages
+            ):
+                fixes.apply(PromptFault.GARBLED_TEXT)
+            shown = conversation if should_include_tools else conversation._replace(tools=())
+            return [*system, *self._developer(shown, fixes), *map(past_message, shown.messages)]
+
+        try:
+            prompt = self._prompt(compose, request.max_completion_tokens or request.max_tokens)
+        except _VllmAnswersError as answer:
+            return answer.args[0]
+        if prompt is None:
+            return stock(request, should_include_tools, **rest)
+        return prompt.messages, [self._input(prompt, request.cache_salt, rest.get("tok_params"))]
+
+    def _responses(
+        self, stock: Callable[..., Any], request: vllm.ResponsesRequest, **rest: Any
+    ) -> Any:
+        results: list[vllm.ResponsesRenderResult] = []
+
+        def compose(conversation: Conversation, fixes: Fixes) -> list[Message]:
+            hosted = [tool for tool in request.tools if tool.type != "function"]
+            effort = {"effort": conversation.effort}
+            reasoning = vllm.Reasoning.model_validate(effort) if conversation.effort else None
+            fields = {"input": [], "instructions": None, "tools": hosted, "reasoning": reasoning}
+            result = self._bare._render_responses_with_harmony(
+                request.model_copy(update=fields), **rest
+            )
+            if isinstance(result, vllm.ErrorResponse):
+                raise _VllmAnswersError(result)
+            results.append(result)
+            given: Sequence[Any] = result.messages
+            is_blank = request.input == "" and request.previous_input_messages
+            new = [] if is_blank else list(map(past_message, conversation.messages))
+            if rest["previous_messages"] is None:
+                return [given[0], *self._developer(conversation, fixes), *given[1:], *new]
+            # A follow-up keeps the effort, the instructions and the tools that are stored.
+            fixes.take_back(PromptFault.IGNORED_EFFORT)
+            stored = {tool.name for m in given for each in m.content for tool in functions_in(each)}
+            if any(tool["name"] not in stored for tool in conversation.tools):
+                fixes.cannot(PromptFault.HIDDEN_SCHEMA)
+            shown = conversation._replace(instructions=None, tools=())
+            return [*given, *developer_messages(shown, fixes, given), *new]
+
+        outputs = rest["previous_response_outputs"] or ()
+        made = (each for each in outputs if each.type in ("function_call", "custom_tool_call"))
+        calls = {each.call_id: Toolbox([]).name_of(each.model_dump()) for each in made}
+        try:
+            prompt = self._prompt(compose, request.max_output_tokens, calls)
+        except _VllmAnswersError as answer:
+            return answer.args[0]
+        if prompt is None:
+            return stock(request, **rest)
+        self._renderer.adjust_harmony_request(request)
+        limits = request.build_tok_params(self._renderer.model_config)
+        engine_input = self._input(prompt, request.cache_salt, limits)
+        return replace(results[-1], messages=list(prompt.messages), engine_input=engine_input)
+
+    def _prompt(
+        self, compose: Compose, max_tokens: int | None, calls: dict[str, str] | None = None
+    ) -> Prompt | None:
+        """None leaves it to vLLM."""
+        api, body = self._source[:2]
+        try:
+            with metrics.contained("prompt", _VllmAnswersError, orjson.JSONDecodeError):
+                prompt = Prompt(api, orjson.loads(body), self._fix, (), compose, calls)
+                # If vLLM renders, only a long body is worth measuring. A token has a byte or more.
+                if _is_ours(prompt) or len(body) >= self._context:
+                    prompt = self._fitted(prompt, max_tokens or 1)
+                self._on_faults(prompt.fixes)
+                return prompt if _is_ours(prompt) and prompt.tokens else None
+        except ContextError:
+            raise
+        except (SpecError, orjson.JSONDecodeError):
+            log.warn("prompt", "a request cannot be read, so vLLM renders or refuses it by itself")
+        return None
+
+    def _fitted(self, prompt: Prompt, room: int) -> Prompt:
+        try:
+            return prompt.within(self._context, room)
+        except ContextError:
+            asked = prompt.options
+            is_cut = "truncate_prompt_tokens" in asked or asked.get("truncation") == "auto"
+            if self._must_fit and not is_cut:
+                raise
+        return prompt
+
+    def _developer(self, conversation: Conversation, fixes: Fixes) -> list[Message]:
+        tools = [
+            {**tool, "strict": True} if tool["name"] in self._strict else tool
+            for tool in conversation.tools
+        ]
+        return developer_messages(conversation._replace(tools=tools), fixes)
+
+    def _input(
+        self, prompt: Prompt, cache_salt: str | None, limits: vllm.TokenizeParams | None
+    ) -> vllm.EngineInput:
+        tokens = vllm.TokensPrompt(prompt_token_ids=prompt.tokens)
+        if limits is not None and self._must_fit:  # It truncates if asked to, or refuses.
+            limits.apply_post_tokenization(self._renderer.renderer.tokenizer, tokens)
+        return vllm.tokens_input(tokens["prompt_token_ids"], cache_salt=cache_salt)
+
+
+def _is_ours(prompt: Prompt) -> bool:
+    return prompt.fixes.is_on or prompt.fixes.changed_prompt
+
+
+async def _on_a_thread(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For gpt-oss these coroutines await nothing, and would hold up every stream."""
+    return await background.run(lambda: asyncio.run(stock(*args, **kwargs)))

@@ -1,0 +1,139 @@
+"""What a turn holds at its engine from its first request to its last, so that its cache lasts.
+
+vLLM and SGLang find any cached prefix by themselves. llama.cpp keeps a cache in each of a few
+slots, and has two ways of doing so: `OwnCaches` and `SharedCache`.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from itertools import takewhile
+from operator import eq
+from typing import Any
+
+from cachetools import LRUCache
+
+_WORTH_WAITING = 512
+"""In tokens. A turn that could reuse fewer computes them again, if it can then start at once."""
+
+
+class Lease:
+    async def next_request(self) -> dict[str, Any]:
+        """Wait until the turn may send one. Returns more fields for its body."""
+        return {}
+
+    def note_streaming(self) -> None:
+        """The engine is generating for that request, and will go on by itself."""
+
+
+class OwnCaches:
+    """Slots that keep their caches whatever the others do. A turn has one to itself."""
+
+    def __init__(self, slots: int) -> None:
+        self._room = asyncio.Semaphore(slots)
+        self._free: dict[int, Sequence[int]] = dict.fromkeys(range(slots), ())
+        """The last prompt of each, from the least recently used."""
+
+    @asynccontextmanager
+    async def lease(self, prompt: Sequence[int]) -> AsyncIterator[Lease]:
+        async with self._room:
+            slot = max(self._free, key=lambda slot: _worth(self._free[slot], prompt))
+            del self._free[slot]
+            try:
+                yield _Slot(slot)
+            finally:
+                self._free[slot] = prompt
+
+
+def _worth(cached: Sequence[int], prompt: Sequence[int]) -> int:
+    """The tokens that `prompt` would reuse, unless it would throw away more than that."""
+    common = sum(takewhile(bool, map(eq, cached, prompt)))
+    return common if 2 * common >= len(cached) else -1
+
+
+class _Slot(Lease):
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    async def next_request(self) -> dict[str, Any]:
+        return {"id_slot": self._number}  # The server queues it behind the dropped stream.
+
+
+class SharedCache:
+    """llama.cpp's default: one cache for all slots, which is safe to go back in only when alone.
+
+    Each request moves the caches of idle slots out to host memory. Busy slots overwrite the keys
+    that have just left each other's sliding window. To get either back needs the whole window
+    cache, so beside a busy slot the server computes the prompt again, or aborts.
+
+    So turns stream side by side, but a request with much to reuse waits until none does, and no
+    other starts meanwhile. That is each redraw, and a turn that begins as a recent one did.
+
+    Args:
+        until_idle: returns once no slot is busy, or False if that cannot be had.
+        park: has the server move every idle slot's cache to host memory.
+    """
+
+    def __init__(
+        self,
+        slots: int,
+        until_idle: Callable[[], Awaitable[bool]],
+        park: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._until_idle, self._park = until_idle, park
+        self._room = asyncio.Semaphore(slots)  # One that waited in the server could start any time.
+        self._beginnings: LRUCache[tuple[int, ...], bool] = LRUCache(64)
+        self._floor = asyncio.Lock()
+        """Only its holder sends requests, until one of them streams."""
+        self._holder: Lease | None = None
+        self._last_sender: Lease | None = None
+        self._streaming: set[Lease] = set()
+        self._none_streams = asyncio.Event()
+        self._none_streams.set()
+        self._is_alone = False
+
+    @asynccontextmanager
+    async def lease(self, prompt: Sequence[int]) -> AsyncIterator[Lease]:
+        async with self._room:
+            beginning = tuple(prompt[:_WORTH_WAITING])
+            share = _Share(self, len(prompt) > _WORTH_WAITING and beginning in self._beginnings)
+            self._beginnings[beginning] = True
+            try:
+                yield share
+            finally:
+                self.set_streaming(share, False)
+
+    async def take_floor(self, share: Lease, must_be_alone: bool, is_redraw: bool) -> bool:
+        """Returns whether its request may use the cache."""
+        if self._holder is not share:
+            self.set_streaming(share, False)
+            await self._floor.acquire()
+            self._holder, self._is_alone = share, not self._streaming
+            if must_be_alone:
+                await self._none_streams.wait()
+                self._is_alone = await self._until_idle()
+            if is_redraw and self._is_alone and self._last_sender is not share:
+                # Its cache may be in host memory, which is searched only if no slot is similar.
+                await self._park()
+            self._last_sender = share
+        return self._is_alone
+
+    def set_streaming(self, share: Lease, is_streaming: bool) -> None:
+        (self._streaming.add if is_streaming else self._streaming.discard)(share)
+        (self._none_streams.clear if self._streaming else self._none_streams.set)()
+        if self._holder is share:
+            self._holder = None
+            self._floor.release()
+
+
+class _Share(Lease):
+    def __init__(self, cache: SharedCache, has_much_to_reuse: bool) -> None:
+        self._cache, self._must_be_alone, self._has_begun = cache, has_much_to_reuse, False
+
+    async def next_request(self) -> dict[str, Any]:
+        may_reuse = await self._cache.take_floor(self, self._must_be_alone, self._has_begun)
+        self._must_be_alone = self._has_begun = True
+        return {"cache_prompt": may_reuse}
+
+    def note_streaming(self) -> None:
+        self._cache.set_streaming(self, True)

@@ -1,0 +1,56 @@
+"""The turns of one request in mode `guard` or `repair`, from the first token to the report."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from harmony_guard.apis.reply import Finish, Update
+from harmony_guard.gateway.adapters.base import Adapter
+from harmony_guard.gateway.planning import Job
+from harmony_guard.gateway.sampler import Sampler
+from harmony_guard.parsing.bodies import Allowance
+from harmony_guard.parsing.events import Event
+from harmony_guard.protocol.vocabulary import STOP_TOKENS
+from harmony_guard.serving import metrics
+from harmony_guard.serving.metrics import TurnOutcome
+from harmony_guard.serving.reader import TurnReader
+from harmony_guard.serving.retry import Generation
+
+
+async def run_turns(job: Job, adapter: Adapter, request_id: str) -> AsyncGenerator[Update, None]:
+    """Several choices are drawn one after the other."""
+    options, _, first, draw, report = job
+    sampled, allowance = 0, Allowance()
+    for choice in range(options.n):
+        seed = None if options.seed is None else options.seed + choice
+        reader = TurnReader(first.plan, first.prompt, options.stops, allowance)
+        generation: Generation | None = first
+        sent, has_stopped = 0, False
+        try:
+            async with adapter.lease(first.prompt) as lease:
+                sampler = Sampler(adapter, draw._replace(seed=seed, lease=lease), request_id)
+                while generation:
+                    async with aclosing(sampler.generate(generation)) as batches:
+                        async for tokens in batches:
+                            events = _feed(reader, tokens, bool(options.stop))
+                            has_stopped = tokens[-1] in STOP_TOKENS or bool(reader.stops.matched)
+                            yield Update(choice, events, reader.tokens[sent:])
+                            sent = len(reader.tokens)
+                            if reader.stops.matched:
+                                break
+                    generation = reader.end_generation(sampler.note(), adapter.context)
+        except BaseException:
+            metrics.REQUESTS.labels(first.plan.settings.mode, TurnOutcome.UNFINISHED).inc()
+            raise
+        events, sampled = reader.finish(has_stopped), sampled + reader.sampled
+        report.add_redraw_sampling(sampler.suspended)
+        report.add_turn(choice, reader, request_id)
+        reason = reader.finish_reason(has_stopped)
+        ending = Finish(reason, reader.stops.matched, sampled, report.to_json())
+        yield Update(choice, events, reader.tokens[sent:], ending)
+
+
+def _feed(reader: TurnReader, tokens: list[int], has_stops: bool) -> list[Event]:
+    """Up to the token that completes a stop string."""
+    if not has_stops:
+        return reader.feed(tokens)
+    return [e for token in tokens if not reader.stops.matched for e in reader.feed((token,))]

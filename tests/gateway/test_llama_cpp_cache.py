@@ -1,0 +1,84 @@
+"""Redraws on the real llama-server, with its four slots and gpt-oss's window of 128."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from harmony_guard.standin.topics import TOOLS
+from tests import judge
+from tests.engines.vllm.turns import FUNCTIONS, QUESTION
+from tests.gateway import engines, hosting
+
+WINDOW = ("--override-kv", "gpt-oss.attention.sliding_window=int:128", "--metrics")
+RECIPE = ("--ctx-size", "65536", "--parallel", "4")
+HOT = {"temperature": 1.5, "top_p": 1, "top_k": 0, "min_p": 0, "max_tokens": 32}
+MOST_AGAIN = 128
+"""llama.cpp may go back to a checkpoint near the prompt's end, and compute the output again."""
+
+
+@contextmanager
+def started(*flags):
+    with (
+        engines.llama_cpp(*WINDOW, *flags) as server,
+        hosting.client(server.url) as engine,
+        hosting.gateway(server.url) as gateway,
+    ):
+        yield engine, gateway
+
+
+@pytest.fixture(scope="module")
+def default():
+    with started() as pair:
+        yield pair
+
+
+def instructions(seed, words):
+    text = " ".join(random.Random(seed).choices(["sun", "rain", "wind", "snow"], k=words))
+    return [{"role": "system", "content": text}]
+
+
+def hot_turns(pair, prompts, clients):
+    """Returns the tokens of each prompt, and how many the engine has computed for them all."""
+    engine, gateway = pair
+
+    def turn(seed, prompt):
+        # Nearly each turn strays: the stand-in does not know this word, and reasons for longer.
+        must_stray = {"structured_outputs": {"choice": ["Zanzibar"]}, "thinking_token_budget": 4}
+        body = HOT | {"vllm_xargs": {"harmony_guard_sampling": "off"}, "tools": TOOLS}
+        return gateway.chat(messages=[*prompt, *QUESTION], seed=seed, **body, **must_stray)
+
+    before = engine.metric("llamacpp:prompt_tokens_total")
+    with ThreadPoolExecutor(clients) as pool:
+        replies = list(pool.map(turn, range(len(prompts)), prompts))
+    assert sum("interventions" in reply["harmony_guard"] for reply in replies) > 0.8 * len(replies)
+    whole = [c for reply in replies for c in reply["choices"] if c["finish_reason"] != "length"]
+    assert not any(judge.verdict(choice["token_ids"], FUNCTIONS) for choice in whole)
+    lengths = [reply["usage"]["prompt_tokens"] for reply in replies]
+    return lengths, engine.metric("llamacpp:prompt_tokens_total") - before
+
+
+def test_a_prompt_that_fills_most_of_the_context_is_computed_once(default):
+    lengths, computed = hot_turns(default, [instructions(0, 6300)] * 3, clients=1)
+    assert 6300 < computed < lengths[0] + 3 * MOST_AGAIN
+
+
+def test_four_clients_each_keep_their_own_cache(default):
+    lengths, computed = hot_turns(default, [instructions(n, 1200) for n in range(1, 7)], clients=4)
+    assert computed < sum(lengths) + 6 * MOST_AGAIN
+
+
+def test_clients_that_share_a_long_prompt_do_not_abort_the_server(default):
+    """llama-server alone does abort here: it restores a checkpoint beside a busy slot."""
+    prompt = instructions(9, 1200)
+    hot_turns(default, [prompt], clients=1)
+    _, computed = hot_turns(default, [prompt] * 6, clients=4)
+    assert computed < 6 * MOST_AGAIN
+
+
+@pytest.mark.slow
+def test_the_laptop_recipe_takes_200_hot_requests_from_four_clients():
+    with started(*RECIPE) as pair:
+        lengths, computed = hot_turns(pair, [instructions(0, 1200)] * 200, clients=4)
+    assert computed < 4 * lengths[0] + 200 * MOST_AGAIN / 4
