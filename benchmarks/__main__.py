@@ -6,6 +6,7 @@ import sys
 NAMES = (
     "masks",
     "parser",
+    "prompts",
     "quality",
     "schemas",
     "reserve",
@@ -16,6 +17,7 @@ NAMES = (
     "throughput",
     "neighbours",
     "gateway",
+    "stalls",
 )
 
 failed = [

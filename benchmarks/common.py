@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import statistics
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -40,6 +41,12 @@ def table(title, header, rows):
     print(f"\n{title}\n")
     for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(_cell, row)) + " |", flush=True)
+
+
+def spread(values):
+    """The median, and in brackets the quartiles."""
+    low, middle, high = statistics.quantiles(values, method="inclusive")
+    return f"{_cell(middle)} ({_cell(low)} to {_cell(high)})"
 
 
 def _cell(value):

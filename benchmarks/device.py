@@ -1,10 +1,12 @@
 """A worker that simulates a device: busy for a fixed time each step, while the host goes on.
 
 It computes nothing, and every request writes `TURN`. One with `stray` in its `extra_args` writes
-an illegal token half-way, unless that step is masked. Of three drafts, two are accepted.
+an illegal token half-way, unless that step is masked. Of three drafts, two are accepted. Its
+KV cache has gpt-oss's two groups, and each token that it must compute again makes its step longer.
 """
 
 import gc
+import itertools
 import os
 
 from vllm import LLM, SamplingParams
@@ -13,24 +15,34 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds
 from benchmarks.slices import clock, sleep_until
 from harmony_guard.engines.vllm.compat.standin import EMPTY_MODEL_RUNNER_OUTPUT, runner_output
 from harmony_guard.standin import activate
-from harmony_guard.standin.worker import StandinWorker
 from tests.judge import MESSAGE, ids
+from tests.kv_cache.layout import TwoGroupWorker
 
 TURN = ids(
     "<|channel|>analysis<|message|>" + "The user wants the weather in Oslo. " * 30 + "<|end|>"
     "<|start|>assistant<|channel|>commentary to=functions.get_weather <|constrain|>json"
     '<|message|>{"city": "Oslo"}<|call|>'
 )
-PROMPT = ids(
+BEFORE_QUESTION = ids(
     "<|start|>developer<|message|>namespace functions {\ntype get_weather = () => any;\n"
-    "} // namespace functions<|end|><|start|>user<|message|>Weather?<|end|><|start|>assistant"
+    "} // namespace functions<|end|><|start|>user<|message|>"
 )
+AFTER_QUESTION = ids("Weather?<|end|><|start|>assistant")
 ARMS = {
     "off": {"harmony_guard": "off"},
     "on demand": {"harmony_guard": "guard"},
     "always": {"harmony_guard": "guard", "harmony_guard_mask": "always"},
 }
 _STRAY_AT = len(TURN) // 2
+_SECONDS_A_TOKEN = 25e-6
+"""To compute one again. A prompt's first computation is free, or it would hide the guard's cost."""
+_numbers = itertools.count()
+
+
+def new_prompt(words):
+    """No two long ones share a block."""
+    question = [*ids(f"{next(_numbers)}."), *ids(" so") * words] if words else []
+    return {"prompt_token_ids": [*BEFORE_QUESTION, *question, *AFTER_QUESTION]}
 
 
 class _Pending(AsyncModelRunnerOutput):
@@ -45,24 +57,35 @@ class _Pending(AsyncModelRunnerOutput):
         return self.output
 
 
-class Device(StandinWorker):
+class Device(TwoGroupWorker):
     def load_model(self, **_):
         self.step_seconds = float(os.environ["STEP_SECONDS"])
         self.busy_until, self.written, self.strays = 0, {}, set()
-        self.began, self.durations = {}, {}
+        self.began, self.durations, self.owed, self.computes_again = {}, {}, {}, set()
 
     def execute_model(self, step):
         for name in step.finished_req_ids:
             self.written.pop(name, None)
         for new in step.scheduled_new_reqs:
-            self.written[new.req_id] = len(new.prefill_token_ids) - len(PROMPT)
+            if new.req_id in self.written:
+                self.computes_again.add(new.req_id)
+            self.written[new.req_id] = len(new.prefill_token_ids) - new.prompt_len
+            self.owed[new.req_id] = len(new.prefill_token_ids) - new.num_computed_tokens
             self.began.setdefault(new.req_id, max(self.busy_until, clock()))
             if new.sampling_params.extra_args.get("stray"):
                 self.strays.add(new.req_id)
         if not step.num_scheduled_tokens:
             return EMPTY_MODEL_RUNNER_OUTPUT
         self.step = step
-        self.busy_until = max(self.busy_until, clock()) + self.step_seconds
+        again = 0
+        for name in list(self.owed):
+            count = min(self.owed[name], step.num_scheduled_tokens.get(name, 0))
+            again += count * (name in self.computes_again)
+            self.owed[name] -= count
+            if not self.owed[name]:
+                del self.owed[name]
+        seconds = self.step_seconds + again * _SECONDS_A_TOKEN
+        self.busy_until = max(self.busy_until, clock()) + seconds
         return None
 
     def sample_tokens(self, grammar):
@@ -73,6 +96,9 @@ class Device(StandinWorker):
         names, drafts = list(self.step.num_scheduled_tokens), self.step.scheduled_spec_decode_tokens
         sampled = []
         for name in names:
+            if name in self.owed:
+                sampled.append([])
+                continue
             start = self.written[name]
             end = self.written[name] = start + 1 + min(2, len(drafts.get(name, ())))
             sampled.append(TURN[start:end] or TURN[-1:])
@@ -112,11 +138,13 @@ class Engine:
             async_scheduling=True,
             max_num_seqs=requests,
             max_num_batched_tokens=1 << 16,
+            block_size=16,
+            num_gpu_blocks_override=100_000,
             speculative_config=drafter,
         )
         assert os.environ["VLLM_WORKER_MULTIPROC_METHOD"] == "fork", "the worker has another clock"
 
-    def generate(self, arm, count, stray_every=100):
+    def generate(self, arm, count, stray_every=100, words=0):
         """Returns tokens a second. Only arm `off` may deliver a stray token."""
         params = [
             SamplingParams(
@@ -126,9 +154,10 @@ class Engine:
             )
             for index in range(count)
         ]
+        prompts = [new_prompt(words) for _ in range(count)]
         gc.freeze()  # Or a full collection of torch's and vLLM's objects would land in some runs.
         began = clock()
-        outputs = self.llm.generate([{"prompt_token_ids": PROMPT}] * count, params, use_tqdm=False)
+        outputs = self.llm.generate(prompts, params, use_tqdm=False)
         seconds = clock() - began
         turns = [list(output.outputs[0].token_ids) for output in outputs]
         assert all(len(turn) == len(TURN) and (arm == "off" or turn == TURN) for turn in turns)

@@ -9,6 +9,7 @@ import json
 import statistics
 import sys
 import time
+from contextlib import contextmanager
 
 import aiohttp
 import psutil
@@ -67,7 +68,7 @@ def serve_upstream(port):
         card = {"id": "script", "owned_by": "vllm", "max_model_len": 131072}
         return web.json_response({"data": [card]})
 
-    app = web.Application()
+    app = web.Application(client_max_size=1 << 23)
     app.add_routes([web.post("/v1/completions", complete), web.post("/tokenize", tokenize)])
     app.add_routes([web.get("/v1/models", models), web.get("/health", models)])
     web.run_app(app, host="127.0.0.1", port=port, handler_cancellation=True)
@@ -149,12 +150,18 @@ async def measure(upstream, server, soak_requests):
         await soak(gateway, soak_requests)
 
 
-if __name__ == "__main__" and "--port" in sys.argv:
-    serve_upstream(int(sys.argv[-1]))
-elif __name__ == "__main__":
+@contextmanager
+def gateway_to_script():
     command = [sys.executable, "-m", "harmony_guard", "gateway", "--upstream"]
     with (
         launch([sys.executable, "-m", "benchmarks.gateway"]) as upstream,
         launch([*command, upstream.url]) as server,
     ):
+        yield upstream, server
+
+
+if __name__ == "__main__" and "--port" in sys.argv:
+    serve_upstream(int(sys.argv[-1]))
+elif __name__ == "__main__":
+    with gateway_to_script() as (upstream, server):
         asyncio.run(measure(upstream, server, int(sys.argv[1]) if sys.argv[1:] else 5000))

@@ -2,18 +2,20 @@
 
 import ctypes
 import json
+import multiprocessing
 import statistics
 import time
 from itertools import cycle, islice
 
 import numpy as np
 
-from benchmarks.common import BUILTINS, load, recorded_turns, table
+from benchmarks.common import BUILTINS, load, recorded_turns, spread, table
 from benchmarks.peers import PEERS
 from harmony_guard.protocol import rows
 from tests import judge
 
 ROW = rows.blank()
+ROUNDS = 5
 
 
 def step_times(matcher, tokens):
@@ -41,7 +43,8 @@ class RowCopy:
         return True
 
 
-def per_token():
+def one_round():
+    """The mean, p50 and p99 of each masker on each kind of turn."""
     turns = [turn.tokens for turn in recorded_turns() if turn.well_formed]
     schemas = [tool for tool in load("tool_schemas") if tool.get("valid_arguments")]
     functions = list({tool["name"]: tool for tool in schemas}.values())[:100]
@@ -54,16 +57,30 @@ def per_token():
         ),
         "bare function calls": (as_tools(functions), [], list(map(bare_call, functions))),
     }
-    results = []
+    results = {}
     for workload, (tools, builtins, chosen) in workloads.items():
         makers = {name: peer(tools, builtins) for name, peer in PEERS.items()}
         for name, make in {**makers, "row copy": RowCopy}.items():
             for tokens in chosen[::2]:  # Half of the turns warm the caches, and half are timed.
                 step_times(make(), tokens)
             times = [t for tokens in chosen[1::2] for t in step_times(make(), tokens)]
-            quantiles = np.percentile(times, [50, 99]).tolist()
-            results.append([workload, name, len(times), statistics.fmean(times), *quantiles])
-    table("Mask + accept, µs a token", ["Turns", "Masker", "Tokens", "Mean", "p50", "p99"], results)
+            results[workload, name] = [statistics.fmean(times), *np.percentile(times, [50, 99])]
+    return results
+
+
+def per_token():
+    """Each round has a new process, so that none finds the caches filled by the one before."""
+    recorded_turns()  # Without the data, stop here.
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        rounds = [pool.apply(one_round) for _ in range(ROUNDS)]
+    results = []
+    for workload, name in rounds[0]:
+        means, *quantiles = zip(*(each[workload, name] for each in rounds), strict=True)
+        ratios = [each[workload, name][0] / each[workload, "harmony-guard"][0] for each in rounds]
+        medians = map(statistics.median, quantiles)
+        results.append([workload, name, spread(means), *medians, spread(ratios)])
+    header = ["Turns", "Masker", "Mean", "p50", "p99", "Mean over ours"]
+    table("Mask + accept, µs a token: median of the rounds (quartiles)", header, results)
 
 
 def as_tools(schemas, suffix=""):

@@ -2,12 +2,13 @@
 
 While one runs, a second client polls `/ping`, which only the API's event loop answers, and a
 third reads a stream, which needs the scheduler too. The figures are their longest waits. In `off`
-no tool is strict, or vLLM would take seconds over a grammar of its own. The modes take turns, and
-each keeps its best round, since a shared machine's noise only ever adds time.
+no tool is strict, or vLLM would take seconds over a grammar of its own. The modes take turns, and a
+cell has the median of the rounds and the worst.
 """
 
 import itertools
 import json
+import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -139,13 +140,17 @@ def first_token(server, mode):
         return (time.perf_counter() - began) * 1000
 
 
+def median_and_worst(waits):
+    return f"{statistics.median(waits):,.0f} / {max(waits):,.0f}"
+
+
 def measure(server, make):
     rounds = [[stalls(server, prepared(make(), mode)) for mode in MODES] for _ in range(ROUNDS)]
     cells = []
     for runs in zip(*rounds, strict=True):
         waits, statuses = zip(*runs, strict=True)
-        best = map(min, zip(*waits, strict=True))
-        cells.append(list(best) if set(statuses) == {200} else [f"HTTP {max(statuses)}"] * 2)
+        found = list(map(median_and_worst, zip(*waits, strict=True)))
+        cells.append(found if set(statuses) == {200} else [f"HTTP {max(statuses)}"] * 2)
     return [cell for pair in zip(*cells, strict=True) for cell in pair]
 
 
@@ -153,7 +158,7 @@ if __name__ == "__main__":
     with servers.start(*servers.GUARD) as server:
         header = ["Request", "Event loop, off", "guard", "Stream, off", "guard"]
         rows = ([name, *measure(server, make)] for name, make in CASES.items())
-        table("Stand-in server: the longest wait of a neighbour, ms", header, rows)
+        table("Stand-in server: the longest wait of a neighbour, ms, median / worst", header, rows)
         times = [[first_token(server, mode) for mode in MODES] for _ in range(3 * ROUNDS)]
-        best = [min(arm) for arm in zip(*times, strict=True)]
-        table("To the first token with 100 new strict tools, ms", list(MODES), [best])
+        cells = list(map(median_and_worst, zip(*times, strict=True)))
+        table("To the first token with 100 new strict tools, ms, median / worst", MODES, [cells])

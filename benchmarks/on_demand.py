@@ -3,14 +3,16 @@
 import statistics
 from operator import methodcaller
 
-from benchmarks.common import table
+from benchmarks.common import spread, table
 from benchmarks.slices import Program, take_turns
 from harmony_guard.standin import activate
 
-LOADS = {(256, 5, 0): 48, (512, 10, 0): 12, (256, 5, 3): 12, (512, 10, 3): 12}
-"""Requests, ms a step and drafts: rounds on demand."""
-ARMS = ("off", "on demand", "always")
-"""Each is compared with `off`. The first is a control, which shows the error of the method."""
+REQUESTS, STEP_MS, ROUNDS = 256, 5, 16
+LONG = 4000
+LOADS = {0: [(LONG, 1), (LONG, 20), (0, 1)], 3: [(0, 0)]}
+"""By the number of drafts: the words of a prompt, and the percentage of turns that stray."""
+ARMS = {"off": 4, "on demand": ROUNDS, "always": 2}
+"""The rounds in which each is compared with `off`. The first shows the error of the method."""
 
 
 def new_engine():
@@ -26,17 +28,13 @@ def compare(engines, jobs, rounds):
     return [take_turns(engines, jobs[::order])[::order] for order in orders]
 
 
-def throughput(engines, requests, rounds):
-    jobs = [methodcaller("generate", arm, requests) for arm in ARMS]
-    take_turns(engines, [jobs[1]] * 2)
-    counts = zip(jobs, (4, rounds, 2), strict=True)
-    pairs = [compare(engines, [jobs[0], job], count) for job, count in counts]
-    cells = [statistics.median(off for each in pairs for off, _ in each)]
-    for each in pairs:
-        ratios = [ours / off for off, ours in each]
-        error = statistics.stdev(ratios) / len(ratios) ** 0.5
-        cells.append(f"{statistics.mean(ratios):.3f} ± {error:.3f}")
-    return cells
+def throughput(engines, words, percent):
+    stray_every = percent and 100 // percent
+    jobs = {arm: methodcaller("generate", arm, REQUESTS, stray_every, words) for arm in ARMS}
+    take_turns(engines, [jobs["on demand"]] * 2)
+    pairs = [compare(engines, [jobs["off"], jobs[arm]], rounds) for arm, rounds in ARMS.items()]
+    speed = statistics.median(off for each in pairs for off, _ in each)
+    return [speed, *(spread([ours / off for off, ours in each]) for each in pairs)]
 
 
 def delays(engines, requests=16):
@@ -44,21 +42,21 @@ def delays(engines, requests=16):
     jobs = [methodcaller("durations", requests, stray_every) for stray_every in (0, requests)]
     rounds = [(statistics.median(clean[1]), of) for clean, of in compare(engines, jobs, 6)]
     longer = [[statistics.median(of[kind]) - clean for clean, of in rounds] for kind in (0, 1)]
-    return [f"{statistics.median(steps):.1f}" for steps in longer]
+    return list(map(spread, longer))
 
 
 def main():
     late = []
 
     def results(engines):
-        for (requests, step_ms, drafts), rounds in LOADS.items():
-            take_turns(engines, [methodcaller("start", requests, step_ms, drafts)] * 2)
-            yield [requests, step_ms, drafts, *throughput(engines, requests, rounds)]
-            if step_ms == 10:
-                late.append([drafts, *delays(engines)])
+        for drafts, loads in LOADS.items():
+            take_turns(engines, [methodcaller("start", REQUESTS, STEP_MS, drafts)] * 2)
+            for words, percent in loads:
+                yield [words, f"{percent}%", drafts, *throughput(engines, words, percent)]
+            late.append([drafts, *delays(engines)])
 
-    title = "Simulated device, 1% of turns straying: throughput over off, ± its standard error"
-    header = ["Requests", "ms a step", "Drafts", "off, tokens/s", *ARMS]
+    title = f"Simulated device, {REQUESTS} requests: throughput over off, median (quartiles)"
+    header = ["Words a prompt", "Turns that stray", "Drafts", "off, tokens/s", *ARMS]
     with Program(new_engine) as one, Program(new_engine) as other:
         table(title, header, results([one, other]))
     table("Delay from one intervention, in steps", ["Drafts", "Its turn", "The others"], late)
