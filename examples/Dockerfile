@@ -5,7 +5,7 @@
 #   docker run --gpus all --ipc=host -p 8000:8000 \
 #       -v ~/.cache/huggingface:/root/.cache/huggingface vllm-harmony-guard openai/gpt-oss-20b
 
-ARG VLLM_VERSION=0.35.0
+ARG VLLM_VERSION=0.36.0
 FROM vllm/vllm-openai:v${VLLM_VERSION}
 
 COPY pyproject.toml README.md /tmp/harmony-guard/

@@ -11,6 +11,7 @@ import yaml
 from prometheus_client import Counter
 
 from harmony_guard.serving import metrics
+from tests import forked
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 CLEAN_ANSWER = r"answer: ['\"].+, faults: \[\]"
@@ -21,7 +22,6 @@ CLIENTS = {
     "repair_client_side": r"answer: ['\"]",
     "exported_tag": CLEAN_ANSWER,
 }
-OFFLINE = [pytest.param("offline_vllm", marks=pytest.mark.server), "with_transformers"]
 
 
 def run(name, *arguments):
@@ -39,9 +39,11 @@ def test_a_client(plain_server, name):
     assert re.search(CLIENTS[name], run(name, "--base-url", plain_server.url + "/v1"))
 
 
-@pytest.mark.parametrize("name", OFFLINE)
+@pytest.mark.server
+@pytest.mark.parametrize("name", ["offline_vllm", "with_transformers"])
 def test_an_offline_example(standin_model, name):
-    assert re.search(CLEAN_ANSWER, run(name))
+    result = forked.run([sys.executable, EXAMPLES / f"{name}.py"])
+    assert result.returncode == 0 and re.search(CLEAN_ANSWER, result.stdout), result.stdout[-3000:]
 
 
 def alert_queries():

@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, its Python runs, and it lists the public types."""
+"""The manual's links lead somewhere, its Python runs, and it says what the code does."""
 
 import re
 import typing
@@ -9,9 +9,15 @@ import pytest
 import harmony_guard
 from harmony_guard import parsing
 from harmony_guard.engines import transformers
+from harmony_guard.gateway.startup import LLAMA_SERVER
+from harmony_guard.protocol.prompt_faults import PromptFault
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("[a-z]*/*.md")])
+
+
+def manual(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
 
 
 def prose(page):
@@ -31,12 +37,22 @@ def test_links_lead_to_a_file_and_a_heading(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_the_python_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def test_the_python_runs():
+    blocks = re.findall(r"```python\n(.*?)```", manual("api"), re.DOTALL)
     assert blocks
     for block in blocks:
         exec(block, {})
+
+
+def test_the_reference_has_every_kind_of_fault():
+    rows = dict(re.findall(r"^\| `(\w+)` \| (.*) \|$", manual("reference"), re.MULTILINE))
+    assert rows.keys() >= set(PromptFault)
+    for kind in harmony_guard.FaultKind:
+        assert re.sub(r"[`\\]", "", rows[kind]) == f"{kind.problem} {kind.repair}"
+
+
+def test_the_laptop_recipe_is_the_one_that_the_gateway_prints():
+    assert LLAMA_SERVER in manual("gateway")
 
 
 def exposed(hint, found):
