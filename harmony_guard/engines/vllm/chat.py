@@ -6,9 +6,11 @@ from contextlib import aclosing, suppress
 from itertools import repeat
 from typing import Any
 
+from harmony_guard.apis.routes import MESSAGES
 from harmony_guard.engines.vllm import compat, endpoints
 from harmony_guard.engines.vllm.compat import api
 from harmony_guard.engines.vllm.host import Host
+from harmony_guard.engines.vllm.ordering import generate_in_order
 from harmony_guard.engines.vllm.parser import TolerantParser
 from harmony_guard.engines.vllm.prompts import PromptHooks
 from harmony_guard.engines.vllm.toolbox import OtherTools
@@ -66,6 +68,8 @@ async def serve(
         compat.wrap(served, "chat_completion_stream_generator_raw", streamed)
     if others.box.aliases:
         compat.wrap(served, "chat_completion_full_generator", whole)
+    if request.stream and host.source and host.source.api is MESSAGES:
+        compat.wrap(client, "generate", generate_in_order)
     return served
 
 
