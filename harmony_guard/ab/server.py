@@ -143,7 +143,8 @@ class RemoteModel:
             body.setdefault("max_tokens", _MESSAGES_MAX_TOKENS)
         chat = body | {"return_token_ids": True, "stream": settings.stream}
         if settings.api == "chat":
-            return (await post(_CHAT, chat)).outcome
+            usage = {"stream_options": {"include_usage": True}} if settings.stream else {}
+            return (await post(_CHAT, chat | usage)).outcome
 
         translate = wire.to_responses if settings.api == "responses" else wire.to_messages
         try:
@@ -198,7 +199,8 @@ def _with_replayed_ids(first: wire.Received, second: wire.Received) -> Outcome:
     ids = second.outcome.token_ids
     same = (
         ids is not None
-        and (first.prompt_tokens, first.outcome.output_tokens) == (second.prompt_tokens, len(ids))
+        and first.prompt_tokens == second.prompt_tokens
+        and first.outcome.output_tokens == second.outcome.output_tokens
         and holds(spell(ids), first.text)
     )
     return replace(

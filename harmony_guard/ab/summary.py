@@ -190,7 +190,7 @@ def cautions(results: Results) -> Iterator[str]:
     if (api := run.settings.api.title()) != "Chat":
         yield (
             f"{api} returns no token ids. Turns are graded on the ids of a replay: the same "
-            f"request and seed, sent as chat. Replies and timings are those of {api}."
+            f"request, sent as chat. Replies and timings are those of {api}."
         )
     if Arm.STRICT_TOOLS in run.arms:
         covered = sum(bool(trial.case.spec.may_call) for trial in run.trials)

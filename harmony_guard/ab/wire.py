@@ -74,6 +74,8 @@ class Received:
             self.prompt_tokens = self.prompt_tokens or len(data.get("prompt_token_ids") or ())
             for choice in data["choices"]:
                 self._read_choice(choice)
+            if sampled := (data.get("usage") or {}).get("completion_tokens"):
+                self.outcome.output_tokens = int(sampled)  # The ids leave out withheld calls.
 
     def _read_choice(self, choice: dict[str, Any]) -> None:
         outcome, message = self.outcome, choice.get("message") or choice.get("delta") or {}

@@ -54,6 +54,19 @@ def test_responses_and_its_replay_agree_on_every_kind_of_builtin_request(server,
     assert [record["replay"] for record in stored(out, "guard").values()] == ["same"] * 9
 
 
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+@pytest.mark.parametrize("stream", ["--stream", "--no-stream"])
+def test_a_withheld_call_counts_as_output(server, tmp_path, api, stream):
+    missing = CALL.replace("get_weather", "bake_bread")
+    length = len(encode(missing))
+    request = WEATHER | {"vllm_xargs": replay(missing), "max_tokens": length, "temperature": 0}
+    flags = ("--base-url", server.url, "--api", api, stream, "--arms", "guard")
+    assert ab(tmp_path / "out", *flags, workload=[request]) == 0
+    record = stored(tmp_path / "out", "guard")[0]
+    assert len(record["token_ids"]) < record["output_tokens"] == length
+    assert record["replay"] == (None if api == "chat" else "same")
+
+
 def test_sampling_is_a_separate_factor(plain_server, tmp_path):
     flags = ("--base-url", f"{plain_server.url}/v1", "--temperature", 2, "--requests", 8)
     assert ab(tmp_path / "same", *flags, "--arms", "off,repair,guard", workload=[WEATHER]) == 0
