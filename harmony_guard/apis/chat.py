@@ -9,7 +9,7 @@ from typing import Any
 
 from harmony_guard.apis import request as common
 from harmony_guard.apis.reply import REPORT, Failure, Finish, Head, Update, Writer, new_id
-from harmony_guard.apis.request import Json, Request, given_fields, objects
+from harmony_guard.apis.request import INSTRUCTING, Json, Request, given_fields, objects
 from harmony_guard.apis.tools import Toolbox, chat_call, fields_of
 from harmony_guard.parsing.events import Delta, Event, Opened
 from harmony_guard.parsing.turn import FinishReason, Part
@@ -20,15 +20,13 @@ from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.forms import FUNCTION_PREFIX, Channel
 from harmony_guard.protocol.prompt_faults import PromptFault
 
-_INSTRUCTING = ("system", "developer")
-
 
 def read(body: Mapping[str, Any], history: History) -> Request:
     options, fixes = given_fields(body), history.fixes
     if not (messages := objects(options.pop("messages", None), "messages")):
         raise SpecError("`messages` must hold at least one message")
     instructions = None
-    if messages[0].get("role") in _INSTRUCTING:
+    if messages[0].get("role") in INSTRUCTING:
         instructions = history.text(_content(messages.pop(0), fixes))
     _read_messages(messages, history)
     is_open = bool(options.pop("continue_final_message", False)) and history.ends_in_answer()
@@ -69,7 +67,7 @@ def _read_messages(messages: Sequence[Json], history: History) -> None:
             history.result(history.text(content), call_id, name, is_misnamed)
         elif role == "user":
             history.user(content)
-        elif role in _INSTRUCTING:
+        elif role in INSTRUCTING:
             history.instruct(history.text(content))
         elif role is None:
             raise SpecError("a message cannot be rendered: it has no 'role'")

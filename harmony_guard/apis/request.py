@@ -12,9 +12,13 @@ from harmony_guard.protocol.prompt_faults import PromptFault
 
 Json = dict[str, Any]
 
-_EFFORTS = ("low", "medium", "high")
+EFFORTS = ("low", "medium", "high")
+CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar")
+"""The kinds of vLLM's `structured_outputs`."""
+INSTRUCTING = ("system", "developer")
+"""The roles whose messages are instructions."""
+
 _NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
-_CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar")
 _OF_A_FUNCTION = ("name", "description", "parameters", "strict")
 
 
@@ -89,7 +93,7 @@ def read_structured_outputs(fields: Mapping[str, Any]) -> Json:
             raise SpecError("structured_outputs.json_object must be true, or left out")
         case [("regex" | "choice" | "grammar" as kind, source)]:
             return {"type": kind, kind: source}
-    raise SpecError(f"structured_outputs takes one of {', '.join(_CONSTRAINTS)}")
+    raise SpecError(f"structured_outputs takes one of {', '.join(CONSTRAINTS)}")
 
 
 def take_format(options: Json, shape: Any) -> Any:
@@ -97,9 +101,9 @@ def take_format(options: Json, shape: Any) -> Any:
     shape, structured = read_format(shape), options.pop("structured_outputs", {})
     if not isinstance(structured, Mapping):
         raise SpecError("structured_outputs must be an object")
-    others = {k: v for k, v in structured.items() if v and k not in _CONSTRAINTS}
+    others = {k: v for k, v in structured.items() if v and k not in CONSTRAINTS}
     options |= {f"structured_outputs.{name}": value for name, value in others.items()}
-    if not (structured := given_fields({name: structured.get(name) for name in _CONSTRAINTS})):
+    if not (structured := given_fields({name: structured.get(name) for name in CONSTRAINTS})):
         return shape
     if shape is not None:
         raise SpecError("give either response_format or structured_outputs")
@@ -111,10 +115,10 @@ def take_effort(options: Json, effort: Any, fixes: Fixes) -> str | None:
     match options.get("chat_template_kwargs"):
         case {"reasoning_effort": in_template, **others}:
             options["chat_template_kwargs"] = others
-            is_known = in_template in (*_EFFORTS, *_NEAREST_EFFORT)
+            is_known = in_template in (*EFFORTS, *_NEAREST_EFFORT)
             if effort is None and is_known and fixes.apply(PromptFault.IGNORED_EFFORT):
                 effort = in_template
-    if effort is None or effort in _EFFORTS:
+    if effort is None or effort in EFFORTS:
         return effort if effort is None else str(effort)
     if not isinstance(effort, str) or effort not in _NEAREST_EFFORT:
         raise SpecError(

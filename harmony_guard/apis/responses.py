@@ -9,7 +9,7 @@ from typing import Any
 from harmony_guard.apis import request as common
 from harmony_guard.apis.chat import ChatWriter
 from harmony_guard.apis.reply import REPORT, Failure, Finish, Head, Update, Writer, new_id
-from harmony_guard.apis.request import Json, Request, given_fields, member, objects
+from harmony_guard.apis.request import INSTRUCTING, Json, Request, given_fields, member, objects
 from harmony_guard.apis.tools import Toolbox, call_item
 from harmony_guard.parsing.events import Closed, Delta, Event, Opened
 from harmony_guard.parsing.turn import FinishReason, Message, Part
@@ -24,7 +24,6 @@ OVERFLOW = "context_length_exceeded"
 
 _PHASES = {False: "commentary", True: "final_answer"}
 """By whether the message is the answer."""
-_INSTRUCTING = ("system", "developer")
 
 
 def read(body: Mapping[str, Any], history: History) -> Request:
@@ -36,7 +35,7 @@ def read(body: Mapping[str, Any], history: History) -> Request:
     toolbox = Toolbox.take(options, fixes, has_namespaces=True)
     items, instructions = objects(items, "input"), options.pop("instructions", None)
     is_first = "previous_response_id" not in options
-    if instructions is None and is_first and items and items[0].get("role") in _INSTRUCTING:
+    if instructions is None and is_first and items and items[0].get("role") in INSTRUCTING:
         instructions = items.pop(0).get("content")
     instructions = None if instructions is None else history.text(instructions)
     for item in items:
@@ -126,6 +125,11 @@ def _write_item(message: PastMessage) -> Json:
     if message.channel is Channel.ANALYSIS:
         return {"type": "reasoning", "id": "rs", "summary": [], "content": [_thought(text)]}
     return {"role": message.role.value, "content": text}
+
+
+def echoed_tool(tool: Json) -> Json:
+    """A client's tool as a response lists it. A function there must have these two fields."""
+    return {"parameters": None, "strict": None} | tool if tool.get("type") == "function" else tool
 
 
 class Phases(list[str]):
@@ -267,8 +271,8 @@ class ResponsesWriter(Writer):
         offer = self.head.conversation._replace(messages=(), response_format=None)
         asked = write_request(Request(offer, {}))
         if offer.aliases:  # The client does not know its tools as these functions.
-            given, blank = self.head.body, {"parameters": None, "strict": None}
-            tools = [blank | t if t.get("type") == "function" else t for t in given["tools"]]
+            given = self.head.body
+            tools = list(map(echoed_tool, given["tools"]))
             asked |= given_fields({"tools": tools, "tool_choice": given.get("tool_choice")})
         return {
             "id": self.id,

@@ -7,6 +7,8 @@ quadratic in its longest word, and a default value is written as one word.
 import json
 from typing import Any
 
+from harmony_guard.prompting.schemas import as_list
+
 LONGEST_STRING = 512
 """A longer one in a schema is kept from the library, and a placeholder goes in its stead."""
 
@@ -23,16 +25,12 @@ def is_costly(schema: Any) -> bool:
         if not isinstance(node, dict):
             continue
         members = node["properties"] if isinstance(node.get("properties"), dict) else {}
-        listed = (*_items(node.get("enum")), *_items(node.get("examples")))
+        listed = (*as_list(node.get("enum")), *as_list(node.get("examples")))
         shown = (*members, *listed, *map(node.get, ("type", "title", "description", "default")))
         spent += _A_LINE + _AN_INDENT * depth + sum(map(_bytes, filter(None, shown)))
-        inner = (*members.values(), node.get("items"), *_items(node.get("oneOf")))
+        inner = (*members.values(), node.get("items"), *as_list(node.get("oneOf")))
         pending += ((each, depth + 1) for each in inner)
     return spent > _MOST_BYTES
-
-
-def _items(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
 
 
 def _bytes(value: Any) -> int:

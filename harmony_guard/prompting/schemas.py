@@ -203,7 +203,7 @@ class _Writer:
     ) -> Iterator[str]:
         properties = _mapping(schema.get("properties"))
         required = dict.fromkeys(
-            each for each in _list(schema.get("required")) if type(each) is str
+            each for each in as_list(schema.get("required")) if type(each) is str
         )
         members = [
             (key + "?" * (key not in required), each, "") for key, each in properties.items()
@@ -219,7 +219,7 @@ class _Writer:
             given = own = _mapping(member)
             if "$ref" in own:
                 given = _mapping(self._resolve(own["$ref"])) | own
-            if examples := _list(given.get("examples")):
+            if examples := as_list(given.get("examples")):
                 notes.append(f"Examples: {', '.join(map(_json, examples))}")
             default = f" // default: {_json(given['default'])}" if "default" in given else ""
             self._spend(len(indent) * (1 + len(notes)) + len(key) + len(default) + len(note))
@@ -273,7 +273,7 @@ class _Writer:
                 else:
                     merged[key] = both
             if aside:
-                merged[_ALSO] = [*_list(merged.get(_ALSO)), aside]
+                merged[_ALSO] = [*as_list(merged.get(_ALSO)), aside]
         return merged
 
     def _name(self, schema: Any) -> str:
@@ -328,7 +328,7 @@ def _combine(keyword: str, earlier: Any, later: Any) -> Any:
 
 def _kinds(schema: Mapping[str, Any]) -> list[str]:
     declared = schema.get("type")
-    if kinds := [k for k in _list(declared) or [declared] if isinstance(k, str)]:
+    if kinds := [k for k in as_list(declared) or [declared] if isinstance(k, str)]:
         return kinds
     if schema.keys() & {"properties", "required", "additionalProperties", "patternProperties"}:
         return ["object"]
@@ -371,9 +371,9 @@ def _mapping(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
 def _schemas(value: Any) -> list[Any]:
-    return [each for each in _list(value) if isinstance(each, dict | bool)]
+    return [each for each in as_list(value) if isinstance(each, dict | bool)]

@@ -39,7 +39,8 @@ def _by_message(output: RequestOutput) -> Iterator[RequestOutput]:
             earlier.finished = False
             yield earlier
             first_event, start, has_text = at, end, False
-    choice.token_ids = _part(tokens, slice(start, None), slice(first_event, None))
+    if first_event:
+        choice.token_ids = _part(tokens, slice(start, None), slice(first_event, None))
     yield output
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from cachetools import LRUCache, cached
 
-from harmony_guard.apis.request import read_structured_outputs
+from harmony_guard.apis.request import CONSTRAINTS, read_structured_outputs
 from harmony_guard.decoding.sampling import RECOMMENDED
 from harmony_guard.engines.vllm.channels import Ticket
 from harmony_guard.engines.vllm.compat.engine import SamplingParams, StructuredOutputsParams
@@ -111,5 +111,4 @@ def params_for(plan: Plan, params: SamplingParams, number: int | None = None) ->
 
 
 def _response_format(constraint: StructuredOutputsParams) -> Mapping[str, Any]:
-    kinds = ("json", "json_object", "regex", "choice", "grammar")
-    return read_structured_outputs({kind: getattr(constraint, kind) for kind in kinds})
+    return read_structured_outputs({kind: getattr(constraint, kind) for kind in CONSTRAINTS})

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import orjson
 from openai_harmony import Message
 
-from harmony_guard.apis.request import Json
+from harmony_guard.apis.request import EFFORTS, Json
 from harmony_guard.apis.routes import Api
 from harmony_guard.apis.tools import Toolbox
 from harmony_guard.engines.vllm import compat
@@ -27,8 +27,6 @@ from harmony_guard.protocol.errors import ContextError, SpecError
 from harmony_guard.protocol.prompt_faults import PromptFault
 from harmony_guard.serving import background, log, metrics
 from harmony_guard.serving.showing import Compose, Prompt
-
-_EFFORTS = ("low", "medium", "high")
 
 
 class Source(NamedTuple):
@@ -85,7 +83,7 @@ class PromptHooks:
     ) -> Any:
         def compose(conversation: Conversation, fixes: Fixes) -> list[Message]:
             resolved = request.reasoning_effort  # For /v1/messages, by the server's flags.
-            effort = resolved if resolved in _EFFORTS else conversation.effort
+            effort = resolved if resolved in EFFORTS else conversation.effort
             empty = request.model_copy(update={"messages": [], "reasoning_effort": effort})
             system, inputs = stock(empty, False)
             if not system:

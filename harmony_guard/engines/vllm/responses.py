@@ -9,6 +9,7 @@ from openai_harmony import Message
 from pydantic import TypeAdapter
 
 from harmony_guard.apis.request import Json
+from harmony_guard.apis.responses import echoed_tool
 from harmony_guard.engines.vllm import endpoints
 from harmony_guard.engines.vllm.client import GuardedClient
 from harmony_guard.engines.vllm.compat import api
@@ -77,11 +78,7 @@ def _keep_what_vllm_serves(
 def _as_vllm_knows_them(tools: Sequence[Json]) -> Iterator[Any]:
     for tool in tools:
         with suppress(ValueError):
-            yield _TOOL.validate_python(
-                {"parameters": None, "strict": None} | tool
-                if tool.get("type") == "function"
-                else tool
-            )
+            yield _TOOL.validate_python(echoed_tool(tool))
 
 
 def _passes(first: Plan) -> Iterator[Plan]:
