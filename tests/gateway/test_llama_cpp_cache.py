@@ -1,11 +1,16 @@
 """Redraws on the real llama-server, with its four slots and gpt-oss's window of 128."""
 
+import asyncio
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 
+from harmony_guard.gateway.adapters.base import Draw
+from harmony_guard.gateway.startup import connect
+from harmony_guard.gateway.upstream import Upstream
+from harmony_guard.serving.settings import Mode
 from harmony_guard.standin.topics import TOOLS
 from tests import judge
 from tests.engines.vllm.turns import FUNCTIONS, QUESTION
@@ -67,6 +72,30 @@ def test_a_prompt_that_fills_most_of_the_context_is_computed_once(default):
 def test_four_clients_each_keep_their_own_cache(default):
     lengths, computed = hot_turns(default, [instructions(n, 1200) for n in range(1, 7)], clients=4)
     assert computed < sum(lengths) + 6 * MOST_AGAIN
+
+
+def test_a_redraw_finds_its_cache_after_another_turn_came_between(default):
+    """Having run alone, its prompt fills the window cache, and needs all of that to come back."""
+    engine, _ = default
+
+    async def scenario():
+        adapter = (await connect(Upstream(engine.url, 300), None, Mode.GUARD)).adapter
+
+        async def stream(prompt, lease):
+            draw = Draw(adapter.model, prompt, 4, {"top_k": 1}, lease=lease)
+            assert [tokens async for tokens in adapter.stream(draw)]
+            return draw
+
+        prompt = random.Random(0).choices(range(1000, 2000), k=1300)
+        async with adapter.upstream, adapter.lease(prompt) as lease:
+            draw = await stream(prompt, lease)
+            async with adapter.lease([5, 6]) as other:
+                await stream([5, 6], other)
+            before = engine.metric("llamacpp:prompt_tokens_total")
+            await adapter.one(draw)
+            return engine.metric("llamacpp:prompt_tokens_total") - before
+
+    assert 0 < asyncio.run(scenario()) < MOST_AGAIN
 
 
 def test_clients_that_share_a_long_prompt_do_not_abort_the_server(default):

@@ -55,11 +55,17 @@ class LlamaCpp(Adapter):
         return not cached
 
     async def _park(self) -> None:
+        """A request clears all slots but its own, and beside even one token a cache that had
+        filled the window's cells does not fit back in. So the last is empty. Not both, as some
+        builds abort after a few empty ones in a row.
+        """
         await self._touch([Marker.END.value])  # No prompt starts so, and so it takes no one's slot.
+        await self._touch("")  # An empty list would be refused.
 
-    async def _touch(self, prompt: list[int], slot: int = -1) -> int:
+    async def _touch(self, prompt: list[int] | str, slot: int = -1) -> int:
         """Compute a tiny prompt. Returns how many of its tokens were cached."""
-        body = self.write(Draw(self.model, prompt, 1, {"top_k": 1})) | {"id_slot": slot}
+        body = self.write(Draw(self.model, (), 1, {"top_k": 1}))
+        body |= {"prompt": prompt, "id_slot": slot}
         async with self.upstream.fetch(self.route, body) as reply:
             return len(prompt) - int(reply["timings"]["prompt_n"])
 
