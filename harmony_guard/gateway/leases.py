@@ -6,7 +6,7 @@ slots, and has two ways of doing so: `OwnCaches` and `SharedCache`.
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from itertools import takewhile
 from operator import eq
 from typing import Any
@@ -68,6 +68,7 @@ class SharedCache:
 
     So turns stream side by side, but a request with much to reuse waits until none does, and no
     other starts meanwhile. That is each redraw, and a turn that begins as a recent one did.
+    Such a turn takes over that one's cache, so it also waits until that one can redraw no more.
 
     Args:
         until_idle: returns once no slot is busy, or False if that cannot be had.
@@ -82,7 +83,7 @@ class SharedCache:
     ) -> None:
         self._until_idle, self._park = until_idle, park
         self._room = asyncio.Semaphore(slots)  # One that waited in the server could start any time.
-        self._beginnings: LRUCache[tuple[int, ...], bool] = LRUCache(64)
+        self._beginnings: LRUCache[tuple[int, ...], asyncio.Lock] = LRUCache(64)
         self._floor = asyncio.Lock()
         """Only its holder sends requests, until one of them streams."""
         self._holder: Lease | None = None
@@ -94,10 +95,10 @@ class SharedCache:
 
     @asynccontextmanager
     async def lease(self, prompt: Sequence[int]) -> AsyncIterator[Lease]:
-        async with self._room:
-            beginning = tuple(prompt[:_WORTH_WAITING])
-            share = _Share(self, len(prompt) > _WORTH_WAITING and beginning in self._beginnings)
-            self._beginnings[beginning] = True
+        beginning, is_long = tuple(prompt[:_WORTH_WAITING]), len(prompt) > _WORTH_WAITING
+        share = _Share(self, is_long and beginning in self._beginnings)
+        one_at_a_time = self._beginnings.setdefault(beginning, asyncio.Lock())
+        async with one_at_a_time if is_long else nullcontext(), self._room:
             try:
                 yield share
             finally:

@@ -68,12 +68,17 @@ def test_turns_stream_side_by_side_but_go_back_in_a_shared_cache_alone():
         _, end_newcomer, _ = await newcomer
 
         alike = asyncio.create_task(begin([*LONG, 1]))
+        await end_newcomer()
+        assert not await has_come(alike)
+        assert await first.next_request() == {"cache_prompt": True}  # Not behind `alike`.
+        first.note_streaming()
+        _, end_unlike, _ = await begin([4])
         await end_first()
         assert not await has_come(alike)
-        await end_newcomer()
+        await end_unlike()
         lease, end, reuses = await alike
         await lease.next_request()
         await end()
-        assert reuses and len(parked) == 1
+        assert reuses and len(parked) == 2
 
     asyncio.run(asyncio.wait_for(scenario(), 60))

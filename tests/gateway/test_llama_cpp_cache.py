@@ -74,6 +74,12 @@ def test_four_clients_each_keep_their_own_cache(default):
     assert computed < sum(lengths) + 6 * MOST_AGAIN
 
 
+def test_clients_with_one_beginning_do_not_take_over_each_others_cache(default):
+    prompts = [instructions(7, 1000) + instructions(n, 600) for n in range(10, 14)]
+    lengths, computed = hot_turns(default, prompts, clients=4)
+    assert computed < sum(lengths) + 4 * MOST_AGAIN
+
+
 def test_a_redraw_finds_its_cache_after_another_turn_came_between(default):
     """Having run alone, its prompt fills the window cache, and needs all of that to come back."""
     engine, _ = default
