@@ -19,7 +19,15 @@ from harmony_guard.constraints.counting import WithMarks
 from harmony_guard.constraints.guidance import Program
 from harmony_guard.constraints.interface import Compiled, Matcher
 from harmony_guard.constraints.lengths import Lengths, MarkedLengths, MarksNeeded, ShortLengths
-from harmony_guard.constraints.limits import CACHE_BYTES, LIBRARY, MAX_DEPTH, SERVER, CostLimits
+from harmony_guard.constraints.limits import (
+    CACHE_BYTES,
+    LIBRARY,
+    MAX_DEPTH,
+    MAX_GRAMMAR_BYTES,
+    QUICK,
+    SERVER,
+    CostLimits,
+)
 from harmony_guard.constraints.multiples import WithMultiples
 from harmony_guard.constraints.refusal import Fuel, Refusal
 from harmony_guard.constraints.sizes import excess
@@ -34,6 +42,7 @@ __all__ = [
     "Matcher",
     "check_size",
     "compile_constraint",
+    "compile_quickly",
     "export_schema",
     "is_plain",
     "unenforced",
@@ -61,6 +70,15 @@ def compile_constraint(constraint: Constraint, owner: str, lenient: bool = False
             outcome = _exact(Constraint(constraint.kind, "{}"), owner)
     if isinstance(outcome, str):
         raise SpecError(f"{owner}: {outcome}")
+    return outcome
+
+
+def compile_quickly(constraint: Constraint) -> Compiled:
+    """A schema, leniently, for a caller that others wait for. Raises SpecError if it is costly."""
+    if len(constraint.source) > MAX_GRAMMAR_BYTES or excess(constraint):
+        raise LimitError("the schema is too large to compile at once")
+    if isinstance(outcome := _outcome(constraint, True, QUICK)[0], str):
+        raise SpecError(outcome)
     return outcome
 
 

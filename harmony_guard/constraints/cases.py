@@ -51,7 +51,7 @@ class _Superset:
             with node.skippable(keyword):
                 for options in self._choices(node, keyword, shapes):
                     shapes = self._both(shapes, [s for each in options for s in self._of(each)])
-        return shapes
+        return [*shapes, Shape.of(node.derive({"const": None}))] if node.is_nullable else shapes
 
     def _choices(self, node: Node, keyword: str, known: list[Shape]) -> Iterator[Sequence[Node]]:
         """For each list that this yields, one of its nodes must hold."""

@@ -14,10 +14,10 @@ ALL: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 QUOTE = literal('"')
 
 _UNESCAPED: Ranges = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0x10FFFF))
-_NUMBERED: Ranges = ((0, 0x1F), (0x7F, 0xFFFF))
+_NUMBERED: Ranges = ((0, 0xFFFF),)
 _ASTRAL: Ranges = ((0x10000, 0x10FFFF),)
 _SHORT_ESCAPES = dict(zip(b'"\\/\b\f\n\r\t', ['"', r"\\", r"\/", *"bfnrt"], strict=True))
-_ESCAPABLE = re.compile(r'([^ -~]|["\\/])')
+_ESCAPED_BY_WRITERS = re.compile(r"""([^ -~]|["\\/<>&'=+`])""")
 
 
 def union(ranges: Iterable[tuple[int, int]]) -> Ranges:
@@ -57,7 +57,7 @@ def as_text(ranges: Ranges) -> Term:
 
 @lru_cache(256)
 def as_json(ranges: Ranges) -> Term:
-    """Each spelling that a JSON writer uses: all but `\\u` escapes of printable ASCII."""
+    """Raw, or with any escape."""
     spellings = [_class(raw)] if (raw := _clip(ranges, _UNESCAPED)) else []
     spellings += (rf"\\{name}" for point, name in _SHORT_ESCAPES.items() if holds(ranges, point))
     if numbered := _clip(ranges, _NUMBERED):
@@ -69,16 +69,20 @@ def as_json(ranges: Ranges) -> Term:
     return regex("|".join(spellings)) if spellings else NOTHING
 
 
-def json_string(text: str) -> Term:
-    """The spellings of `text`, quotes included."""
-    pieces = _ESCAPABLE.split(text)
-    pieces[0] = '"' + pieces[0]
-    pieces[-1] += '"'
+def json_text(text: str, is_brief: bool = False) -> Term:
+    """Its spellings inside a JSON string. `is_brief` escapes only what some JSON writer does."""
+    text.encode()  # Raises on a lone surrogate.
+    pieces = _ESCAPED_BY_WRITERS.split(text) if is_brief else text
     return concat(
-        as_json(of(piece)) if index % 2 else literal(piece)
+        literal(piece) if is_brief and index % 2 == 0 else _spellings(piece)
         for index, piece in enumerate(pieces)
         if piece
     )
+
+
+@lru_cache(4096)
+def _spellings(character: str) -> Term:
+    return as_json(of(character))
 
 
 def _clip(ranges: Iterable[tuple[int, int]], windows: Ranges) -> Ranges:
@@ -101,7 +105,8 @@ def _hex(low: int, high: int, width: int) -> Iterator[str]:
         return
     for (first, last), (start, end) in _split(low, high, 16 ** (width - 1)):
         digits = "0123456789abcdef"[first : last + 1]
-        head = f"[{digits}{digits.lstrip('0123456789').upper()}]"
+        digits += digits.lstrip("0123456789").upper()
+        head = f"[{digits}]" if len(digits) > 1 else digits
         yield from (head + tail for tail in _hex(start, end, width - 1))
 
 

@@ -1,6 +1,6 @@
 """The values of `format` that are enforced. Any other is an annotation, as JSON Schema has it.
 
-Where parsers disagree, as on leap seconds or quoted mailbox names, these take the narrow reading.
+Where standards disagree these take the wide reading, since a redraw would give another value.
 """
 
 _LEAP = "(0[48]|[2468][048]|[13579][26])"
@@ -10,15 +10,18 @@ _DATE = (
     rf"|(\d\d{_LEAP}|{_LEAP}00)-02-29"
 )
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{1,9}})?(Z|[+-]{_CLOCK})"
+_FRACTION = r"(\.\d{1,20})?"
+_TIME = rf"({_CLOCK}:[0-5]\d{_FRACTION}([Zz]|[+-]{_CLOCK})|23:59:60{_FRACTION}([Zz]|\+00:00))"
 
-_N = r"\d{1,6}"
-_PERIOD = rf"T({_N}H({_N}M({_N}S)?)?|{_N}M({_N}S)?|{_N}S)"
-_DURATION = rf"P(({_N}Y({_N}M({_N}D)?)?|{_N}M({_N}D)?|{_N}D)({_PERIOD})?|{_PERIOD}|{_N}W)"
+_N = r"\d{1,15}"
+_SECONDS = f"{_N}{_FRACTION}S"
+_PERIOD = f"T({_N}H({_N}M)?({_SECONDS})?|{_N}M({_SECONDS})?|{_SECONDS})"
+_DURATION = f"P(({_N}Y({_N}M)?({_N}D)?|{_N}M({_N}D)?|{_N}D)({_PERIOD})?|{_PERIOD}|{_N}W)"
 
 _LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 _ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
 
+_QUOTED = r'"([ !#-\[\]-~]|\\[ -~])*"'
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
 _HEX = "[0-9A-Fa-f]"
@@ -58,9 +61,9 @@ FORMATS = {
     for name, pattern in {
         "date": _DATE,
         "time": _TIME,
-        "date-time": f"({_DATE})T{_TIME}",
+        "date-time": f"({_DATE})[Tt]{_TIME}",
         "duration": _DURATION,
-        "email": rf"{_ATOM}(\.{_ATOM})*@{_LABEL}(\.{_LABEL})+",
+        "email": rf"({_ATOM}(\.{_ATOM})*|{_QUOTED})@({_LABEL}(\.{_LABEL})*|\[{_IPV4}\])",
         "hostname": rf"(?=[ -~]{{1,253}}$){_LABEL}(\.{_LABEL})*",
         "ipv4": _IPV4,
         "ipv6": _IPV6,

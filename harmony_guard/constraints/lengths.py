@@ -44,10 +44,6 @@ class Lengths:
     def character(self, spellings: Term) -> Term:
         return spellings
 
-    def text(self, pieces: list[str]) -> Term:
-        """A fixed text, in pieces of `STRIDE` characters."""
-        return literal("".join(pieces))
-
     def between(self, character: Term, least: int, most: int | None, reach: int = 0) -> Term:
         """From `least` to `most` characters.
 
@@ -71,10 +67,6 @@ class ShortLengths(Lengths):
 class MarkedLengths(Lengths):
     def character(self, spellings: Term) -> Term:
         return _ANY_MARK + spellings
-
-    def text(self, pieces: list[str]) -> Term:
-        first, *others = map(literal, pieces)
-        return concat([first, *map(self.character, others)])
 
     def between(self, character: Term, least: int, most: int | None, reach: int = 0) -> Term:
         if most is not None and most < least:

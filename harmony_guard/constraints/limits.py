@@ -31,12 +31,14 @@ MAX_COUNTED_MEMBERS = 256
 """The optional members that `maxProperties` counts by recursion, each of which slows the next.
 Only undeclared names can follow them."""
 
+LONG_LIST = 512
+"""An `enum` of more values takes only their usual spellings. The others cost ten times as much."""
+
 MAX_DECIMALS = 20
 """The decimal places of a `multipleOf`."""
 
 BASE_STEPS = 30_000
-MAX_STEPS = 400_000
-"""The fuel for compiling the smallest constraint, and the largest."""
+"""The fuel for compiling the smallest constraint."""
 
 CACHE_BYTES = 2**29
 """The memory that compiled constraints may keep."""
@@ -50,6 +52,8 @@ class CostLimits(NamedTuple):
 
     compile_factor: int
     """Multiplies the fuel for compiling."""
+    most_steps: int
+    """The most of that fuel, however long the constraint is."""
     token_factor: int
     """Multiplies the lexer's fuel and the CPU time for each token."""
     counted: int
@@ -60,8 +64,9 @@ class CostLimits(NamedTuple):
     """The `multipleOf` keywords of one schema that differ in size or bounds."""
 
 
-SERVER = CostLimits(1, 1, 14_000, 0, 128)
-LIBRARY = CostLimits(3, 40, MAX_COUNT, 2, MAX_COUNT)
+SERVER = CostLimits(1, 400_000, 1, 14_000, 0, 128)
+QUICK = SERVER._replace(most_steps=15_000)
+LIBRARY = CostLimits(3, 1_200_000, 40, MAX_COUNT, 2, MAX_COUNT)
 
 _clock_runs = True
 

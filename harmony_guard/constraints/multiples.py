@@ -6,7 +6,6 @@ multiple. When it ends, the grammar is given a *tag* that names the steps which 
 then the number. A multiple needs a tag with its step. Any other number skips the tag.
 """
 
-from fractions import Fraction
 from functools import cache
 from typing import NamedTuple
 
@@ -16,7 +15,6 @@ import numpy.typing as npt
 from harmony_guard.constraints.guidance import Program
 from harmony_guard.constraints.interface import TextMatcher
 from harmony_guard.constraints.lark import Rule
-from harmony_guard.constraints.numerals import Interval
 from harmony_guard.constraints.refusal import Fuel, Refusal
 from harmony_guard.constraints.steps import Step
 from harmony_guard.constraints.terms import literal, regex
@@ -27,7 +25,7 @@ from harmony_guard.protocol.vocabulary import encode_text, ordinary_tokens
 _PROBE, _OPEN_TAG, _CLOSE_TAG = b"\x02", b"\x03", b"\x04"
 _NAMES = regex(r"[^\x04]*")
 TAG = literal(_OPEN_TAG.decode()) + _NAMES + literal(_CLOSE_TAG.decode())
-_NUMERAL = regex("[-0-9.]+")
+_NUMERAL = regex("[-0-9][-+0-9.eE]*")
 _IN_NUMBER = b"0123456789.eE+-"
 _QUOTE, _BACKSLASH = b'"\\'
 
@@ -39,8 +37,8 @@ class Multiples:
         self._fuel = fuel
         self.names: dict[Step, bytes] = {}
 
-    def rule(self, steps: list[Fraction], interval: Interval, *, integer: bool) -> Rule:
-        step, limit = Step.of(steps, interval, integer=integer), self._fuel.limits.steps
+    def rule(self, step: Step) -> Rule:
+        limit = self._fuel.limits.steps
         if not step.can_start(b"") and not step.can_start(b"-"):
             return Rule()
         if step not in self.names and len(self.names) == limit:
@@ -58,7 +56,8 @@ class _Tokens(NamedTuple):
     """Those that cannot continue a number."""
     digits: list[npt.NDArray[np.int64]]
     """By length and value. A token that holds a digit is just one to three digits."""
-    point: int
+    signs: dict[bytes, int]
+    """What else a numeral may hold, after its first digit."""
     probe: int
 
 
@@ -69,7 +68,7 @@ def _tokens() -> _Tokens:
         rows.where(lambda text: _PROBE not in text and _OPEN_TAG not in text),
         rows.where(lambda text: text[0] not in _IN_NUMBER),
         list(map(np.array, digits)),
-        *encode_text("."),
+        {sign.encode(): encode_text(sign)[0] for sign in ".eE+-"},
         *encode_text(_PROBE.decode()),
     )
 
@@ -176,10 +175,11 @@ class _MultipleMatcher:
         return row
 
     def _digits(self, held: bytes, steps: tuple[Step, ...]) -> rows.Bitmask:
-        """The digits, and the decimal point, that lead on to a multiple."""
+        """The tokens that lead on to a multiple."""
         allowed = np.zeros(32 * rows.WORDS, np.bool_)
         for step in steps:
-            allowed[self._tokens.point] |= step.can_start(held + b".")
+            for sign, token in self._tokens.signs.items() if held else ():
+                allowed[token] |= step.can_start(held + sign)
             for length, values in step.next_digits(held):
                 allowed[self._tokens.digits[length][values]] = True
         return rows.pack(allowed)

@@ -19,7 +19,9 @@ _OPPOSITES = {
 
 def negate(node: Node) -> Node:
     """A value fails a schema by breaking any one keyword. Subschemas are negated when reached."""
-    return node.derive({"anyOf": [way for k in node.keywords for way in _violations(node, k)]})
+    ways = [way for keyword in node.keywords for way in _violations(node, keyword)]
+    types = [name for name in TYPES if name != "null"] if node.is_nullable else None
+    return node.derive({"anyOf": ways, "type": types})
 
 
 def _violations(node: Node, keyword: str) -> list[Any]:

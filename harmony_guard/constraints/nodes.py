@@ -89,12 +89,12 @@ class Node:
         self.lenient: bool = parent.lenient if parent else False
         self._children: dict[str | int, Node] = {}
         self._resource: Node = parent._resource if parent else self
-        self._draft: int = parent._draft if parent and not self._derived else _LATEST
+        self.draft: int = parent.draft if parent and not self._derived else _LATEST
         if isinstance(value, dict):
             if isinstance(dialect := value.get("$schema"), str):
                 drafts = (draft for name, draft in _DRAFTS.items() if name in dialect)
-                self._draft = next(drafts, _LATEST)
-            identifier = value.get("id" if self._draft <= 4 else "$id")
+                self.draft = next(drafts, _LATEST)
+            identifier = value.get("id" if self.draft <= 4 else "$id")
             if isinstance(identifier, str) and identifier.partition("#")[0]:
                 self._resource = self
 
@@ -131,19 +131,19 @@ class Node:
             if self.lenient:
                 return {UNREADABLE: True}
             raise Refusal(f"the schema at {self.place} must be an object or a boolean")
-        if self._draft == 3:
+        if self.draft == 3:
             raise self.refusal("$schema", "draft 3 is not supported")
         found = {key: value for key, value in self.value.items() if key in KEYWORDS}
         # Go's and Java's encoders write an unset field as null. Only `const` gives that a meaning.
         found = {key: value for key, value in found.items() if value is not None or key == "const"}
-        if "$ref" in found and self._draft <= 7:
+        if "$ref" in found and self.draft <= 7:
             found = {"$ref": found["$ref"]}
         for flag, bound in ("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum"):
             if isinstance(found.get(flag), bool) and found.pop(flag) and bound in found:
                 found[flag] = found.pop(bound)
         for keyword, value in list(found.items()):
             since, (expected, check) = KEYWORDS[keyword]
-            if since > self._draft:
+            if since > self.draft:
                 self.skip(keyword, "it is not part of the draft that `$schema` names")
             elif not check(value):
                 self.skip(keyword, f"it must be {expected}")
@@ -153,6 +153,11 @@ class Node:
                 found.pop(each, None)
             found[UNREADABLE] = True
         return found
+
+    @property
+    def is_nullable(self) -> bool:
+        """OpenAPI's way to allow null, whatever the keywords say. The prompt shows `| null`."""
+        return isinstance(self.value, dict) and self.value.get("nullable") is True
 
     @cached_property
     def weight(self) -> int:

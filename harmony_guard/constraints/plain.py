@@ -22,7 +22,7 @@ _MAX_NUMBER = 10**15
 
 # Estimates of compile time, in microseconds.
 _BUDGET = 14_000
-_SCHEMA, _OBJECT, _NAME, _VALUE, _BOUND, _ESCAPE = 150, 400, 150, 15, 700, 300
+_SCHEMA, _OBJECT, _NAME, _VALUE, _BOUND, _ESCAPE = 150, 400, 150, 60, 1400, 300
 _FORMATS = {"date": 3000, "time": 2000, "date-time": 5000, "email": 3000, "uuid": 2000}
 
 _DIALECTS = (
@@ -107,7 +107,7 @@ class _Scan:
         bounds = {keyword: schema[keyword] for keyword in _BOUNDS if keyword in schema}
         for bound in bounds.values():
             _need(abs(bound) < _MAX_NUMBER)
-            self._spend((_BOUND + 50 * len(str(bound))) * (1 + (schema.get("type") != "integer")))
+            self._spend(_BOUND + 100 * len(str(bound)))
         low, above = (bounds.get(keyword, -_MAX_NUMBER) for keyword in _BOUNDS[:2])
         high, below = (bounds.get(keyword, _MAX_NUMBER) for keyword in _BOUNDS[2:])
         # An integer between them is a value of either type.

@@ -1,6 +1,6 @@
 """The error for a constraint that cannot be enforced, and the limit on compile work."""
 
-from harmony_guard.constraints.limits import BASE_STEPS, MAX_STEPS, SERVER, CostLimits
+from harmony_guard.constraints.limits import BASE_STEPS, SERVER, CostLimits
 
 
 class Refusal(Exception):
@@ -16,7 +16,7 @@ class Fuel:
 
     def __init__(self, source: str, limits: CostLimits = SERVER) -> None:
         self.limits = limits
-        self._left = min(BASE_STEPS + 10 * len(source), MAX_STEPS) * limits.compile_factor
+        self._left = min((BASE_STEPS + 10 * len(source)) * limits.compile_factor, limits.most_steps)
 
     def spend(self, steps: int) -> None:
         self._left -= steps

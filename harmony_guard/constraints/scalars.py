@@ -1,14 +1,17 @@
 """The strings, numbers, booleans and null that a shape admits."""
 
 import json
+from fractions import Fraction
 
 from harmony_guard.constraints import numerals
 from harmony_guard.constraints.lark import Symbol
 from harmony_guard.constraints.lengths import Lengths
+from harmony_guard.constraints.limits import LONG_LIST
 from harmony_guard.constraints.multiples import Multiples
 from harmony_guard.constraints.numerals import exact
 from harmony_guard.constraints.refusal import Fuel
 from harmony_guard.constraints.shapes import Scalar, Shape, named_types
+from harmony_guard.constraints.steps import Step
 from harmony_guard.constraints.strings import Strings
 from harmony_guard.constraints.terms import NOTHING, Term, either, literal
 
@@ -33,7 +36,7 @@ class Scalars:
         """The members of `enum` that the shape's other keywords allow. Without one, constants."""
         interval, steps = shape.interval, shape.each("multipleOf")
         texts = self._strings.listed(shape)
-        terms = {}
+        terms, is_long = {}, len(shape.scalars or ()) > LONG_LIST
         for kind, value in _CONSTANTS if shape.scalars is None else shape.scalars:
             self._fuel.spend(2 + len(shape.nodes))
             term = NOTHING
@@ -41,7 +44,7 @@ class Scalars:
                 term = texts.get(value, NOTHING)
             elif kind in ("number", "integer"):
                 if interval.admits(value) and not any(exact(value) % exact(s) for s in steps):
-                    term = numerals.spellings(value, integer=_only_integers(shape))
+                    term = numerals.spellings(value, _is_plain(shape), is_long)
             elif kind in shape.types:
                 term = literal(json.dumps(value))
             if term is not NOTHING:
@@ -57,10 +60,8 @@ class Scalars:
             bound.value < 0 for bound in shape.interval.lower
         ):
             return None
-        integers = (
-            numerals.unbounded_integers(shape.interval) if "integer" in shape.types else NOTHING
-        )
-        return self._strings.of(shape) | integers
+        integers = numerals.unbounded_integers(shape.interval, is_plain=_is_plain(shape))
+        return self._strings.of(shape) | (integers if "integer" in shape.types else NOTHING)
 
     def _numbers(self, shape: Shape) -> Symbol:
         if "integer" not in shape.types:
@@ -70,10 +71,12 @@ class Scalars:
         if nodes := shape.having("multipleOf"):
             with nodes[0].skippable("multipleOf"):
                 steps = list(map(exact, shape.each("multipleOf")))
-                return self.multiples.rule(steps, interval, integer=integer)
-        return numerals.within(interval, integer=integer)
+                step = Step.of([*steps, *[Fraction(1)] * integer], interval, _is_plain(shape))
+                return self.multiples.rule(step)
+        return numerals.within(interval, integer=integer, is_plain=_is_plain(shape))
 
 
-def _only_integers(shape: Shape) -> bool:
-    """Whether `1.0` would be the wrong way to write the value 1."""
-    return any("number" not in named_types(names) for names in shape.each("type"))
+def _is_plain(shape: Shape) -> bool:
+    """Whether `1.0` would be the wrong way to write the value 1, as for an integer in draft 4."""
+    old = (node.keywords["type"] for node in shape.having("type") if node.draft <= 4)
+    return any("number" not in named_types(names) for names in old)

@@ -173,6 +173,10 @@ class Translator:
             reason = "where names are free, it can be at most one more than the required ones"
             shape.having("minProperties")[0].skip("minProperties", reason)
             least = 0
+        if len(named) > RULE_BITS >= len(shape.required) >= least and most is None:
+            # A rule cannot remember so many names, so the optional ones may repeat, as others do.
+            other = Rule([other], *([member] for member, is_required in named if not is_required))
+            named = [each for each in named if each[1]]
         return Members(named, other, least, most, self._comma)
 
     def _member(self, key: Term, nodes: Sequence[Node]) -> Rule:

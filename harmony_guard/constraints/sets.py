@@ -3,7 +3,8 @@
 The grammar lets `MARK` follow an item of such a set, and nothing else. No text ever holds the
 mark: asking whether it could come next is how this tells a set's items from other values. Then
 it forbids each token that would finish an item a second time. That leaves no dead end, because
-these items can always be made longer.
+these items can always be made longer. Zero, and an integer with an exponent, cannot be, and so
+are refused at their last digit.
 """
 
 import json
@@ -22,7 +23,7 @@ from harmony_guard.protocol.vocabulary import ordinary_tokens
 _MARK = b"\0"
 MARK = literal(_MARK.decode())
 
-_QUOTE, _BACKSLASH, _ZERO = b'"\\0'
+_QUOTE, _BACKSLASH = b'"\\'
 
 
 class _Mode(Enum):
@@ -126,7 +127,8 @@ class _SetMatcher:
             return self._tokens.finishing
         begun = bytes(self._text[start:])
         if mode is _Mode.INTEGER:
-            return allowed if self._from(begun) == begun else self._tokens.finishing
+            is_new = begun.lstrip(b"-").isdigit() and self._from(begun) != begun
+            return self._tokens.finishing if is_new else allowed
         before_escapes = begun.partition(b"\\")[0]
         may_repeat = self._from(before_escapes).startswith(before_escapes)
         return self._tokens.finishing if may_repeat else self._tokens.spanning
@@ -151,12 +153,9 @@ class _SetMatcher:
                 elif byte == _BACKSLASH:
                     mode = _Mode.ESCAPE
             elif mode is _Mode.INTEGER:
-                if byte not in b"0123456789":
+                if byte not in b"0123456789.eE+-":
                     mode, end = _Mode.BETWEEN, index
-            elif byte == _ZERO:
-                # No digit can follow it, so it is finished at once.
-                start, end = length + index, index + 1
-            elif byte in b'"-123456789':
+            elif byte in b'"-0123456789':
                 mode, start = _Mode.STRING if byte == _QUOTE else _Mode.INTEGER, length + index
 
             if end is not None and self._grammar.would_take(piece[:end] + _MARK):
@@ -167,9 +166,17 @@ class _SetMatcher:
                 items.append(item)
             if mode is _Mode.BETWEEN and byte in b"[]":
                 first = last + len(items)
+        if mode is _Mode.INTEGER:
+            item = bytes(self._text[start:]) + piece[max(start - length, 0) :]
+            is_final = item == b"0" or b"e" in item.lower()
+            is_item = is_final and first < last and self._grammar.would_take(piece + _MARK)
+            if is_item and self._from(item := _canonical(item)) == item:
+                return None
         return _State(first, last + len(items), mode, start, length + len(piece)), items
 
 
 def _canonical(item: bytes) -> bytes:
-    """A string as its opening quote and its characters, unescaped. An integer has one spelling."""
-    return f'"{json.loads(item)}'.encode() if item[0] == _QUOTE else item
+    """A string as its opening quote and its characters, unescaped. An integer as its digits."""
+    if item[0] == _QUOTE:
+        return f'"{json.loads(item)}'.encode()
+    return item if item.lstrip(b"-").isdigit() else b"%d" % float(item)

@@ -9,21 +9,16 @@ from harmony_guard.constraints import characters, guidance
 from harmony_guard.constraints.characters import ALL, QUOTE, Ranges
 from harmony_guard.constraints.formats import FORMATS
 from harmony_guard.constraints.lengths import LONG, STRIDE, Lengths, MarkedLengths
-from harmony_guard.constraints.limits import MAX_COUNT
+from harmony_guard.constraints.limits import LONG_LIST, MAX_COUNT
 from harmony_guard.constraints.patterns import Pattern
 from harmony_guard.constraints.refusal import Fuel, Refusal
 from harmony_guard.constraints.shapes import Exclusion, Shape
-from harmony_guard.constraints.terms import NOTHING, Term, concat, either, regex
+from harmony_guard.constraints.terms import NOTHING, Term, concat, either
 
 _CHARACTER = characters.as_json(ALL)
-_ANY_CHARACTER = regex(
-    r'[^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u([0-9a-cefA-CEF][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2})'
-    r"|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
-)
 _DRY_RUN_TOKENS, _MARGIN = 6, 3
 
 KEY = concat([QUOTE, _CHARACTER.repeat(), QUOTE])
-"""Any string, spelled so that a pattern or a declared name cannot be bypassed with an escape."""
 
 
 class _Filter(NamedTuple):
@@ -54,7 +49,7 @@ class Strings:
                 if (key := (tuple(filters), least, most)) not in self._checked:
                     self._checked[key] = self._filtered(filters, least, most)
                 return self._checked[key]
-        return _quoted(self._lengths.between(_ANY_CHARACTER, least, most))
+        return _quoted(self._lengths.between(_CHARACTER, least, most))
 
     def _filtered(self, filters: list[_Filter], least: int, most: int | None) -> Term:
         wanted = reduce(and_, (each.term for each in filters))
@@ -85,14 +80,14 @@ class Strings:
             texts = [
                 t for t in texts if program.matches(json.dumps(t, ensure_ascii=False), self._fuel)
             ]
-        return {text: self._fixed(text) for text in texts}
+        return {text: self._fixed(text, len(texts) > LONG_LIST) for text in texts}
 
     def is_filtered(self, shape: Shape) -> bool:
         return bool(self._read(shape)[0])
 
     def name(self, text: str) -> Term:
         self._fuel.spend(len(text) // 20 if text.isascii() else 2 * len(text))
-        return characters.json_string(text)
+        return _quoted(characters.json_text(text))
 
     def matching(self, source: str, *, sure: bool) -> Term:
         if (source, sure) not in self._searches:
@@ -103,16 +98,10 @@ class Strings:
     def _spell(self, ranges: Ranges) -> Term:
         return self._lengths.character(characters.as_json(ranges))
 
-    def _fixed(self, text: str) -> Term:
-        """Raw, or as `json.dumps` escapes it."""
-        spellings = []
-        for escaped in (False,) if text.isascii() and text.isprintable() else (False, True):
-            starts = range(0, len(text) or 1, STRIDE)
-            pieces = [json.dumps(text[i : i + STRIDE], ensure_ascii=escaped)[1:-1] for i in starts]
-            pieces[0] = '"' + pieces[0]
-            pieces[-1] += '"'
-            spellings.append(self._lengths.text(pieces))
-        return spellings[0] if len(spellings) == 1 else either(spellings)
+    def _fixed(self, text: str, is_brief: bool) -> Term:
+        pieces = (text[at : at + STRIDE] for at in range(0, len(text) or 1, STRIDE))
+        first, *others = (characters.json_text(piece, is_brief) for piece in pieces)
+        return _quoted(concat([first, *map(self._lengths.character, others)]))
 
     def _read(self, shape: Shape) -> tuple[list[_Filter], int, int | None]:
         """What a string must match, and the least and the most characters that it may have."""

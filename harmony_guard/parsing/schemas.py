@@ -83,12 +83,14 @@ def _evolve(validator: Any, **changes: Any) -> Any:
 
 
 def _with_deadline(keyword: _Keyword) -> _Keyword:
-    def run(*arguments: Any) -> _Errors:
+    def run(validator: Any, value: Any, instance: Any, schema: Any) -> _Errors:
+        if instance is None and schema.get("nullable") is True:
+            return
         limits = _limits.get()
         limits.seconds_left()
         limits.depth += 1
         try:
-            for error in keyword(*arguments) or ():
+            for error in keyword(validator, value, instance, schema) or ():
                 limits.seconds_left()
                 yield error
         finally:

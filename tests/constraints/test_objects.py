@@ -58,6 +58,17 @@ def test_the_order_is_fixed_above_the_stated_size(count):
     assert not accepts(compiled, json.dumps(dict.fromkeys(names[:-1])))
 
 
+def test_optional_names_never_fix_the_order():
+    names = [f"p{index}" for index in range(2 * RULE_BITS)]
+    properties = {name: {"type": "integer"} for name in names}
+    schema = {"properties": properties, "required": names[::4], "additionalProperties": False}
+    compiled = compile_schema(schema)
+    assert accepts(compiled, text_of(names[::-1])) and accepts(compiled, text_of(names[::4]))
+    assert not accepts(compiled, text_of(names[1:]))
+    assert not accepts(compiled, text_of([*names, "x"]))
+    assert not accepts(compiled, json.dumps(dict.fromkeys(names, 0) | {"p1": None}))
+
+
 @pytest.mark.parametrize("room", [MAX_COUNTED_MEMBERS, MAX_COUNTED_MEMBERS + 1, 600])
 def test_a_large_maximum_is_exact(room):
     schema = {"properties": {"a": {}}, "required": ["b"], "maxProperties": room + 1}

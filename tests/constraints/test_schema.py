@@ -7,6 +7,7 @@ from jsonschema import Draft202012Validator, FormatChecker
 from harmony_guard.constraints.limits import MAX_WHITESPACE
 from harmony_guard.protocol.constraint import ConstraintKind
 from harmony_guard.protocol.errors import SpecError
+from harmony_guard.protocol.vocabulary import encode_text
 from tests.constraints import random_schemas
 from tests.constraints.helpers import (
     accepts,
@@ -107,9 +108,40 @@ CASES = {
         ['"a"'],
     ),
     "annotations and vendors' options do nothing": (
-        {"type": "array", "x-guidance": {"item_separator": ";"}, "nullable": True, "format": "x"},
+        {"type": "array", "x-guidance": {"item_separator": ";"}, "format": "x"},
         ["[1,2]"],
         ["[1;2]", "null"],
+    ),
+    "nullable allows null beside any keyword": (
+        {
+            "prefixItems": [
+                {"type": "string", "enum": ["a"], "nullable": True},
+                {"$ref": "#/$defs/one", "nullable": True},
+                {"not": {"type": "string", "nullable": True}},
+                {"type": "string", "nullable": False},
+            ],
+            "$defs": {"one": {"const": 1}},
+        },
+        ["[null,null]", '["a",1,1,"a"]'],
+        ['["null"]', "[null,2]", "[null,null,null]", "[null,null,1,null]"],
+    ),
+    "an integer may have a fraction or an exponent": (
+        INTEGER,
+        ["1e6", "1E+06", "2.5e3", "12.0", "120e-1", "0.5e1", "-0", "0e0", "1e308"],
+        ["2.5", "2.55e1", "1e-1", "121e-1", "1e309", "1.0000000000000001"],
+    ),
+    "but not in draft 4": (
+        {
+            "$schema": DRAFT_4,
+            "items": [INTEGER, INTEGER | {"multipleOf": 2}, INTEGER | {"enum": [1]}],
+        },
+        ["[1,2,1]"],
+        ["[1.0]", "[1e0]", "[1,2.0]", "[1,2e0]", "[1,2,1.0]"],
+    ),
+    "a listed number keeps its value": (
+        {"enum": [10**20 + 1, 1e23, 0.5]},
+        ["100000000000000000001", "1e23", "10E+22", "0.50", "5e-1"],
+        ["1e20", "100000000000000000001.0", str(10**23), "5", "0.05"],
     ),
     "names that look like grammar": (
         {"required": ['{}"/\\\n%json'], "additionalProperties": {"const": "{0} | T1"}},
@@ -125,6 +157,34 @@ def test_texts(case):
     compiled = compile_schema(schema)
     assert [text for text in good if not accepts(compiled, text)] == []
     assert [text for text in bad if accepts(compiled, text)] == []
+
+
+@pytest.mark.parametrize(
+    ("schema", "start"),
+    [
+        (INTEGER | {"maximum": 100}, "150"),
+        (INTEGER | {"maximum": 100}, "1000"),
+        (INTEGER | {"minimum": 1}, "0"),
+        ({"type": "number", "multipleOf": 0.01}, "33.333"),
+    ],
+)
+def test_an_invalid_number_is_refused_before_only_an_exponent_could_save_it(schema, start):
+    assert not all(map(compile_schema(schema).matcher().accept, encode_text(start)))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("duration", "PT1H30S"),
+        ("duration", "P1Y2DT0.5S"),
+        ("date-time", "2016-12-31t23:59:60z"),
+        ("time", "10:00:00.123456789012+01:00"),
+        ("email", "root@localhost"),
+        ("email", '"a b"@[127.0.0.1]'),
+    ],
+)
+def test_a_format_takes_its_rare_forms(name, text):
+    assert accepts(compile_schema({"type": "string", "format": name}), json.dumps(text))
 
 
 @pytest.mark.parametrize("schema", [{}, True, {"type": ["object", "integer"]}])

@@ -23,7 +23,8 @@ def test_an_array_is_accepted_exactly_if_its_items_differ():
 
 
 @pytest.mark.parametrize(
-    "text", [r'["é","\u00E9"]', r'["a","\u0061"]', "[0,-0]", "[1,1.0]", "[1\0"]
+    "text",
+    [r'["é","\u00E9"]', r'["a","\u0061"]', "[0,-0]", "[1,1.0]", "[1e2,100]", "[100,1e2]", "[1\0"],
 )
 def test_no_spelling_hides_a_duplicate(text):
     assert not accepts(compile_schema(SET), text)
