@@ -1,11 +1,11 @@
-"""A request's bytes as JSON, within limits that bound how long a parser holds the GIL."""
+"""JSON on the wire. No number is rounded, and limits bound how long a parser holds the GIL."""
 
 import json
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
-import orjson
+import simplejson
 
 from harmony_guard.protocol.errors import LimitError, SpecError
 
@@ -13,6 +13,7 @@ MAX_VALUES = 100_000
 """Real requests have under half a value for each token, so a full context takes about 60,000."""
 MAX_DEPTH = 128
 
+_ENCODER = simplejson.JSONEncoder(ensure_ascii=False, separators=(",", ":"), ignore_nan=True)
 _CHUNK = 1 << 16
 _STEPS = dict(zip(b"[{,}]", (1, 1, 0, -1, -1), strict=True))
 _OTHER_BYTES = bytes(set(range(256)) - {*_STEPS, ord('"')})
@@ -22,12 +23,17 @@ def load(raw: bytes) -> dict[str, Any]:
     """Raises SpecError."""
     _check_limits(raw, "the body")
     try:
-        body = orjson.loads(raw)
+        body = simplejson.loads(raw)
     except ValueError as error:
         raise SpecError(f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict) or not isinstance(body.get("vllm_xargs") or {}, dict):
         raise SpecError("the body, and its vllm_xargs, must be a JSON object")
     return body
+
+
+def dump(value: Any) -> bytes:
+    """A lone surrogate goes out as the escape by which it came."""
+    return _ENCODER.encode(value).encode(errors="backslashreplace")
 
 
 def load_json(source: Any, what: str) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
-import orjson
+from simplejson import RawJSON
 
 from harmony_guard.apis import request as common
 from harmony_guard.apis.body import load_json
@@ -277,4 +277,4 @@ def _finished(block: Json, message: Message, text: str) -> Iterator[Json]:
     if message.part is not Part.CALL:
         yield block | {_DELTAS[message.part][1]: text}
     elif message.complete and is_json_object(message.text):
-        yield block | {"input": orjson.Fragment(message.text)}  # No number is rounded on the way.
+        yield block | {"input": RawJSON(message.text)}  # No number is rounded on the way.

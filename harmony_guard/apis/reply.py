@@ -74,7 +74,7 @@ class Writer(ABC):
 
     @abstractmethod
     def reply(self) -> Json:
-        """All of it at once, for orjson to write."""
+        """All of it at once, for `body.dump` to write."""
 
     @staticmethod
     @abstractmethod

@@ -1,16 +1,16 @@
 """The routes."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
-import orjson
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from harmony_guard.apis.body import load
+from harmony_guard.apis.body import dump, load
 from harmony_guard.apis.reply import Head
 from harmony_guard.apis.routes import APIS, CHAT, COUNT_TOKENS, RESPONSES, Api, api_at
 from harmony_guard.gateway import streaming
@@ -116,15 +116,15 @@ async def _pass_on(
     wants_ids = api is CHAT and body.get("return_token_ids") and not body.get("stream")
     if not wants_ids or (asked := adapter.ask_for_ids(body)) is None:
         return await streaming.relay(adapter.upstream, path, writer, raw)
-    response = await streaming.relay(adapter.upstream, path, writer, orjson.dumps(asked))
+    response = await streaming.relay(adapter.upstream, path, writer, dump(asked))
     if response.status_code != 200:
         return response
     with expecting_shape(path):
-        reply = orjson.loads(response.body)
+        reply = json.loads(bytes(response.body))
         for choice in reply["choices"]:
             choice["token_ids"] = adapter.ids_in(choice)
     return _json(reply)
 
 
 def _json(value: Any) -> Response:
-    return Response(orjson.dumps(value), media_type="application/json")
+    return Response(dump(value), media_type="application/json")

@@ -5,8 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
-import orjson
-
+from harmony_guard.apis.body import dump
 from harmony_guard.gateway.ahead import read_ahead
 
 MEDIA_TYPE = "text/event-stream"
@@ -22,7 +21,7 @@ _ENDING = re.compile(
 
 def write(value: Any, is_named: bool = False) -> bytes:
     name = b"event: %b\n" % value["type"].encode() if is_named else b""
-    return b"%bdata: %b\n\n" % (name, orjson.dumps(value))
+    return b"%bdata: %b\n\n" % (name, dump(value))
 
 
 async def whole_lines(chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:

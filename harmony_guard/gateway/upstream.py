@@ -1,13 +1,14 @@
 """HTTP to the engine. Every failure on the way becomes a `GatewayError`."""
 
+import json
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any, Self
 
 import httpx
-import orjson
 
+from harmony_guard.apis.body import dump
 from harmony_guard.connection import Connection
 from harmony_guard.gateway.errors import GatewayError
 
@@ -54,7 +55,7 @@ class Upstream(Connection):
     @asynccontextmanager
     async def ask(self, path: str, body: Any = None) -> AsyncIterator[httpx.Response]:
         """A response that must succeed. An error in reading its JSON is the engine's fault."""
-        async with self.relay(path, None if body is None else orjson.dumps(body)) as response:
+        async with self.relay(path, None if body is None else dump(body)) as response:
             if not response.is_success:
                 await response.aread()
                 raise self.refusal(response.status_code, self.error_message(response))
@@ -65,7 +66,7 @@ class Upstream(Connection):
     async def fetch(self, path: str, body: Any = None) -> AsyncIterator[Any]:
         """The same, read whole."""
         async with self.ask(path, body) as response:
-            yield orjson.loads(await response.aread())
+            yield json.loads(await response.aread())
 
     def refusal(self, status: Any, message: Any) -> GatewayError:
         """An error that the engine has reported, in a reply's status or inside a stream."""

@@ -2,13 +2,13 @@
 
 import json
 
-import orjson
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from harmony_guard.apis.body import dump
 from harmony_guard.apis.reply import Failure, Finish, Head, Update
 from harmony_guard.apis.routes import MESSAGES, RESPONSES, api_at
 from harmony_guard.protocol.vocabulary import STOP_TOKENS
@@ -35,7 +35,7 @@ class NoServer:
         self._tokens = tokens
 
     def json(self, path, **body):
-        reply = json.loads(orjson.dumps(self._write(path, body)[0].reply()))
+        reply = json.loads(dump(self._write(path, body)[0].reply()))
         VALIDATORS[path][0](reply)
         return reply
 

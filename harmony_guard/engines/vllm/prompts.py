@@ -7,11 +7,11 @@ request that has no messages. What we cannot read, it renders or refuses as it a
 
 import asyncio
 import copy
+import json
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import orjson
 from openai_harmony import Message
 
 from harmony_guard.apis.request import EFFORTS, Json
@@ -152,8 +152,8 @@ class PromptHooks:
         """None leaves it to vLLM."""
         api, body = self._source[:2]
         try:
-            with metrics.contained("prompt", _VllmAnswersError, orjson.JSONDecodeError):
-                prompt = Prompt(api, orjson.loads(body), self._fix, (), compose, calls)
+            with metrics.contained("prompt", _VllmAnswersError):
+                prompt = Prompt(api, json.loads(body), self._fix, (), compose, calls)
                 # If vLLM renders, only a long body is worth measuring. A token has a byte or more.
                 if _is_ours(prompt) or len(body) >= self._context:
                     prompt = self._fitted(prompt, max_tokens or 1)
@@ -161,7 +161,7 @@ class PromptHooks:
                 return prompt if _is_ours(prompt) and prompt.tokens else None
         except ContextError:
             raise
-        except (SpecError, orjson.JSONDecodeError):
+        except SpecError:
             log.warn("prompt", "a request cannot be read, so vLLM renders or refuses it by itself")
         return None
 

@@ -1,11 +1,10 @@
 """What the gateway needs of an engine: token ids in, token ids out, and `logit_bias`."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from typing import Any, ClassVar, NamedTuple
-
-import orjson
 
 from harmony_guard.gateway import sse
 from harmony_guard.gateway.leases import Lease
@@ -96,7 +95,7 @@ class Adapter(ABC):
             async for lines in batches:
                 tokens: list[int] = []
                 for data in sse.data_in(lines)[-1 if self.repeats_ids else 0 :]:
-                    progress = self._read(orjson.loads(data), progress.total)
+                    progress = self._read(json.loads(data), progress.total)
                     tokens += progress.tokens
                 if tokens:
                     draw.lease.note_streaming()
