@@ -40,6 +40,8 @@ class Measure(StrEnum):
 
     RIGHT_TOOL = "right_tool"
     RIGHT_ARGUMENTS = "right_arguments"
+    CHANGED_GOOD = "changed_good"
+    CHANGED_BY_PROMPT = "changed_by_prompt"
     MADE_UP_CALL = "made_up_call"
     PREVENTED = "prevented"
     REASONING_CUT = "reasoning_cut"
@@ -54,6 +56,8 @@ class Grade:
     """A measure that cannot be judged for this request is absent."""
     faults: list[Fault]
     """Those that make the turn malformed."""
+    is_good: bool = False
+    """The turn has no fault of any class, and the reply is not broken."""
 
 
 def grade(trial: Trial, outcome: Outcome) -> Grade:
@@ -62,12 +66,13 @@ def grade(trial: Trial, outcome: Outcome) -> Grade:
         return Grade(trial, outcome, marks, [])
 
     faults: list[Fault] = []
+    is_clean = False
     damage = {Measure.HTTP_ERROR: outcome.error is not None}
     if outcome.error is None:
         damage |= _judge_reply(trial.case, outcome)
     if (ids := outcome.token_ids) is not None:
         turn = parse(ids, trial.case.spec, finish_reason=outcome.finish_reason)
-        classes = {fault.kind.fault_class for fault in turn.faults}
+        classes, is_clean = {fault.kind.fault_class for fault in turn.faults}, not turn.faults
         faults = [fault for fault in turn.faults if fault.kind.fault_class is FaultClass.FORMAT]
         marks |= {
             Measure.MALFORMED: bool(faults),
@@ -81,7 +86,36 @@ def grade(trial: Trial, outcome: Outcome) -> Grade:
     marks[Measure.REASONING_CUT] = bool((outcome.report or {}).get("reasoning_cut"))
     if outcome.shows_interventions:
         marks[Measure.PREVENTED] = any(kind in MALFORMING for kind, _ in outcome.interventions)
-    return Grade(trial, outcome, marks | _judge_choice(trial.case.expect, outcome), faults)
+    marks |= _judge_choice(trial.case.expect, outcome)
+    return Grade(trial, outcome, marks, faults, is_clean and not marks[Measure.BROKEN])
+
+
+def changes(baseline: Grade, graded: Grade) -> dict[Measure, bool]:
+    """Whether a good reply has become another, and whether its prompt had too."""
+    if baseline.outcome.undelivered or graded.outcome.undelivered:
+        return {}
+    is_changed = baseline.is_good and _meaning(baseline.outcome) != _meaning(graded.outcome)
+    fixes = [
+        {fault["kind"] for fault in (each.outcome.report or {}).get("prompt", ()) if fault["fixed"]}
+        for each in (baseline, graded)
+    ]
+    return {
+        Measure.CHANGED_GOOD: is_changed,
+        Measure.CHANGED_BY_PROMPT: is_changed and fixes[0] != fixes[1],
+    }
+
+
+def _meaning(outcome: Outcome) -> tuple[object, ...]:
+    """A reply, but for the white space around its text, and the spelling of its arguments."""
+    calls = [
+        (call["name"], call["arguments"] if (value := _arguments(call)) is None else _sorted(value))
+        for call in outcome.calls
+    ]
+    return outcome.error, outcome.content.strip(), calls
+
+
+def _sorted(arguments: dict[str, Any]) -> str:
+    return json.dumps(arguments, sort_keys=True)
 
 
 def made_up_call(unguarded: Grade, graded: Grade) -> bool:

@@ -23,7 +23,7 @@ from harmony_guard.protocol.vocabulary import encoding
 
 _PASSED_ON = (
     *("tools", "tool_choice", "response_format", "max_tokens", "reasoning_effort"),
-    "continue_final_message",
+    *("continue_final_message", "parallel_tool_calls"),
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty"),
 )
 _AS_VLLM_SAMPLES: dict[str, Any] = {"do_sample": True, "top_k": 0}
@@ -129,6 +129,7 @@ def _report(reply: Reply) -> dict[str, Any]:
     interventions = [each._asdict() for each in reply.interventions]
     parts = {
         "reasoning_cut": reply.reasoning_cut,
+        "prompt": reply.prompt_faults,
         "sampling": sampling,
         "interventions": interventions,
     }

@@ -9,12 +9,12 @@ from harmony_guard.ab import summary
 from harmony_guard.ab.grading import Measure
 from harmony_guard.ab.plan import Arm
 from harmony_guard.ab.results import Results
-from harmony_guard.ab.samples import choose_samples
+from harmony_guard.ab.samples import choose_harms, choose_samples
 from harmony_guard.ab.stats import Rate, rate
 from harmony_guard.files import printable
 from harmony_guard.protocol.faults import FaultKind
 
-_MAX_SAMPLES = 6
+_MAX_SAMPLES, _MAX_HARMS = 6, 2
 _MAX_LEVELS = 12
 _MAX_TICKS = 5
 _ARMS = {
@@ -53,7 +53,7 @@ def render_report(results: Results) -> str:
         lstrip_blocks=True,
     )
     pages.filters.update(percent=summary.percent, interval=summary.interval, cells=_cells)
-    pages.globals.update(Axis=Axis, FaultKind=FaultKind, arms=results.arms)
+    pages.globals.update(Axis=Axis, FaultKind=FaultKind, Measure=Measure, arms=results.arms)
     settings = results.run.settings
     return pages.get_template("report.html").render(
         results=results,
@@ -66,6 +66,7 @@ def render_report(results: Results) -> str:
         temperatures=_by_factor(results, "temperature"),
         budgets=_by_factor(results, "max_tokens") if len(settings.max_tokens) > 1 else {},
         groups=_by_factor(results, "group"),
+        harms=choose_harms(results, _MAX_HARMS),
         samples=choose_samples(results, _MAX_SAMPLES),
     )
 

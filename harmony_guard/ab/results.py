@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from harmony_guard.ab import stats
-from harmony_guard.ab.grading import Grade, Measure, grade, made_up_call
+from harmony_guard.ab.grading import Grade, Measure, changes, grade, made_up_call
 from harmony_guard.ab.plan import Arm, Run, Trial
 from harmony_guard.ab.stats import Difference, Mean, Rate
 from harmony_guard.ab.store import FORMAT, Outcomes
@@ -78,8 +78,7 @@ class Results:
             }
             for arm in run.arms
         }
-        if self.baseline in (Arm.OFF, Arm.REPAIR):
-            self._mark_made_up_calls()
+        self._compare_with_baseline()
         self.arms = {arm: self._figures(arm) for arm in run.arms}
         self.missing = sum(
             run.requests - figures.requests + figures.count(Measure.TRANSPORT_FAILURE)
@@ -120,13 +119,17 @@ class Results:
             },
         }
 
-    def _mark_made_up_calls(self) -> None:
+    def _compare_with_baseline(self) -> None:
         for grades in self.grades.values():
             for number, graded in grades.items():
-                free = self.grades[self.baseline].get(number)
-                if free and free.outcome.token_ids and graded.outcome.token_ids:
-                    is_suspect = any(fault.kind in UNOFFERED for fault in free.faults)
-                    graded.marks[Measure.MADE_UP_CALL] = is_suspect and made_up_call(free, graded)
+                if (before := self.grades[self.baseline].get(number)) is None:
+                    continue
+                graded.marks.update(changes(before, graded))
+                has_ids = before.outcome.token_ids and graded.outcome.token_ids
+                if has_ids and not self.baseline.is_masked:
+                    is_suspect = any(fault.kind in UNOFFERED for fault in before.faults)
+                    is_made_up = is_suspect and made_up_call(before, graded)
+                    graded.marks[Measure.MADE_UP_CALL] = is_made_up
 
     def _figures(self, arm: Arm) -> Figures:
         grades = list(self.grades[arm].values())

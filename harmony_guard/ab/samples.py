@@ -1,4 +1,4 @@
-"""Malformed turns to show, each beside the guarded turn for the same prompt and seed."""
+"""Turns to show, each beside the other arm's for the same prompt and seed."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -17,6 +17,12 @@ _MAX_FAULTS = 3
 _CONTEXT_TOKENS = 24
 """Shown around each fault, and at each end of a turn."""
 _MAX_CHARACTERS = 240
+_HARMS = {
+    Measure.CHANGED_BY_PROMPT: "A prompt fix changed a good reply",
+    Measure.CHANGED_GOOD: "A good reply changed",
+    Measure.SCHEMA_MISMATCH: "A miss of the schema",
+}
+"""A request counts under the first that it has."""
 
 
 class Piece(NamedTuple):
@@ -34,9 +40,12 @@ class Shown(NamedTuple):
     faults: list[Fault]
     reply: str
     is_broken: bool
+    """The client got nothing that it can use, or arguments that miss their schema."""
+    verdict: str
 
 
 class Sample(NamedTuple):
+    title: str
     trial: Trial
     prompt: str
     turns: list[Shown]
@@ -61,9 +70,26 @@ def choose_samples(results: Results, limit: int) -> list[Sample]:
         other = results.grades[results.candidate].get(number)
         if arm is not results.candidate and other and other.outcome.token_ids:
             turns.append(_show(results.candidate, other))
-        asked = [m for m in graded.trial.request["messages"] if m["role"] == "user"]
-        samples.append(Sample(graded.trial, _brief(text_of(asked[-1]) if asked else ""), turns))
+        samples.append(_sample("A malformed turn", graded.trial, turns))
     return samples[:limit]
+
+
+def choose_harms(results: Results, limit: int) -> list[Sample]:
+    """The first few of each way in which the most guarded arm may have made a reply worse."""
+    before, after = results.grades[results.baseline], results.grades[results.candidate]
+    found: dict[str, list[Sample]] = {title: [] for title in _HARMS.values()}
+    for number, graded in after.items() if after is not before else ():
+        title = next((title for m, title in _HARMS.items() if graded.marks.get(m)), None)
+        has_reply = number in before and not before[number].outcome.undelivered
+        if title and has_reply and len(found[title]) < limit:
+            turns = [_show(results.baseline, before[number]), _show(results.candidate, graded)]
+            found[title].append(_sample(title, graded.trial, turns))
+    return [sample for title in sorted(found) for sample in found[title]]
+
+
+def _sample(title: str, trial: Trial, turns: list[Shown]) -> Sample:
+    asked = [m for m in trial.request["messages"] if m["role"] == "user"]
+    return Sample(title, trial, _brief(text_of(asked[-1]) if asked else ""), turns)
 
 
 def _clarity(results: Results, arm: Arm, graded: Grade) -> tuple[int, ...]:
@@ -88,7 +114,10 @@ def _show(arm: Arm, graded: Grade) -> Shown:
     # The report's positions do not apply to a replay that differs.
     redrawn = {} if outcome.replay == "different" else {at: k for k, at in outcome.interventions}
     pieces = list(_pieces(outcome.token_ids or [], faults, redrawn))
-    return Shown(arm, pieces, faults, reply, graded.marks[Measure.BROKEN])
+    misses = graded.marks.get(Measure.SCHEMA_MISMATCH, False)
+    verdict = "malformed" if faults else "misses its schema" if misses else "well-formed"
+    verdict = verdict if outcome.token_ids else "no turn"
+    return Shown(arm, pieces, faults, reply, misses or graded.marks[Measure.BROKEN], verdict)
 
 
 def _pieces(tokens: list[int], faults: list[Fault], redrawn: dict[int, str]) -> Iterator[Piece]:

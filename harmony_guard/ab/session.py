@@ -13,7 +13,7 @@ from harmony_guard.ab.plan import Run
 from harmony_guard.ab.report import render_report
 from harmony_guard.ab.results import Results
 from harmony_guard.ab.runner import ModelUnderTest, send
-from harmony_guard.ab.samples import choose_samples
+from harmony_guard.ab.samples import choose_harms, choose_samples
 from harmony_guard.ab.store import Store
 from harmony_guard.files import display_name
 
@@ -22,7 +22,7 @@ def compare(run: Run, target: ModelUnderTest, folder: Path, samples: int = 0) ->
     """Run or resume. Whatever stops the run, the results so far are reported.
 
     Args:
-        samples: how many malformed turns to print before the table.
+        samples: how many turns of each sort to print before the table.
     """
     with Store(folder).locked() as store:
         run = store.resumed(run)
@@ -59,7 +59,7 @@ def _publish(run: Run, store: Store, samples: int) -> Results:
     store.write("results.json", json.dumps(results.to_json(), indent=2) + "\n")
     page = store.write("report.html", render_report(results))
     console = Console()
-    for sample in choose_samples(results, samples):
+    for sample in choose_samples(results, samples) + choose_harms(results, samples):
         terminal.print_sample(console, sample)
     terminal.print_results(console, results, page.absolute())
     return results

@@ -20,13 +20,14 @@ _TYPICAL_RATE = 0.01
 _SUBJECTS = {
     Measure.MALFORMED: "Malformed turns",
     Measure.BROKEN: "Broken replies",
+    Measure.SCHEMA_MISMATCH: "Schema mismatches",
     Measure.RIGHT_TOOL: "Right choices of tool",
     Measure.RIGHT_ARGUMENTS: "Right arguments",
     Measure.MADE_UP_CALL: "Calls made up",
     Measure.TRUNCATED: "Turns cut short",
-    Measure.SCHEMA_MISMATCH: "Schema mismatches",
 }
-"""The first two are always reported. The others are checks for harm."""
+_HEADLINE = (Measure.MALFORMED, Measure.BROKEN, Measure.SCHEMA_MISMATCH)
+"""These are always reported, and the others if they have changed."""
 
 
 class Cell(NamedTuple):
@@ -86,13 +87,18 @@ def table(results: Results) -> dict[str, list[TableRow]]:
         return figures.against_baseline.get(Measure.MALFORMED)
 
     sections = {
-        "What the model wrote": [
+        "Gain and harm": [
             rates("Malformed turns", Measure.MALFORMED, is_key=True),
-            values("95% interval", lambda f: f.rates.get(Measure.MALFORMED), interval),
+            rates("Broken replies", Measure.BROKEN, is_key=True),
+            rates("Schema mismatches", Measure.SCHEMA_MISMATCH, is_key=True),
+            rates("Good replies changed", Measure.CHANGED_GOOD, is_key=True),
+            rates("Changed by a prompt fix", Measure.CHANGED_BY_PROMPT, is_key=True),
+        ],
+        "What the model wrote": [
+            values("Malformed, 95% interval", lambda f: f.rates.get(Measure.MALFORMED), interval),
             values(f"p, against {results.baseline}", paired, lambda d: _p(d.p_value)),
             rates("Refused by strict parser", Measure.STRICT_PARSER_REFUSED),
             rates("Cut short", Measure.TRUNCATED),
-            rates("Schema mismatch", Measure.SCHEMA_MISMATCH),
             values(
                 "Probability removed", lambda f: f.removed_probability, lambda m: percent(m.mean)
             ),
@@ -105,7 +111,6 @@ def table(results: Results) -> dict[str, list[TableRow]]:
             ),
         ],
         "What the client got": [
-            rates("Broken replies", Measure.BROKEN, is_key=True),
             rates("HTTP error", Measure.HTTP_ERROR),
             rates("No answer or call", Measure.EMPTY),
             rates("Written, but lost", Measure.LOST),
@@ -113,7 +118,7 @@ def table(results: Results) -> dict[str, list[TableRow]]:
             rates("Markup in the reply", Measure.MARKUP),
             rates("Reasoning in content", Measure.REASONING_LEAK),
         ],
-        "Harm and cost": [
+        "Accuracy and cost": [
             rates("Right tool", Measure.RIGHT_TOOL),
             rates("Right arguments", Measure.RIGHT_ARGUMENTS),
             rates("Calls made up", Measure.MADE_UP_CALL),
@@ -147,9 +152,11 @@ def findings(results: Results) -> Iterator[str]:
 
     for measure, subject in _SUBJECTS.items():
         change = after.against_baseline.get(measure)
-        if change and (change.significant or measure in (Measure.MALFORMED, Measure.BROKEN)):
+        if change and (change.significant or measure in _HEADLINE):
             was, now = percent(before.rates[measure].rate), percent(after.rates[measure].rate)
             yield f"{subject}: {was} in {baseline}, {now} in {arm}. {_verdict(change)}"
+        if measure is _HEADLINE[-1] and arm is not baseline:
+            yield _changed(results)
 
     if rate.count == 0:
         yield (
@@ -219,6 +226,22 @@ def cautions(results: Results) -> Iterator[str]:
             for what, count in counts.items()
             if count
         )
+
+
+def _changed(results: Results) -> str:
+    good = sum(graded.is_good for graded in results.grades[results.baseline].values())
+    figures = results.arms[results.candidate]
+    changed, by_prompt = map(figures.count, (Measure.CHANGED_GOOD, Measure.CHANGED_BY_PROMPT))
+    sentence = (
+        f"Good replies changed: {changed:,} of the {good:,} that had no fault in "
+        f"{results.baseline} differ in {results.candidate}."
+    )
+    if changed:
+        sentence += f" A prompt fix explains {by_prompt:,}, which leaves {changed - by_prompt:,}."
+    repair = results.arms.get(Arm.REPAIR) if results.candidate is not Arm.REPAIR else None
+    if repair and (anyway := repair.count(Measure.CHANGED_GOOD)):
+        sentence += f" In repair, with no mask, {anyway:,} differ."
+    return sentence
 
 
 def _interventions(kind: str, figures: Figures) -> int | None:
