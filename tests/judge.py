@@ -39,7 +39,7 @@ def raw(tokens):
 
 
 def verdict(tokens, functions=(), builtins=(), may_answer=True):
-    """None if the turn is well-formed, else what is wrong with it."""
+    """None if the turn is well-formed, else what is wrong with it. `functions=None` allows any."""
     if any(token >= 199998 and token not in MARKERS for token in tokens):
         return "a special token that is no marker"
     try:
@@ -58,7 +58,32 @@ def verdict(tokens, functions=(), builtins=(), may_answer=True):
     )
 
 
+def served_verdict(tokens, functions=(), builtins=(), may_answer=True):
+    """A server also lets calls follow an answer or a call, and an answer stand on `commentary`."""
+    starts = [0, *(at + 1 for at, token in enumerate(tokens) if token == END)]
+    messages = [tokens[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True)]
+    headers = [raw(m[: m.index(MESSAGE)] if MESSAGE in m else m) for m in messages]
+    first = next((n for n, h in enumerate(headers) if b" to=" in h or b"|>final" in h), None)
+    if first is None:
+        on_final = raw(tokens[starts[-1] :]).replace(b"|>commentary<|", b"|>final<|", 1)
+        tokens = tokens[: starts[-1]] + ids(on_final.decode(errors="replace"))
+        return verdict(tokens, functions, builtins, may_answer)
+    for number in range(first, len(messages)):
+        message, is_call = messages[number], b" to=" in headers[number]
+        if number > first and not is_call:
+            return "what follows an answer or a call is no call"
+        opened = tokens[: starts[first]] + (message[2:] if number > first == 0 else message)
+        closed = (
+            opened if number == len(messages) - 1 else [*opened[:-1], CALL if is_call else RETURN]
+        )
+        if found := verdict(closed, functions, builtins, may_answer):
+            return found
+    return None
+
+
 def _call_verdict(recipient, body, functions, builtins):
+    if functions is None:
+        return None
     namespace, _, member = recipient.partition(".")
     if recipient == "python":
         return None if "python" in builtins else "python was not offered"

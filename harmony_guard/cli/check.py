@@ -87,5 +87,6 @@ def _check_text_calls(turn: Turn, spec: TurnSpec, end: int) -> None:
 
             allowance = Allowance()
             allowance.seconds = _GRAMMAR_SECONDS
-            if read_text(call.arguments, function.constraint, allowance)[1]:
+            _, kinds = read_text(call.arguments, function.constraint, allowance)
+            if FaultKind.SCHEMA_MISMATCH in kinds:
                 turn.faults.append(Fault(FaultKind.SCHEMA_MISMATCH, end - 1))

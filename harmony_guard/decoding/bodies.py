@@ -2,10 +2,17 @@
 
 import reprlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from harmony_guard import cancellation
-from harmony_guard.constraints import Compiled, check_size, compile_constraint, is_plain
+from harmony_guard.constraints import (
+    Compiled,
+    check_size,
+    compile_constraint,
+    compile_quickly,
+    is_plain,
+)
 from harmony_guard.constraints.limits import MAX_COMPILE_SECONDS, MAX_WHITESPACE, cpu_seconds
 from harmony_guard.decoding.constrained import ConstrainedPhase
 from harmony_guard.decoding.either import Either
@@ -74,6 +81,22 @@ class Bodies:
         if header.kind is forms.Kind.CALL or self._answer_is_object:
             return JsonObjectPhase(closer)
         return TextPhase(closer, may_be_empty=False)
+
+    def held_to_schema(
+        self, body: JsonObjectPhase, recipient: str
+    ) -> JsonObjectPhase | ConstrainedPhase:
+        """The same arguments under their tool's schema, unless they have left it already.
+
+        A server compiles this between two steps, so a costly schema stays free.
+        """
+        function = self._spec.function_at(self._spec._addressed(recipient))
+        if function and function.parameters:
+            with suppress(SpecError, RuntimeError):
+                constraint = Constraint.from_parameters(function.parameters, function.name)
+                held = ConstrainedPhase(compile_quickly(constraint), body.closer)
+                if all(map(held.push, body.tokens)):
+                    return held
+        return body
 
 
 def validate(spec: TurnSpec) -> None:

@@ -13,9 +13,10 @@ from collections.abc import Sequence
 
 from harmony_guard.decoding.header_lengths import header_lengths
 from harmony_guard.protocol.faults import BUDGET, FaultKind
-from harmony_guard.protocol.loops import STRIDE, is_loop
+from harmony_guard.protocol.forms import TO, Channel
+from harmony_guard.protocol.loops import STRIDE, is_loop, span_for
 from harmony_guard.protocol.spec import TurnSpec
-from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker
+from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker, encoding
 
 _CHARACTER = 4
 """The most tokens that one character can take."""
@@ -33,9 +34,10 @@ class Budget:
         self._thinking = math.inf if spec.thinking_budget is None else spec.thinking_budget
         self._deadline = self.last_header_end = math.inf
         """`last_header_end` leaves the answer or the call at least one whole character."""
-        self.is_on = spec.max_tokens is not None and spec.answer_reserve != 0
-        if spec.max_tokens is None or not self.is_on:
+        self.loop_span: int | None = None
+        if spec.max_tokens is None or spec.answer_reserve == 0:
             return
+        self.loop_span = span_for(spec.max_tokens)
         reserve = spec.answer_reserve or default_reserve(spec.max_tokens)
         header = header_lengths(spec.may_answer, spec.may_call).shortest_last
         # Closing takes the rest of an open character and <|end|>: a character's worth at most.
@@ -61,9 +63,11 @@ class Budget:
 
         `written` is what the prompt held of the turn's first message.
         """
-        start = spent = 0
+        start = spent = opened = 0
         if Marker.MESSAGE in written:
             start = written.index(Marker.MESSAGE) + 1 - len(written)
+            if _is_last(written[: len(written) + start]):
+                return None
         elif not self.fits_reasoning(0, 0):
             return BUDGET, 0
         for position, token in enumerate(tokens):
@@ -71,11 +75,21 @@ class Budget:
                 continue
             if token == Marker.MESSAGE:
                 start = position + 1
+                if _is_last(tokens[opened:position]):
+                    return None
             elif token == Marker.END:
+                opened = position
                 if position >= self.reasoning_end(start, spent):
                     return BUDGET, position
                 text = [*(written[start:] if start < 0 else ()), *tokens[max(0, start) : position]]
-                if self.is_on and is_loop(text[: len(text) - len(text) % STRIDE]):
+                span = self.loop_span
+                if span and is_loop(text[: len(text) - len(text) % STRIDE], span):
                     return FaultKind.LOOP, position
                 spent += position - start
         return None
+
+
+def _is_last(header: Sequence[int]) -> bool:
+    """Whether it is that of an answer or a call, after which no reasoning comes."""
+    text = encoding().decode(list(header))
+    return TO in text or Channel.FINAL in text

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 
 from harmony_guard.decoding.closers import Move
-from harmony_guard.decoding.strays import ENDINGS
 
 
 class Effect(NamedTuple):
@@ -68,7 +67,7 @@ class Meter:
         """
         after = self.weigh(masked)
         top_masked = after[0] < before[0]
-        gain, added = torch.zeros_like(after)
+        gain, added, closer = after.new_zeros(3, len(masked))
         if self._temperature == 0:
             log_legal = torch.where(top_masked, -math.inf, 0.0)
         else:
@@ -78,19 +77,20 @@ class Meter:
                 was = masked[move.rows, move.closers].float() / self._temperature
                 now, total = move.values.float() / self._temperature, after[1, move.rows]
                 gain[move.rows] = (now - was).nan_to_num(0.0)
+                closer[move.rows] = move.closers.float()
                 others = (-(was - total).exp()).log1p()
                 added[move.rows] = torch.logaddexp(others, now - total).nan_to_num(0.0)
-        self._steps[position:] = [torch.stack([top_masked.float(), log_legal, added, gain])]
+        self._steps[position:] = [torch.stack([top_masked.float(), log_legal, added, gain, closer])]
 
     def effects(self, turns: Iterable[list[int]]) -> list[Effect]:
         """The effect on each row, over as many steps as its turn has tokens."""
         by_row = torch.stack(self._steps).cpu().double().permute(2, 1, 0)
         effects = []
         for steps, turn in zip(by_row, turns, strict=True):
-            top_masked, log_legal, added, gain = steps[:, : len(turn)]
+            top_masked, log_legal, added, gain, closer = steps[:, : len(turn)]
             removed = abs(float(log_legal.expm1().sum()))
             # The move adds to a step's total weight, and all of that goes to the closer.
-            closed = [at for at, token in enumerate(turn[: len(gain)]) if token in ENDINGS]
+            closed = closer == torch.tensor(turn[: len(closer)], dtype=closer.dtype)
             kept = math.exp(log_legal.sum() + added.sum() - gain[closed].sum())
             effects.append(Effect(len(turn), int(top_masked.sum()), removed, kept))
         return effects

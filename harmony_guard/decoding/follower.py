@@ -4,7 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar, TypeVarTuple
 
 from harmony_guard.decoding import strays
-from harmony_guard.decoding.guard import Guard, current_row, header_start, runs_free, skip
+from harmony_guard.decoding.guard import (
+    Guard,
+    current_row,
+    header_start,
+    note_mended,
+    runs_free,
+    skip,
+)
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import Marker
 
@@ -47,6 +54,9 @@ class Follower:
 
     def diagnose(self, token: int) -> strays.Stray | None:
         return self._ask("accept", strays.diagnose, token)
+
+    def note_mended(self) -> None:
+        self._ask("accept", note_mended)
 
     def is_in_header_since(self, position: int) -> bool:
         start = self._ask("accept", header_start)

@@ -6,6 +6,10 @@
 A phase can check one token, list all that may come next as a row, and take tokens back. Checking
 builds no row, and tests hold the two equal. Near a deadline of the budget the guard narrows the
 row, and judges by that.
+
+Where the host has a gate, `<|end|>` may close a call or an answer too, since a call may follow.
+Until the next header names a tool, any token may come, for a mask would make that call up. The
+first that no call has there leaves only the stop token, and the gate drops what lies between.
 """
 
 import copy
@@ -13,7 +17,6 @@ import math
 import operator
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -22,15 +25,17 @@ from harmony_guard.decoding.bodies import Bodies
 from harmony_guard.decoding.budget import Budget
 from harmony_guard.decoding.header import HeaderPhase, Headers, headers
 from harmony_guard.decoding.header_lengths import HeaderEnds
+from harmony_guard.decoding.json_object import JsonObjectPhase
+from harmony_guard.decoding.stages import Stage, StopPhase
 from harmony_guard.decoding.text import TextPhase
 from harmony_guard.decoding.utf8 import BOUNDARY
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.errors import PromptError
-from harmony_guard.protocol.forms import MAX_ASIDES, OPENING, Kind, to_tokens
+from harmony_guard.protocol.forms import MAX_ASIDES, OPENING, Channel, Header, Kind, to_tokens
 from harmony_guard.protocol.policy import NO_POLICY, Policy, Unoffered
 from harmony_guard.protocol.prompt import open_message
 from harmony_guard.protocol.spec import TurnSpec
-from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, TOKENIZER_SIZE, Marker
+from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, STOP_TOKENS, TOKENIZER_SIZE, Marker
 
 _SHAPE, _INT32 = (rows.WORDS,), np.dtype(np.int32)
 _OPENING = to_tokens(OPENING)
@@ -40,47 +45,7 @@ _RUN = 1024
 _FAR = 2**29
 """As a position. Python compares small integers faster than an integer with infinity."""
 _NO_BUDGET = Budget(TurnSpec())
-
-
-class _Phase(Protocol):
-    @property
-    def closer(self) -> Marker: ...
-    @property
-    def is_whole(self) -> bool: ...
-    def row(self) -> rows.Bitmask: ...
-    def push(self, token: int) -> bool: ...
-    def pop(self, count: int) -> None: ...
-    def fork(self) -> "_Phase": ...
-
-
-class _Finished(NamedTuple):
-    closer: Marker
-    is_whole: bool = False
-
-    def row(self) -> rows.Bitmask:
-        return rows.only(self.closer)
-
-    def push(self, token: int) -> bool:
-        return False
-
-    def pop(self, count: int) -> None:
-        raise AssertionError("a finished turn holds no token of its own")
-
-    def fork(self) -> "_Finished":
-        return self
-
-
-class _Stage(NamedTuple):
-    """A phase, and where the turn stood when it began."""
-
-    phase: _Phase
-    start: int
-    messages: int = 0
-    """Those of reasoning, and preambles, which count as reasoning throughout."""
-    spent: float = 0
-    """Tokens of text in those messages. Infinite after a loop, which ends all reasoning."""
-    is_reasoning: bool = False
-    is_withheld: bool = False
+_ANY_TOKEN = rows.frozen(rows.pack(np.ones(TOKENIZER_SIZE, np.bool_)))
 
 
 class Guard:
@@ -106,7 +71,7 @@ class Guard:
         _policy: Policy = NO_POLICY,
     ):
         spec = self._spec = spec or TurnSpec()
-        self._bodies = Bodies(spec, _policy)
+        self._bodies, self._policy = Bodies(spec, _policy), _policy
         self._withholds = _policy.unoffered is Unoffered.RETRY
         is_open = open_recipient or _policy.opens_recipient
         self._closed = headers(spec.may_answer, spec.may_call)
@@ -127,9 +92,8 @@ class Guard:
         budget = Budget(spec)
         is_fresh = len(written) <= len(_OPENING)
         first = self._headers(not is_fresh or budget.fits_reasoning(0, 0))
-        self._stages = [
-            _Stage(HeaderPhase(first, prompt is None), self._position, _policy.earlier_messages)
-        ]
+        phase, messages = HeaderPhase(first, prompt is None), _policy.earlier_messages
+        self._stages = [Stage(phase, self._position, messages, is_mended=_policy.is_mended)]
         self._enter()
         if not self._follow(written):
             raise PromptError("the prompt ends in a message that the grammar does not allow")
@@ -139,7 +103,7 @@ class Guard:
     @property
     def finished(self) -> bool:
         """Whether the turn's stop token has been accepted."""
-        return type(self._phase) is _Finished
+        return type(self._phase) is StopPhase and not self._phase.is_whole
 
     def fill_mask(self, row: rows.Bitmask) -> None:
         """Overwrite `row`, an `int32[ceil(width / 32)]`, with the tokens that may come next.
@@ -165,21 +129,25 @@ class Guard:
         token, phase = operator.index(token_id), self._phase
         if self._position >= self._tight_from and not rows.allows(current_row(self), token):
             return False
-        if token != phase.closer:
-            if token < 0 or not phase.push(token):
-                return False
+        stage = self._stages[-1]
+        if token == phase.closer or (token == stage.other_closer and self._position > stage.start):
+            following = self._stage_after(Marker(token)) if phase.is_whole else None
+        elif token >= 0 and phase.push(token):
             self._position += 1
             self._row = None
             if type(phase) is TextPhase:
                 run = min(phase.free_run(0), self._tight_from - 1 - self._position, _FAR)
                 self._text, self._same_row_until = phase.tokens, self._position + int(max(run, 0))
-        elif phase.is_whole:
-            self._stages.append(self._stage_after(phase.closer))
+            return True
+        else:
+            following = None
+        if not following and (stop := self._pending_stop) and rows.allows(_ANY_TOKEN, token):
+            following = Stage(StopPhase(stop, token not in STOP_TOKENS), self._position + 1)
+        if following:
+            self._stages.append(following)
             self._position += 1
             self._enter()
-        else:
-            return False
-        return True
+        return following is not None
 
     def rollback(self, n: int) -> None:
         """Take back the last `n` accepted tokens."""
@@ -212,28 +180,56 @@ class Guard:
         is_futile = self._withholds and not (may_reason or self._spec.may_call)
         return self._open if self._open and not is_futile else self._closed
 
-    def _stage_after(self, token: Marker) -> _Stage:
-        phase, start, messages, spent, *_ = self._stages[-1]
-        following = self._position + 1
-        if isinstance(phase, HeaderPhase):
-            header = phase.header()
-            body = self._bodies.phase(header)
-            return _Stage(
-                body,
-                following,
-                messages,
-                spent,
-                header.kind is Kind.ASIDE,
-                self._bodies.is_withheld(header),
-            )
-        if token == Marker.END:
-            has_looped = isinstance(phase, TextPhase) and phase.has_looped
-            spent += math.inf if has_looped else self._position - start
-            next_headers = self._headers(
-                self._budget.fits_reasoning(following + len(_OPENING), spent)
-            )
-            return _Stage(HeaderPhase(next_headers, opened=False), following, messages + 1, spent)
-        return _Stage(_Finished(token), following)
+    @property
+    def _pending_stop(self) -> Marker | None:
+        """Set while a header after a call or an answer has yet to name a tool."""
+        stop, phase = self._stages[-1].stop, self._phase
+        return stop if stop and isinstance(phase, HeaderPhase) and not phase.has_recipient else None
+
+    def _stage_after(self, token: Marker) -> Stage:
+        stage, start = self._stages[-1], self._position + 1
+        if isinstance(phase := stage.phase, HeaderPhase):
+            return self._body_after(phase.header(), start)
+        if token != Marker.END:
+            return Stage(StopPhase(token, is_whole=False), start)
+        if not stage.is_reasoning:
+            header = HeaderPhase(self._open or self._closed, opened=False)
+            return stage.then(header, start)._replace(stop=phase.closer)
+        has_looped = isinstance(phase, TextPhase) and phase.has_looped
+        spent = stage.spent + (math.inf if has_looped else self._position - stage.start)
+        # A mask that stays on hides its other changes even from the guard.
+        was_cut = has_looped or self._position >= self._tight_from
+        is_mended = stage.is_mended or (was_cut and self._policy.unoffered is not None)
+        next_headers = self._headers(self._budget.fits_reasoning(start + len(_OPENING), spent))
+        header = HeaderPhase(next_headers, opened=False)
+        return Stage(header, start, stage.messages + 1, spent, is_mended)
+
+    def _body_after(self, header: Header, start: int) -> Stage:
+        stage, is_withheld = self._stages[-1], self._bodies.is_withheld(header)
+        if stage.stop and (not header.recipient or (is_withheld and stage.stop is Marker.CALL)):
+            return Stage(StopPhase(stage.stop, is_whole=True), start)
+        body = self._bodies.phase(header)
+        if stage.is_mended and header.recipient and isinstance(body, JsonObjectPhase):
+            body = self._bodies.held_to_schema(body, header.recipient)
+        is_free = (
+            self._policy.has_gate and not is_withheld and max(start, 0) >= self._policy.min_tokens
+        )
+        return stage.then(body, start)._replace(
+            is_reasoning=header.kind is Kind.ASIDE,
+            is_withheld=is_withheld,
+            recipient=header.recipient,
+            other_closer=self._other_closer(header) if is_free else None,
+        )
+
+    def _other_closer(self, header: Header) -> Marker | None:
+        spec, policy = self._spec, self._policy
+        if header.kind is not Kind.ASIDE:
+            may_call = spec.may_call and (header.kind is Kind.ANSWER or policy.parallel_calls)
+            return Marker.END if may_call else None
+        # gpt-oss may answer on `commentary`. But after a mask that may be a call's arguments.
+        is_own = not (self._stages[-1].is_mended or policy.masks_always)
+        may_answer = is_own and spec.may_answer and not spec.answer_constraint
+        return Marker.RETURN if may_answer and header.channel is Channel.COMMENTARY else None
 
     def _enter(self) -> None:
         """Make the last stage the current one, and find where the budget starts to bind it."""
@@ -243,7 +239,7 @@ class Guard:
             self._tight_from = min(self._header_ends()) - stage.phase.headers.lengths.longest
         elif (stage.is_reasoning or stage.is_withheld) and isinstance(stage.phase, TextPhase):
             # A call that is withheld must leave room for the answer, as reasoning must.
-            stage.phase.ends_loops = self._budget.is_on
+            stage.phase.end_loops(self._budget.loop_span)
             spent = stage.spent if stage.is_reasoning else -math.inf
             self._tight_from = self._budget.reasoning_end(stage.start, spent)
         else:
@@ -252,10 +248,25 @@ class Guard:
 
     def _header_ends(self) -> HeaderEnds:
         stage = self._stages[-1]
+        limit = stage.start + _MAX_OPEN_HEADER if self._open else math.inf
+        if stage.stop:  # The turn has its answer or call, which is all that the budget is for.
+            return HeaderEnds(math.inf, limit)
         may_reason = stage.messages < MAX_ASIDES
         reasoning = self._budget.reasoning_header_end(stage.spent) if may_reason else -math.inf
-        limit = stage.start + _MAX_OPEN_HEADER if self._open else math.inf
         return HeaderEnds(reasoning, min(self._budget.last_header_end, limit))
+
+    def _next_row(self) -> rows.Bitmask:
+        if self._pending_stop:
+            return _ANY_TOKEN
+        stage = self._stages[-1]
+        row = self._tight_row() if self._position >= self._tight_from else stage.phase.row()
+        if stage.other_closer and self._position > stage.start:
+            return (
+                rows.adding(row, stage.other_closer)
+                if rows.allows(row, stage.phase.closer)
+                else row
+            )
+        return row
 
     def _tight_row(self) -> rows.Bitmask:
         if isinstance(self._phase, TextPhase):
@@ -293,9 +304,17 @@ def fork(guard: Guard) -> Guard:
 def current_row(guard: Guard) -> rows.Bitmask:
     """The guard's mask without a copy, for the package's own maskers. Do not write to it."""
     if guard._row is None:
-        is_tight = guard._position >= guard._tight_from
-        guard._row = guard._tight_row() if is_tight else guard._phase.row()
+        guard._row = guard._next_row()
     return guard._row
+
+
+def note_mended(guard: Guard) -> None:
+    """The host is stepping in. From here on a call is held to its schema, if it still can be."""
+    if not (stage := guard._stages[-1]).is_mended:
+        if stage.recipient and isinstance(stage.phase, JsonObjectPhase):
+            stage = stage._replace(phase=guard._bodies.held_to_schema(stage.phase, stage.recipient))
+        guard._stages[-1] = stage._replace(is_mended=True)
+        guard._enter()
 
 
 def runs_free(guard: Guard, count: int) -> bool:

@@ -23,6 +23,7 @@ from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker, token_bytes
 _MEMBER = to_bytes(forms.MEMBER_CHARACTERS + "+")
 _NAME = forms.NAME_CHARACTERS + "+"
 _OPEN_NAME = re.compile(f"(?<={forms.TO})({_NAME})[\udc80-\udcf7]*\\Z")
+_RECIPIENT = re.compile(f"{forms.TO}([^ \udcf8-\udcfe]+)")
 _OPENING = to_bytes(forms.OPENING)
 _FIRST_SYMBOL = min(SYMBOLS.values())[0]
 _IN_HEADERS = (Marker.START, Marker.CHANNEL, Marker.CONSTRAIN, Marker.MESSAGE)
@@ -81,6 +82,11 @@ class HeaderPhase:
     def is_in_open_name(self) -> bool:
         text = _decode(self._states[-1]) if self.headers.recipients.is_open else ""
         return text.endswith(forms.TO) or _OPEN_NAME.search(text) is not None
+
+    @property
+    def has_recipient(self) -> bool:
+        found = _RECIPIENT.search(_decode(self._states[-1]))
+        return found is not None and self.headers.recipients.admits(found[1])
 
     def row(self) -> rows.Bitmask:
         return _row(self.headers, self._states[-1])

@@ -7,6 +7,7 @@ every turn, so their masks are asked of xgrammar once.
 """
 
 import re
+from array import array
 from functools import cache, lru_cache
 
 import xgrammar as xgr
@@ -40,6 +41,7 @@ _AFTER_COMMA = {b"{": b'{"":0,', b"[": b"[0,"}
 class JsonObjectPhase:
     def __init__(self, closer: Marker) -> None:
         self.closer = closer
+        self.tokens = array("I")
         self._plain = _plain_tokens()
         self._skeletons = [b""]
 
@@ -58,14 +60,15 @@ class JsonObjectPhase:
             skeleton = _advance(self._skeletons[-1], _outline(token))
         if skeleton is not None:
             self._skeletons.append(skeleton)
+            self.tokens.append(token)
         return skeleton is not None
 
     def pop(self, count: int) -> None:
-        del self._skeletons[-count:]
+        del self._skeletons[-count:], self.tokens[-count:]
 
     def fork(self) -> "JsonObjectPhase":
         twin = JsonObjectPhase(self.closer)
-        twin._skeletons = self._skeletons[:]
+        twin._skeletons, twin.tokens = self._skeletons[:], self.tokens[:]
         return twin
 
 

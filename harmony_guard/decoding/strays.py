@@ -95,11 +95,8 @@ def _header_fault(spec: TurnSpec, phase: HeaderPhase, token: int) -> FaultKind:
         return FaultKind.BAD_HEADER if written and token == Marker.END else FaultKind.STRAY_TOKEN
     if not written:
         return FaultKind.STRAY_TEXT if token < FIRST_SPECIAL else FaultKind.BAD_HEADER
-    if (
-        spec.tool_choice != "auto"
-        and not allowed.is_open
-        and HeaderMasks(True, spec.offered).admits(wanted)
-    ):
+    if_auto = allowed if allowed.is_open else spec.offered
+    if spec.tool_choice != "auto" and HeaderMasks(True, if_auto).admits(wanted):
         return FaultKind.TOOL_CHOICE_IGNORED
     text = (wanted if token < FIRST_SPECIAL else written).decode("utf-8", "surrogateescape")
     if (

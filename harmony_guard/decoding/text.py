@@ -1,7 +1,6 @@
 """The free-text phase, where most tokens are: a precomputed row and a few bytes of history each."""
 
 import copy
-import math
 from functools import cache
 
 from harmony_guard.decoding import utf8
@@ -15,8 +14,6 @@ class TextPhase:
 
     def __init__(self, closer: Marker, may_be_empty: bool) -> None:
         self.closer = closer
-        self.ends_loops = False
-        """Whether a loop leaves only the closer."""
         self._may_be_empty = may_be_empty
         self._rows = _rows(closer)
         self._following = utf8.tables().following
@@ -42,6 +39,11 @@ class TextPhase:
     def has_looped(self) -> bool:
         return self._watch.found_at is not None
 
+    def end_loops(self, span: int | None) -> None:
+        """From now on, a loop of so many tokens leaves only the closer."""
+        if span:
+            self._watch.start(span)
+
     def row(self) -> rows.Bitmask:
         if self.has_looped:
             return self.closing_row()
@@ -58,7 +60,7 @@ class TextPhase:
         self.tokens.append(token)
         if state != utf8.BOUNDARY:
             self._unfinished[len(self.tokens)] = state
-        if len(self.tokens) >= watch.next_review and self.ends_loops:
+        if len(self.tokens) >= watch.next_review:
             watch.review()
         return True
 
@@ -67,8 +69,6 @@ class TextPhase:
         watch, length = self._watch, len(self.tokens)
         if watch.found_at is not None or length in self._unfinished:
             return 0
-        if not self.ends_loops:
-            return math.inf
         if watch.next_review - length <= wanted + 1:
             watch.review()
         return watch.next_review - length - 1

@@ -70,6 +70,7 @@ async def prepare(
         sampling_defaults=adapter.sampling_defaults,
         conflict=engine.conflict,
         can_retry=True,
+        parallel_calls=options.parallel_tool_calls,
     )
     plan = (await decide(request, size)).for_prompt(tokens, room)
     report = Report(settings.mode, recorder)

@@ -7,14 +7,14 @@ if it must not be delivered. Otherwise it is buffered until its closer, or the n
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from harmony_guard.parsing.bodies import Allowance, BodyChecker
+from harmony_guard.parsing.bodies import Allowance, BodyChecker, looks_like_arguments
 from harmony_guard.parsing.events import Closed, Delta, Event, Opened
 from harmony_guard.parsing.headers import ParsedHeader
 from harmony_guard.parsing.recipients import Routing, route
 from harmony_guard.parsing.turn import Message, Part, Turn
 from harmony_guard.protocol.faults import Fault, FaultKind
-from harmony_guard.protocol.forms import MAX_ASIDES, PYTHON, Channel, Kind
-from harmony_guard.protocol.loops import SPAN, first_loop
+from harmony_guard.protocol.forms import MAX_ASIDES, PYTHON, TO, Channel, Kind
+from harmony_guard.protocol.loops import LEAST_SPAN, first_loop
 from harmony_guard.protocol.policy import Policy
 from harmony_guard.protocol.spec import TurnSpec
 
@@ -78,7 +78,7 @@ class Assembler:
         self._checker = BodyChecker(spec, allowance)
         self._non_final_count = 0
         self._deferred_fault: Fault | None = None
-        """It is a fault only if more output follows."""
+        """A call or an answer was closed by `<|end|>`. That is no fault if a call follows."""
         self._pending: tuple[_Body, Channel, Ending, int] | None = None
         """A closed message that is visible unless the assistant writes another."""
 
@@ -95,11 +95,17 @@ class Assembler:
         self.turn.faults.append(fault)
         self.events.append(fault)
 
+    def allow_closer(self) -> None:
+        """A call follows the last message, which may therefore have ended in `<|end|>`."""
+        self._deferred_fault = None
+
     def begin(
         self, parsed: ParsedHeader, header: str, position: int, header_fault: FaultKind | None
     ) -> None:
         """Start a body. `header` is the header's text as written."""
         self._close_pending(goes_on=not parsed.foreign, calls=bool(parsed.addresses))
+        if parsed.addresses and not parsed.foreign:
+            self.allow_closer()
         self._report_deferred()
         body = self.body = _Body(parsed, header, position)
         if parsed.foreign:
@@ -164,6 +170,10 @@ class Assembler:
     def conclude(self, ending: Ending, position: int, leftover: str = "") -> None:
         """End the turn. `leftover` is the part of a header or a character that a cut left."""
         self._close_pending(goes_on=bool(leftover))
+        if TO in leftover:
+            self.allow_closer()
+        elif self._deferred_fault and self.turn.messages[-1].recipient:
+            self._report_deferred()  # A stored conversation leaves only an answer so.
         if ending is Ending.CUT and (leftover or not self._deferred_fault):
             self.report(Fault(FaultKind.TRUNCATED, position, leftover))
         elif not self.answered:
@@ -183,14 +193,14 @@ class Assembler:
             self.report(Fault(body.drop_fault, body.position, body.header + text))
         elif body.opened:
             self._deliver(body.opened, text, ending, body.position, position)
-            if len(body.deltas) >= SPAN and self.turn.messages[-1].kind is not Kind.ASIDE:
+            if len(body.deltas) >= LEAST_SPAN and self.turn.messages[-1].kind is not Kind.ASIDE:
                 self._find_loop([delta.position for delta in body.deltas])
 
     def _choose_channel(self, parsed: ParsedHeader, text: str, ending: Ending) -> Channel | None:
         """The channel of a buffered body. None if it is a call with no recipient."""
         hidden = self.hides_preambles and ending not in _ENDS_ANSWER
         commentary = Channel.ANALYSIS if hidden else Channel.COMMENTARY
-        arguments = text.lstrip().startswith("{")
+        arguments = looks_like_arguments(text)
         if parsed.well_formed:
             return Channel.ANALYSIS if arguments and ending not in _ENDS_ANSWER else commentary
         if parsed.channel is Channel.FINAL and not parsed.addresses:
@@ -237,15 +247,14 @@ class Assembler:
 
         if ending is Ending.INTERRUPTED:
             self.report(Fault(FaultKind.MISSING_CLOSER, end))
-        elif ending is Ending.END and kind is Kind.ANSWER:
-            # This is how a stored conversation closes its last answer.
+        elif ending is Ending.END and kind is not Kind.ASIDE:
             self._deferred_fault = Fault(FaultKind.WRONG_CLOSER, end)
         elif ending not in (_RIGHT_CLOSER[kind], Ending.STRIPPED, Ending.CUT):
             self.report(Fault(FaultKind.WRONG_CLOSER, end))
 
     def _find_loop(self, positions: list[int]) -> None:
         if length := first_loop([self.tokens[at] for at in positions if at >= 0]):
-            fault = Fault(FaultKind.LOOP, positions[length - SPAN])
+            fault = Fault(FaultKind.LOOP, positions[length - LEAST_SPAN])
             self.turn.faults.append(fault)
             self.events.append(fault)
 

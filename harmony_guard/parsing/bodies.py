@@ -1,6 +1,7 @@
 """Whether the body of a call or an answer is what was asked for."""
 
 import json
+import re
 from functools import lru_cache
 from time import thread_time
 from typing import NoReturn
@@ -73,6 +74,7 @@ class BodyChecker:
 
 _read_schema = lru_cache(maxsize=4)(json.loads)
 _NOT_JSON = object()
+_OPENS_OBJECT = re.compile(r"""\{\s*+(?:["'}]|\w++\s*+:|\Z)""")
 
 
 def _refuse(constant: str) -> NoReturn:
@@ -85,6 +87,16 @@ _DECODER = json.JSONDecoder(parse_int=str, parse_constant=_refuse)
 
 def is_json_object(text: str) -> bool:
     return isinstance(_load(text), dict)
+
+
+def looks_like_arguments(text: str) -> bool:
+    """Whether it opens as an object does, whole or broken, and no prose follows one."""
+    if not _OPENS_OBJECT.match(text := text.lstrip()):
+        return False
+    try:
+        return not text[_DECODER.raw_decode(text)[1] :].lstrip(" \t\r\n,.:;")[:1].isalpha()
+    except (ValueError, RecursionError):
+        return True
 
 
 def _load(text: str) -> object:

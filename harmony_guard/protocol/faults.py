@@ -40,6 +40,7 @@ class FaultKind(StrEnum):
     LOOP = "loop"
     MARKERS_STRIPPED = "markers_stripped"
     CALL_AS_TEXT = "call_as_text"
+    WRAPPED_TEXT = "wrapped_text"
 
     @property
     def fault_class(self) -> FaultClass:
@@ -94,6 +95,7 @@ _CLASSES = {
     FaultKind.SCHEMA_MISMATCH: FaultClass.SCHEMA,
     FaultKind.LOOP: FaultClass.CONTENT,
     FaultKind.CALL_AS_TEXT: FaultClass.CONTENT,
+    FaultKind.WRAPPED_TEXT: FaultClass.CONTENT,
 }
 
 MALFORMING = frozenset(FaultKind) - _CLASSES.keys()
@@ -189,5 +191,9 @@ _EXPLANATIONS = {
     FaultKind.CALL_AS_TEXT: (
         "The answer is only a call to an offered tool, written as text.",
         "It stays an answer, and no call is delivered.",
+    ),
+    FaultKind.WRAPPED_TEXT: (
+        "A tool takes text, and the call wraps that in a JSON object.",
+        "The text is delivered without the object.",
     ),
 }

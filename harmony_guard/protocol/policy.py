@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+from harmony_guard.protocol.spec import TurnSpec
+
 
 class Unoffered(StrEnum):
     """What becomes of a call to a tool that is not on offer."""
@@ -10,6 +12,11 @@ class Unoffered(StrEnum):
     RETRY = "retry"
     DELIVER = "deliver"
     STEER = "steer"
+
+    @classmethod
+    def without_retry(cls, spec: TurnSpec) -> "Unoffered":
+        """The call passes as written wherever a mask could turn it into another tool's."""
+        return cls.DELIVER if spec.may_call and not spec.names_a_tool else cls.STEER
 
 
 class Policy(NamedTuple):
@@ -21,6 +28,14 @@ class Policy(NamedTuple):
     """A schema is masked as far as it can be, and not refused."""
     earlier_messages: int = 0
     """How many the turn had before this generation."""
+    is_mended: bool = False
+    """The guard has stepped in before this generation."""
+    has_gate: bool = False
+    """The host can keep tokens from its client, so a call or an answer need not end the turn."""
+    masks_always: bool = False
+    """A wrong end token then gives way to the model's second choice, unseen."""
+    parallel_calls: bool = True
+    min_tokens: int = 0
 
     @property
     def opens_recipient(self) -> bool:

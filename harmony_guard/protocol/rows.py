@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from functools import cache
+from threading import Lock
 
 import numpy as np
 import numpy.typing as npt
+from cachetools import LRUCache, cached
 
 from harmony_guard.protocol.vocabulary import LOGITS_WIDTH, ordinary_tokens
 
@@ -45,6 +47,16 @@ def where(holds: Callable[[bytes], object]) -> Bitmask:
 def only(token: int) -> Bitmask:
     """A shared row that allows one token."""
     return frozen(of([token]))
+
+
+def adding(row: Bitmask, token: int) -> Bitmask:
+    """`row` with one more token. It is shared if `row` is."""
+    return row | only(token) if row.flags.writeable else _adding_to_shared(row, token)[0]
+
+
+@cached(LRUCache(256), key=lambda row, token: (id(row), token), lock=Lock())
+def _adding_to_shared(row: Bitmask, token: int) -> tuple[Bitmask, Bitmask]:
+    return frozen(row | only(token)), row  # While it is held, no other row can have its id.
 
 
 def tokens_in(row: Bitmask) -> list[int]:

@@ -131,6 +131,13 @@ class TurnSpec:
         """Whether it has a response format or a strict tool."""
         return bool(self.answer_constraint or any(f.constraint for f in self.functions.values()))
 
+    @property
+    def names_a_tool(self) -> bool:
+        """Whether `tool_choice` does, and so leaves the model no choice."""
+        choice = self.tool_choice
+        is_subset = isinstance(choice, Mapping) and "allowed_tools" in (choice.get("type"), *choice)
+        return isinstance(choice, Mapping) and not is_subset
+
     def function_at(self, recipient: str) -> Function | None:
         """The offered function that `functions.NAME` addresses."""
         namespace, _, name = recipient.partition(".")
@@ -148,6 +155,14 @@ class TurnSpec:
             "answer_reserve": self.answer_reserve,
             "thinking_budget": self.thinking_budget,
         }
+
+    def to_full_dict(self) -> dict[str, Any]:
+        """With the schemas of the tools that are not strict too."""
+        tools = [
+            {"parameters": each.parameters, "strict": False, **each.to_dict()}
+            for each in self.functions.values()
+        ]
+        return self.to_dict() | {"tools": tools}
 
     def _addressed(self, recipient: str) -> str:
         """The bare name of a function means that function."""

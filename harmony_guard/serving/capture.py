@@ -97,7 +97,7 @@ class Capture:
         try:
             line = turn._replace(
                 request=_request(body, turn.choice),
-                spec=captured.spec_arguments(plan.spec) if plan.spec else None,
+                spec=plan.spec.to_full_dict() if plan.spec else None,
                 open_message_ids=None if plan.lead.is_fresh else plan.lead.written,
             ).to_line()
             if len(line) > self._max_bytes:

@@ -69,15 +69,6 @@ def as_captured(value: Any) -> Captured | None:
     return None
 
 
-def spec_arguments(spec: TurnSpec) -> dict[str, Any]:
-    """With the schemas of tools that are not strict, since the parser checks those too."""
-    tools = [
-        {"parameters": each.parameters, "strict": False, **each.to_dict()}
-        for each in spec.functions.values()
-    ]
-    return spec.to_dict() | {"tools": tools}
-
-
 def without_secrets(value: Any) -> Any:
     """A request's body can hold keys too, such as the headers of an MCP tool."""
     if isinstance(value, list):

@@ -3,7 +3,7 @@
     sample freely -> check -> legal: pass it on
                            -> illegal: drop it, `redraw` under the mask, `commit`
 
-This is rejection sampling, so it draws from the same distribution as a mask on every step.
+This is rejection sampling. docs/guard.md has where it differs from a mask on every step.
 """
 
 from collections.abc import Sequence
@@ -67,6 +67,7 @@ class TurnChecker:
         if count < len(tokens) and not self.follower.is_over:
             self._stray = self.follower.diagnose(tokens[count])
             self._position = self.follower.length
+            self.follower.note_mended()
         return count if self._stray else len(tokens)
 
     @property

@@ -19,6 +19,8 @@ class GuardFactory:
     def __init__(self, spec: TurnSpec, policy: Policy, prompt: Sequence[int]) -> None:
         self._spec, self._policy, self._prompt = spec, policy, prompt
         self.is_slow = not (is_quick(spec) and opens_turn(prompt))
+        self.is_constrained = spec.is_constrained or not spec.may_answer
+        """Whether stock vLLM would mask it too."""
         self._lock = Lock()
         self._first: tuple[Guard | None, str | None] | None = None
 

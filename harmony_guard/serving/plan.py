@@ -7,12 +7,12 @@ from harmony_guard.apis.body import load_json
 from harmony_guard.decoding.sampling import Change
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.errors import LimitError, SpecError
-from harmony_guard.protocol.policy import Policy, Unoffered
-from harmony_guard.protocol.prompt import offered_tools, open_message
+from harmony_guard.protocol.policy import NO_POLICY, Policy, Unoffered
+from harmony_guard.protocol.prompt import offered_tools, open_message, opens_turn
 from harmony_guard.protocol.spec import MAX_TOOLS, TurnSpec
 from harmony_guard.serving.lead import Lead
 from harmony_guard.serving.offer import UNREADABLE, Offer, read_offer
-from harmony_guard.serving.settings import SPEC_KEY, GuardSettings, Mode, Unenforceable
+from harmony_guard.serving.settings import SPEC_KEY, GuardSettings, MaskPolicy, Mode, Unenforceable
 
 REJECTED = "rejected"
 
@@ -38,7 +38,9 @@ class TurnRequest(NamedTuple):
     is_prefill: bool = False
     """It only computes the prompt, for another server to go on from."""
     can_retry: bool = False
-    """The host can go on with a turn after a call that is withheld."""
+    """The host reads the turn, and can go on with it after a call that is withheld."""
+    parallel_calls: bool = True
+    min_tokens: int = 0
     is_literal: bool = False
     """`arguments` were written for the guard itself, so a fault in them is refused."""
 
@@ -57,8 +59,8 @@ class Plan(NamedTuple):
     unguardable: str | None = None
     """In mode `repair`: why mode `guard` would run without the mask, or `REJECTED`."""
     lead: Lead = Lead()
-    earlier_messages: int = 0
-    """How many the turn has had, if this plan goes on with one."""
+    host_policy: Policy = NO_POLICY
+    """The part of `policy` that does not follow from the settings and the spec."""
 
     @property
     def guarded_spec(self) -> TurnSpec | None:
@@ -66,12 +68,17 @@ class Plan(NamedTuple):
 
     @property
     def policy(self) -> Policy:
-        unoffered = self.settings.unoffered if (spec := self.guarded_spec) else None
-        is_begun = unoffered is Unoffered.RETRY and not self.lead.is_fresh  # Perhaps with the call.
-        if spec and (is_begun or not spec.may_answer):  # To require a call is to close the list.
-            unoffered = Unoffered.STEER
         is_lenient = self.settings.unenforceable is Unenforceable.REPORT
-        return Policy(unoffered, is_lenient, self.earlier_messages)
+        if (spec := self.guarded_spec) is None:
+            return Policy(is_lenient=is_lenient)
+        unoffered = self.settings.unoffered
+        if spec.names_a_tool:
+            unoffered = Unoffered.STEER
+        elif unoffered is Unoffered.RETRY and not (
+            self.host_policy.has_gate and self.lead.is_fresh
+        ):
+            unoffered = Unoffered.without_retry(spec)
+        return self.host_policy._replace(unoffered=unoffered, is_lenient=is_lenient)
 
     def for_prompt(self, prompt: Sequence[int], room: int) -> "Plan":
         """The same plan, now that the host knows the prompt and the room for the turn."""
@@ -104,11 +111,10 @@ def plan(request: TurnRequest) -> Plan:
     settings = request.settings._replace(reserve=0) if request.is_prefill else request.settings
     if settings.mode is Mode.OFF:
         return Plan(settings)
-    if settings.unoffered is Unoffered.RETRY and not request.can_retry:
-        settings = settings._replace(unoffered=Unoffered.STEER)
     if request.prompt is not None and open_message(request.prompt) is None:
         return _left_alone(settings, "not_harmony")
-    if request.wants_scores and request.arguments is None and not request.response_format:
+    is_in_format = request.response_format and not opens_turn(request.prompt or ())
+    if request.wants_scores and request.arguments is None and not is_in_format:
         return _left_alone(settings, "scoring")  # A mask would turn its scores into -inf.
 
     try:
@@ -117,7 +123,13 @@ def plan(request: TurnRequest) -> Plan:
         return Plan(settings, is_prefill=request.is_prefill).refusing(error)
     changes = settings.sampling.changes(request.sampling, request.sampling_defaults)
     changes = changes if settings.mode is Mode.GUARD else {}
-    planned = Plan(settings, spec, None, changes, request.is_prefill, ambiguous)
+    own = Policy(
+        has_gate=request.can_retry,
+        masks_always=settings.mask is MaskPolicy.ALWAYS,
+        parallel_calls=request.parallel_calls,
+        min_tokens=request.min_tokens,
+    )
+    planned = Plan(settings, spec, None, changes, request.is_prefill, ambiguous, host_policy=own)
     if ambiguous:
         planned = planned.tolerating(SpecError(f"duplicate tool name {ambiguous[0]!r} in tools"))
     if obstacle:

@@ -13,8 +13,9 @@ from harmony_guard.protocol.faults import FaultKind
 from harmony_guard.protocol.policy import Unoffered
 from harmony_guard.protocol.vocabulary import STOP_TOKENS, Marker
 from harmony_guard.serving.checker import Intervention, Note
+from harmony_guard.serving.gate import Gate
 from harmony_guard.serving.plan import Plan
-from harmony_guard.serving.retry import CallGate, Generation, plan_retry
+from harmony_guard.serving.retry import Generation, plan_retry
 from harmony_guard.serving.settings import MaskPolicy
 from harmony_guard.serving.stops import StopFilter, Stops
 from harmony_guard.serving.text_calls import TextCallFilter
@@ -38,6 +39,8 @@ class TurnReader:
         """Those that the client gets."""
         self.sampled = 0
         """How many there were in all, with those of withheld calls."""
+        self.dropped = 0
+        """Those before the last that ran on past the turn's end. Like redrawn ones, none counts."""
         self.interventions: list[Intervention] = []
         self.failure: str | None = None
         self.mask_reason: str | None = None
@@ -46,7 +49,7 @@ class TurnReader:
         self._ahead: deque[tuple[Sequence[int], list[Event]]] = deque()
         allowance = allowance or Allowance()
         self._parser = HostedParser(plan.spec, plan.policy, allowance)
-        self._texts = TextCallFilter(plan, allowance, self._parser.turn.faults.append)
+        self._texts = TextCallFilter(plan, allowance, self._parser.turn)
         self._begin(Generation(plan, prompt))
         self._lead = plan.lead.length
         self.stops = StopFilter(stops or Stops(), self._lead)
@@ -105,20 +108,27 @@ class TurnReader:
             if is_blind and all(at < cut[1] for _, at in found):
                 found.append(cut)
         moved = [Intervention(kind, self._start + at) for kind, at in found]
-        if not gate or not gate.end():
+        if gate:
+            gate.end(was_masked=not note.failure)
+        if not gate or not gate.kind:
             self.interventions += moved
             return None
-        began = len(self.tokens)  # The call's own tokens have no position in the turn.
-        self.interventions += [Intervention(kind, min(at, began)) for kind, at in moved]
+        began = len(self.tokens)  # What the gate has kept has no position in the turn.
+        self.interventions += [
+            Intervention(kind, min(at, began))
+            for kind, at in moved
+            if gate.recipient or at <= began
+        ]
         self.interventions.append(Intervention(gate.kind, began))
+        self.sampled, self.dropped = self.sampled - gate.dropped, gate.dropped
         self._tries += 1
-        if self._generated[-1] != Marker.CALL:
+        if not gate.recipient or self._generated[-1] != Marker.CALL:
             return None
-        last, recipient = self._generation, gate.recipient or ""
         retry = plan_retry(
-            last, self._generated, recipient, self._tries, context, may_reason=not cut
+            self._generation, self._generated, gate.recipient, self._tries, context, not cut
         )
         if retry:
+            self._parser.note_call()
             self._begin(retry)
         return retry
 
@@ -130,8 +140,9 @@ class TurnReader:
         return self._filter(self._parser.feed(held) + self._parser.finish(reason))
 
     def finish_reason(self, has_stopped: bool) -> FinishReason:
-        """After `finish`. `has_stopped` is False if the turn ran out of room."""
+        """After `finish`. `has_stopped` is False if the generation ran out of room."""
         calls = self.turn.tool_calls
+        has_stopped |= any(token in STOP_TOKENS for token in self.tokens[-1:]) and bool(self._gate)
         if not has_stopped or self.is_withholding or not all(call.complete for call in calls):
             return FinishReason.LENGTH
         return FinishReason.TOOL_CALLS if calls else FinishReason.STOP
@@ -139,9 +150,9 @@ class TurnReader:
     def _begin(self, generation: Generation) -> None:
         self._generation, self._start = generation, len(self.tokens)
         self._generated: list[int] = []
-        spec, unoffered = generation.plan.spec, generation.plan.policy.unoffered
-        self._gate = CallGate(spec) if spec and unoffered is Unoffered.RETRY else None
-        if spec and unoffered is Unoffered.STEER and not spec.may_call:
+        spec, policy, lead = generation.plan.spec, generation.plan.policy, generation.plan.lead
+        self._gate = Gate(spec, policy, lead.written) if spec and policy.has_gate else None
+        if spec and policy.unoffered is Unoffered.STEER and not spec.may_call:
             # A model that is steered away from a call writes its arguments as a preamble.
             self._parser.hide_preambles()
 

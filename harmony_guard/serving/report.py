@@ -90,7 +90,7 @@ class Report:
         for kind in kinds:
             metrics.FAULTS.labels(mode, kind).inc()
         if plan.policy.unoffered is Unoffered.DELIVER and UNOFFERED.intersection(kinds):
-            # The operator asked for such calls, and nothing is known of their arguments.
+            # Such calls are meant to pass, and nothing is known of their arguments.
             kinds = [
                 k for k in kinds if k not in UNOFFERED and k is not FaultKind.INVALID_ARGUMENTS
             ]

@@ -4,7 +4,7 @@ The client gets the text either way, so a body that opens with `{` is held until
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from time import thread_time
@@ -13,20 +13,23 @@ from harmony_guard.constraints import compile_constraint
 from harmony_guard.parsing.bodies import Allowance
 from harmony_guard.parsing.events import Closed, Delta, Event, Opened
 from harmony_guard.parsing.tokens import tokenize_text
+from harmony_guard.parsing.turn import Turn
 from harmony_guard.protocol.constraint import Constraint
 from harmony_guard.protocol.faults import Fault, FaultKind
 from harmony_guard.protocol.spec import Function
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.stops import NO_TOKEN
 
+_WRAPPERS = ("input", "patch", "text")
+
 
 class TextCallFilter:
-    """`on_miss` is told of a text that is outside its tool's grammar."""
+    """It amends the events, and the parser's `turn` to match."""
 
-    def __init__(self, plan: Plan, allowance: Allowance, on_miss: Callable[[Fault], None]) -> None:
+    def __init__(self, plan: Plan, allowance: Allowance, turn: Turn) -> None:
         functions = plan.spec.functions.values() if plan.spec else ()
         self._spec = plan.spec if any(each.takes_text for each in functions) else None
-        self._is_masked, self._allowance, self._on_miss = plan.guarded_spec, allowance, on_miss
+        self._is_masked, self._allowance, self._turn = plan.guarded_spec, allowance, turn
         self._function: Function | None = None
         self._is_held, self._start = True, 0
         self._held: list[str] = []
@@ -60,24 +63,33 @@ class TextCallFilter:
         return delta._replace(text="")
 
     def _close(self, closed: Closed, function: Function) -> Iterator[Event]:
-        text, is_complete = closed.message.text, closed.message.complete
-        is_checked = is_complete and (self._is_held or not self._is_masked)
-        text, misses = read_text(text, function.constraint if is_checked else None, self._allowance)
+        message = closed.message
+        is_checked = message.complete and (self._is_held or not self._is_masked)
+        grammar = function.constraint if is_checked else None
+        text, kinds = read_text(message.text, grammar, self._allowance)
         if self._is_held and text:
             yield Delta(text, NO_TOKEN)
-        yield Closed(replace(closed.message, text=text))
-        if misses:
-            self._on_miss(fault := Fault(FaultKind.SCHEMA_MISMATCH, self._start))
+        unwrapped = replace(message, text=text)
+        yield Closed(unwrapped)
+        self._turn.messages[:] = [unwrapped if m is message else m for m in self._turn.messages]
+        for kind in kinds:
+            self._turn.faults.append(fault := Fault(kind, self._start))
             yield fault
 
 
-def read_text(body: str, grammar: Constraint | None, allowance: Allowance) -> tuple[str, bool]:
-    """The text in a call's body, and whether it is known to miss the grammar."""
-    text = _unwrapped(body)
-    if grammar is None or _matches(text, grammar, allowance) is not False:
-        return text, False
-    is_raw = text != body and _matches(body, grammar, allowance)  # The grammar may ask for JSON.
-    return (body, False) if is_raw else (text, True)
+def read_text(
+    body: str, grammar: Constraint | None, allowance: Allowance
+) -> tuple[str, list[FaultKind]]:
+    """The text in a call's body, and its faults.
+
+    An object with one string may itself be the text, as a manifest is. So it is a wrapper only if
+    its key says so, or if the grammar takes the string and not the object.
+    """
+    key, inner = _only_string(body)
+    texts = [body] if key is None else [inner, body] if key in _WRAPPERS else [body, inner]
+    fitting = (t for t in texts if not grammar or _matches(t, grammar, allowance) is not False)
+    text, misses = (texts[0], True) if (found := next(fitting, None)) is None else (found, False)
+    return text, [FaultKind.WRAPPED_TEXT] * (text != body) + [FaultKind.SCHEMA_MISMATCH] * misses
 
 
 def _matches(text: str, grammar: Constraint, allowance: Allowance) -> bool | None:
@@ -97,10 +109,11 @@ def _matches(text: str, grammar: Constraint, allowance: Allowance) -> bool | Non
         allowance.seconds -= thread_time() - started
 
 
-def _unwrapped(body: str) -> str:
+def _only_string(body: str) -> tuple[str | None, str]:
+    """Its key and its value, if `body` is an object with one string."""
     with suppress(ValueError, RecursionError):
         match json.loads(body, object_pairs_hook=tuple):
-            case tuple([(_, str(text))]):
+            case tuple([(key, str(text))]):
                 text.encode()  # Half of a surrogate pair is no text.
-                return text
-    return body
+                return key, text
+    return None, body

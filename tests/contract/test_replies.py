@@ -55,7 +55,7 @@ def test_a_cut_call_says_so_and_is_not_completed(host, api, stream):
 
 @both_ways
 @each_route
-@pytest.mark.parametrize("closer", ["<|end|>", "<|call|>", "<|endoftext|>"])
+@pytest.mark.parametrize("closer", ["<|end|><|start|>user", "<|call|>", "<|endoftext|>"])
 def test_an_answer_with_the_wrong_closer_simply_stops(host, api, stream, closer):
     reply = ask(host, api, stream, vllm_xargs=replay(ANSWER.replace("<|return|>", closer)))
     found = [{"kind": "wrong_closer", "position": len(script(ANSWER)) - 1}]

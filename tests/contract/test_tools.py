@@ -97,7 +97,8 @@ def test_a_patch_passes_untouched_and_comes_back_as_text(last_item, address, bod
     item, report = last_item(call(address, body))
     assert (item.type, item.name, item.input) == ("custom_tool_call", "apply_patch", PATCH)
     assert report["mode"] == "guard" and "interventions" not in report
-    assert report["faults"] == ([] if "." in address else ["bad_header"])
+    faults = ["bad_header"] * ("." not in address) + ["wrapped_text"] * (body != PATCH)
+    assert report["faults"] == faults
 
 
 def test_a_raw_patch_is_held_to_its_grammar_and_a_wrapped_one_is_checked(last_item):
@@ -105,7 +106,7 @@ def test_a_raw_patch_is_held_to_its_grammar_and_a_wrapped_one_is_checked(last_it
     assert item.input.startswith("*** Begin Patch\n+")
     assert report["interventions"][0]["kind"] == "schema_mismatch"
     item, report = last_item(call("functions.apply_patch", '{"patch": "jam"}'))
-    assert (item.input, report["faults"]) == ("jam", ["schema_mismatch"])
+    assert (item.input, report["faults"]) == ("jam", ["wrapped_text", "schema_mismatch"])
 
 
 def test_a_grammar_may_itself_ask_for_an_object_with_one_string(last_item):
@@ -137,7 +138,7 @@ def test_a_custom_tool_can_be_required(last_item):
 def test_a_function_that_takes_a_string_keeps_the_mask(last_item):
     tools = [COUNT | {"parameters": {"type": "string"}}]
     item, report = last_item(call("functions.count", '{"text": "jam"}'), tools)
-    assert (item.arguments, report) == ("jam", {"mode": "guard", "faults": []})
+    assert (item.arguments, report) == ("jam", {"mode": "guard", "faults": ["wrapped_text"]})
 
 
 def test_a_bare_name_is_held_to_its_tools_schema(last_item):
@@ -188,7 +189,8 @@ def test_a_custom_tool_on_chat(host, written):
     [made] = (message := reply["choices"][0]["message"])["tool_calls"]
     custom = {"name": "apply_patch", "input": PATCH}
     assert made == {"id": made["id"], "type": "custom", "custom": custom}
-    assert reply["harmony_guard"]["mode"] == "guard" and not reply["harmony_guard"]["faults"]
+    assert reply["harmony_guard"]["mode"] == "guard"
+    assert reply["harmony_guard"]["faults"] == ["wrapped_text"] * (written != PATCH)
 
     deltas = [chunk["choices"][0]["delta"] for chunk in host.stream(CHAT, **body)]
     calls = [each for delta in deltas for each in delta.get("tool_calls", ())]

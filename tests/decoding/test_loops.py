@@ -15,7 +15,7 @@ from tests.judge import ids, plain
 from tests.walks import allowed, mask_of
 
 OPENING = ids("<|channel|>analysis<|message|>")
-SPEC = TurnSpec([{"name": "f"}], max_tokens=100_000)
+SPEC = TurnSpec([{"name": "f"}], max_tokens=15_000)
 
 
 def words(count, seed=0):
@@ -54,6 +54,15 @@ def test_a_loop_is_closed_within_2000_tokens_and_only_an_ending_follows(name, le
     assert Budget(SPEC).first_cut(turn) == ("loop", count)
 
 
+@pytest.mark.parametrize("name", ["period 7", "dots"])
+def test_with_more_room_a_cycle_may_run_for_an_eighth_of_it(name):
+    spec, turn = TurnSpec(max_tokens=23_000), OPENING + LOOPS[name]
+    count = taken(Guard(spec), turn)
+    assert 0 <= count - len(OPENING) - 23_000 // 8 < loops.STRIDE
+    assert Budget(spec).first_cut([*turn[:count], judge.END]) == ("loop", count)
+    assert Budget(spec).first_cut([*turn[:2500], judge.END]) is None
+
+
 @pytest.mark.parametrize("spec", [TurnSpec(), TurnSpec(max_tokens=100_000, answer_reserve=0)])
 def test_without_the_budget_a_loop_runs_on(spec):
     assert taken(Guard(spec), OPENING + LOOPS["period 7"]) is None
@@ -76,7 +85,7 @@ def test_honest_repetition_is_left_alone(text):
 
 
 def test_no_recorded_turn_comes_near_a_loop(monkeypatch):
-    monkeypatch.setattr(loops, "SPAN", loops.SPAN // 2)
+    monkeypatch.setattr(loops, "LEAST_SPAN", loops.LEAST_SPAN // 2)
     for turn in load("recorded_turns"):
         tokens = [token for token in judge.recorded_tokens(turn) if token < judge.END_OF_TEXT - 1]
         assert loops.first_loop(tokens) is None

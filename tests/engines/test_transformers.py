@@ -28,6 +28,7 @@ FINAL = "<|channel|>final<|message|>"
 HELLO = [{"role": "user", "content": "Hello!"}]
 WEATHER = [{"role": "user", "content": topics.FUNCTION_QUESTIONS[0].text}]
 NAMES = [tool["function"]["name"] for tool in topics.TOOLS]
+GET_TIME = '<|channel|>commentary to=functions.get_time<|message|>{"city":"Oslo"}'
 NO_ARGUMENTS = [{"name": "ping", "strict": True}]
 
 
@@ -87,9 +88,28 @@ def by_a_fresh_guard(prompt):
     return allowed(mask_of(Guard(prompt=ids(prompt)))).tolist()
 
 
+def preferring(turn):
+    """A logits processor that makes a model want these tokens."""
+    wanted = iter(turn)
+
+    def prefer(tokens, scores):
+        scores[:, next(wanted, 0)] += 1000
+        return scores
+
+    return prefer
+
+
 class TestProcessor:
+    @pytest.mark.parametrize("is_open", [None, False])
+    def test_a_call_to_a_missing_tool_passes_as_written(self, model, is_open):
+        turn, spec = ids(GET_TIME + "<|call|>"), TurnSpec(NO_ARGUMENTS, tool_choice="required")
+        prefer, guard = preferring(turn), HarmonyLogitsProcessor(spec, open_recipient=is_open)
+        [written] = generate(model, lambda t, scores: guard(t, prefer(t, scores)), do_sample=False)
+        assert (written == turn) == (is_open is None)
+
     def test_padded_rows_have_their_own_specs_and_end_in_their_own_time(self, noise):
-        must_call = TurnSpec(NO_ARGUMENTS, tool_choice="required", thinking_budget=2)
+        named = {"type": "function", "name": "ping"}
+        must_call = TurnSpec(NO_ARGUMENTS, tool_choice=named, thinking_budget=2)
         specs = [one_of("yes", max_tokens=10), one_of("no"), must_call]
         prompts = [PROMPT, PROMPT.replace("Hello", "Hello there, you"), PROMPT]
         turns = generate(
@@ -407,6 +427,20 @@ class TestChat:
             assert (reply.interventions, reply.finish_reason) == ([("unknown_function", 0)], "stop")
         for policy, name in [("deliver", "get_user"), ("steer", "delete_user")]:
             assert replies(unoffered=policy)[0].turn.tool_calls[0].name == name
+
+    @pytest.mark.parametrize(
+        "rest", ["<|start|>user", "<|start|>assistant" + GET_TIME + "<|call|>"]
+    )
+    def test_only_a_call_may_follow_a_call(self, model, tokenizer, rest):
+        turn = ids(GET_TIME + "<|end|>" + rest)
+
+        def reply(**settings):
+            settings["logits_processor"] = [preferring(turn)]
+            return chat(model, tokenizer, WEATHER, topics.TOOLS, temperature=0, **settings)[0]
+
+        alone = ids(GET_TIME + "<|call|>")
+        assert reply().token_ids == (turn if "to=" in rest else alone)
+        assert reply(parallel_tool_calls=False).token_ids == alone
 
     def test_it_needs_no_chat_template(self, model, tokenizer, monkeypatch):
         monkeypatch.setattr(tokenizer, "chat_template", None)

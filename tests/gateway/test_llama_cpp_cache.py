@@ -59,7 +59,7 @@ def hot_turns(pair, prompts, clients):
         replies = list(pool.map(turn, range(len(prompts)), prompts))
     assert sum("interventions" in reply["harmony_guard"] for reply in replies) > 0.8 * len(replies)
     whole = [c for reply in replies for c in reply["choices"] if c["finish_reason"] != "length"]
-    assert not any(judge.verdict(choice["token_ids"], FUNCTIONS) for choice in whole)
+    assert not any(judge.served_verdict(choice["token_ids"], FUNCTIONS) for choice in whole)
     lengths = [reply["usage"]["prompt_tokens"] for reply in replies]
     return lengths, engine.metric("llamacpp:prompt_tokens_total") - before
 

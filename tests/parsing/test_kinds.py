@@ -80,8 +80,9 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("kind", FaultKind)
+@pytest.mark.parametrize("kind", sorted(set(FaultKind) - {FaultKind.WRAPPED_TEXT}))
 def test_each_kind_has_its_repair(kind, monkeypatch):
+    """Only a host unwraps a text."""
     monkeypatch.setattr(bodies, "SCHEMA_SECONDS", 10)
     output, expected = EXAMPLES[kind]
     turn = parse(output, SPEC)

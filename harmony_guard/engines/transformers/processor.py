@@ -21,7 +21,7 @@ from harmony_guard.decoding.follower import Follower
 from harmony_guard.decoding.guard import Guard
 from harmony_guard.decoding.masker import Masker, masker_for
 from harmony_guard.protocol.errors import SpecError
-from harmony_guard.protocol.policy import NO_POLICY, Policy
+from harmony_guard.protocol.policy import NO_POLICY, Policy, Unoffered
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import STOP_TOKENS, Marker
 
@@ -36,7 +36,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         measure: record the mask's effect, for `effects`. It costs passes over the logits.
         temperature: the one that `generate` samples at, or 0 for greedy.
         in_place: False masks a copy, which keeps the result of `output_logits=True` raw.
-        open_recipient: as for `Guard`.
+        open_recipient: as for `Guard`. By default it is on where the model can choose a tool.
 
     Raises:
         SpecError: a spec cannot be enforced.
@@ -51,7 +51,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         measure: bool = False,
         temperature: float = 1.0,
         in_place: bool = True,
-        open_recipient: bool = False,
+        open_recipient: bool | None = None,
         _policy: Policy = NO_POLICY,
     ) -> None:
         self._specs = list(spec) if isinstance(spec, Sequence) else [spec or TurnSpec()]
@@ -61,7 +61,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
             validate(each)  # Now, so that a bad spec fails before the model has run.
         self._meter = Meter(temperature) if measure else None
         self._temperature, self._in_place = temperature, in_place
-        self._new_guard = partial(Guard, open_recipient=open_recipient, _policy=_policy)
+        self._open_recipient, self._policy = open_recipient, _policy
         self._masker: Masker | None = None
         self._followers: list[Follower] = []
         self._seen: _Tokens = np.empty((0, 0), np.int64)
@@ -83,7 +83,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         followers = self._followers
         masks = [follower.mask() for follower in followers]
         closers = [follower.due_closer() for follower in followers]
-        move = plan_move(scores, closers, [self._temperature] * len(closers))
+        move = plan_move(scores, masks, closers, [self._temperature] * len(closers))
         before = self._meter.weigh(scores) if self._meter else None
         masker.apply(scores, masks, lambda row: followers[row].note_no_legal_token())
         if self._meter and before is not None:
@@ -100,6 +100,11 @@ class HarmonyLogitsProcessor(LogitsProcessor):
             raise ValueError("effects are for the rows of one generate call, with no beam search")
         turns = sequences[:, self._prompt_length :].tolist()
         return self._meter.effects(map(until_stop, turns))
+
+    def _new_guard(self, spec: TurnSpec, prompt: list[int] | None = None) -> Guard:
+        if (is_open := self._open_recipient) is None:
+            is_open = Unoffered.without_retry(spec) is Unoffered.DELIVER
+        return Guard(spec, prompt=prompt, open_recipient=is_open, _policy=self._policy)
 
     def _follow(self, tokens: _Tokens) -> bool:
         """Bring the guards up to `tokens`, if each row is a token past something seen before."""

@@ -22,7 +22,6 @@ from harmony_guard.serving.plan import Plan, TurnRequest, plan
 from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.settings import (
     GuardSettings,
-    MaskPolicy,
     Mode,
     PromptPolicy,
     Unenforceable,
@@ -71,6 +70,7 @@ def chat(
     answer_reserve: int | None = None,
     thinking_budget: int | None = None,
     reasoning_effort: str = "medium",
+    parallel_tool_calls: bool = True,
     guard: bool = True,
     sampling: str = "clamp",
     unoffered: str = "retry",
@@ -86,6 +86,7 @@ def chat(
     model's context caps `max_tokens`.
 
     Args:
+        parallel_tool_calls: False ends a guarded turn at its first call.
         guard: False leaves the mask and the budget off. The turns are still parsed.
         sampling: the policy: `clamp`, `pin` or `off`.
         unoffered: for a call to a tool that is not on offer: `retry`, `deliver` or `steer`.
@@ -113,12 +114,12 @@ def chat(
     ours = GuardSettings(
         Mode.GUARD,
         reserve=answer_reserve,
-        mask=MaskPolicy.ALWAYS,
         unoffered=Unoffered(unoffered),
         unenforceable=Unenforceable.REJECT,
     )
     request = TurnRequest(ours, arguments, None, response_format, thinking_budget)
-    planned = plan(request._replace(can_retry=True, is_literal=True))
+    request = request._replace(can_retry=True, is_literal=True, parallel_calls=parallel_tool_calls)
+    planned = plan(request._replace(min_tokens=generate_kwargs.get("min_new_tokens") or 0))
     if not guard:
         planned = planned._replace(settings=ours._replace(mode=Mode.REPAIR))
     builtins = planned.spec.builtin_tools if planned.spec else ()
@@ -155,7 +156,7 @@ def chat(
         reader = TurnReader(planned.for_prompt(own.tokens, room), own.tokens)
         reader.feed(tokens)
         is_full = len(tokens) == room
-        while retry := reader.end_generation(Note(), context):
+        while retry := reader.end_generation(Note(mask_reason="logits_processor"), context):
             single = settings | {"num_return_sequences": 1}
             [(tokens, _)] = _generate(model, retry.plan, [retry.prompt], retry.room, single, False)
             reader.feed(tokens)
@@ -187,6 +188,7 @@ def _generate(
             spec,
             measure=measure,
             temperature=settings["temperature"] if settings["do_sample"] else 0,
+            open_recipient=False,  # The policy decides.
             _policy=planned.policy,
         )
         others = settings.get("logits_processor") or ()

@@ -116,7 +116,9 @@ class Backend:
                 cast(Scheduler, core.scheduler), self._manager, self._config
             )
         always = ticket is not None and ticket.settings.mask is MaskPolicy.ALWAYS
-        reason = None if always else self._why_no_redraws(core, params)
+        is_scored = guards is not None and guards.is_constrained and params.num_logprobs is not None
+        # vLLM takes logprobs after the mask, so they are the odds among the client's options.
+        reason = None if always else "logprobs" if is_scored else self._why_no_redraws(core, params)
 
         def build() -> Grammar:
             guard, failure = guards.new_guard() if guards else (None, "admit")

@@ -137,9 +137,10 @@ async def serve_messages(
     all_strict = TolerantParser.tool_strict_level is api.ToolStrictLevel.PARAMETER
     if all_strict and settings.mode is Mode.GUARD:
         unenforced = await background.run(lambda: make_strict_where_possible(arguments["tools"]))
-    first = await plan_request(
-        host, settings, serving, request, max_tokens, arguments=arguments, can_retry=True
-    )
+    # vLLM's loop for built-in tools runs only the last call of a turn.
+    is_parallel = request.parallel_tool_calls is not False and not arguments.get("builtin_tools")
+    more = {"arguments": arguments, "can_retry": True, "parallel_calls": is_parallel}
+    first = await plan_request(host, settings, serving, request, max_tokens, **more)
     apply_sampling(first, request)
 
     served = copy.copy(serving)

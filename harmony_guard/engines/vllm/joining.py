@@ -100,6 +100,7 @@ class JoinedOutputs:
             tokens.first_position, tokens.events, choice.index = position, events, index
             if choice.logprobs is not None:
                 held = [*self._logprobs[index], *choice.logprobs]
+                del held[-1 - reader.dropped : -1]
                 choice.logprobs = held[: len(tokens)]
                 self._logprobs[index] = [] if is_withheld else held[len(tokens) :]
             return choice
@@ -121,8 +122,9 @@ def _finish(reader: TurnReader, choice: CompletionOutput) -> list[Event]:
     # A client's own stop token cuts the turn. Our stop strings and beam search end it.
     stopped = choice.finish_reason == "stop"
     events = reader.finish(stopped and bool(reader.stops.matched or not choice.stop_reason))
-    if stopped and reader.finish_reason(stopped) is FinishReason.LENGTH:
-        choice.finish_reason = "length"  # Or vLLM would turn it into "tool_calls".
+    if choice.finish_reason in ("stop", "length"):  # vLLM turns "stop" into "tool_calls" itself.
+        is_cut = reader.finish_reason(stopped) is FinishReason.LENGTH
+        choice.finish_reason = "length" if is_cut else "stop"
     return events
 
 

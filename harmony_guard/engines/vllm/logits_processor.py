@@ -150,7 +150,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
             except Exception as error:
                 _log_failure(error)
             del self._requests[slot]
-        move = plan_move(logits, closers, temperatures)
+        move = plan_move(logits, masks, closers, temperatures)
         self._masker.apply(logits, masks, lambda row: owners[row].note_no_legal_token())
         if move:
             move.write(logits)

@@ -41,6 +41,7 @@ def turn_request(
         sampling={**host.chosen_sampling, **{k: v for k, v in asked.items() if v is not None}},
         conflict="structural_tag" if has_tag else next(iter(conflicts), None),
         bad_words=getattr(fields, "bad_words", None) or (),
+        min_tokens=getattr(fields, "min_tokens", 0),
         **more,
     )
 
@@ -90,7 +91,7 @@ def _plan_from_prompt(request: TurnRequest) -> Plan:
 def params_for(plan: Plan, params: SamplingParams, number: int | None = None) -> SamplingParams:
     """A copy with its ticket, since callers reuse their params. `number` is the ticket's."""
     params, spec = copy.copy(params), plan.guarded_spec
-    arguments = json.dumps(spec.to_dict()).encode() if spec else b""
+    arguments = json.dumps(spec.to_full_dict()).encode() if spec else b""
     Ticket(plan.settings, number, plan.policy, arguments).put_on(params)
     if plan.settings.mode is not Mode.OFF and not params.ignore_eos:
         # A checkpoint's generation_config.json may lack them, and the model would then run on.

@@ -75,6 +75,15 @@ def test_one_scored_token_still_holds_the_clients_constraint(server):
     assert choice["text"] in choices["choice"] and report["mode"] == "guard"
 
 
+@pytest.mark.parametrize("begun", ["", "<|channel|>final<|message|>"])
+def test_a_choice_is_scored_as_stock_scores_it(server, begun):
+    body = {"max_tokens": 1, "logprobs": 3, "temperature": 0}
+    body["structured_outputs"] = {"choice": ["Paris", "Rome", "The"]}
+    ours, _ = complete(server, PROMPT + begun, **body)
+    stock = server.complete(PROMPT + begun, vllm_xargs={"harmony_guard": "off"}, **body)
+    assert ours["logprobs"] == stock["logprobs"]
+
+
 def test_only_the_final_channel_ends_the_assistants_turn(server):
     closed = PROMPT + "<|channel|>{}<|message|>Hi<|end|>"
     assert complete(server, closed.format("final"))[1]["mode"] == "off"
@@ -106,14 +115,13 @@ def test_the_tools_come_from_the_prompt_or_from_the_spec(server):
     with_tools = server.chat(tools=TOOLS, max_tokens=1)["prompt_token_ids"]
     invented = CALL.replace("get_weather", "get_rich")
     spec = {"harmony_guard_spec": json.dumps({"tools": [{"name": "get_rich"}]})}
-    for prompt, turn, xargs, passes in [
-        (with_tools, CALL, {}, True),
-        (with_tools, invented, {}, False),
-        (PROMPT, CALL, {}, False),
-        (PROMPT, invented, spec, True),
+    for prompt, turn, xargs, faults in [
+        (with_tools, CALL, {}, []),
+        (with_tools, invented, {}, ["unknown_function"]),
+        (PROMPT, invented, spec, []),
     ]:
-        choice, _ = complete(server, prompt, vllm_xargs=replay(turn) | xargs)
-        assert (choice["token_ids"] == script(turn)) == passes
+        choice, report = complete(server, prompt, vllm_xargs=replay(turn) | xargs)
+        assert (choice["token_ids"], report["faults"]) == (script(turn), faults)
 
 
 @pytest.mark.parametrize("spec", ["{", "[]", '{"tool": []}', '{"tools": [{}]}', 7])

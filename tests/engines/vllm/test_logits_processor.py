@@ -93,15 +93,19 @@ class TestAlone:
             choices = alone.chat(question, vllm_xargs={"harmony_guard": mode}, **body)["choices"]
             ended = [each["token_ids"] for each in choices if each["finish_reason"] != "length"]
             assert len(ended) >= 8
-            return sum(verdict(tokens, NAMES) is not None for tokens in ended)
+            return sum(verdict(tokens, None) is not None for tokens in ended)
 
         assert malformed("guard") == 0 < malformed("off")
+
+    def test_a_call_to_a_missing_tool_passes_as_written(self, alone):
+        xargs = spec(tools=[{"name": "delete_user"}], tool_choice="required")
+        assert written(alone, call("get_user"), xargs=xargs) == ids(call("get_user"))
 
     def test_recycled_slots_and_reordered_rows_keep_their_own_specs(self, alone):
         def run(number):
             name, kind = f"tool{number}", number % 3
             turn = call(name if kind == 0 else "tool99")
-            xargs = spec(tools=[{"name": name}], tool_choice="required")
+            xargs = spec(tools=[{"name": name}], tool_choice={"type": "function", "name": name})
             xargs["harmony_guard"] = "off" if kind == 2 else "guard"
             tokens = written(
                 alone, turn, xargs=xargs | {"harmony_guard_reserve": "off"}, max_tokens=24

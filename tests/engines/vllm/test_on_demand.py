@@ -4,6 +4,7 @@ import pytest
 
 from harmony_guard.serving.checker import MAX_REDRAWS
 from harmony_guard.standin.topics import TOOLS
+from tests import judge
 from tests.engines.vllm.load import hot_turns, malformed
 from tests.engines.vllm.turns import ANSWER, BROKEN, CALL, PROMPT, QUESTION, THOUGHT, ask
 from tests.judge import plain
@@ -17,8 +18,11 @@ def kinds(report):
     return [each["kind"] for each in report.get("interventions", ())]
 
 
+IN_ARGUMENTS = ("invalid_arguments", "stray_token", "invalid_utf8")
+
+
 def check_against_off_and_always(server, count):
-    """Up to its first intervention a turn is the unguarded one, and but for closers the masked."""
+    """Up to its first intervention a turn is the unguarded one, and in a header the masked."""
     arms = [{}, {"harmony_guard": "off"}, ALWAYS]
     guarded, off, always = (
         hot_turns(server, count, harmony_guard_unoffered="steer", **xargs) for xargs in arms
@@ -35,7 +39,10 @@ def check_against_off_and_always(server, count):
             assert tokens[:first] == alone["token_ids"][:first]
             assert tokens[first] != alone["token_ids"][first]
         closers = [each["position"] for each in found if each["kind"].endswith("_closer")]
-        end = min(closers, default=None)
+        # After an intervention, only a mask on demand knows to hold a body to its schema.
+        bodies = [at for at, t in enumerate(tokens) if t == judge.MESSAGE and found and at > first]
+        in_body = [each["position"] for each in found if each["kind"] in IN_ARGUMENTS]
+        end = min([*closers, *bodies, *in_body], default=len(tokens) - 1)
         assert tokens[:end] == masked["token_ids"][:end]
     assert 0 < untouched < count
 
@@ -43,6 +50,25 @@ def check_against_off_and_always(server, count):
 def test_a_turn_is_the_unguarded_one_until_the_guard_steps_in(server):
     check_against_off_and_always(server, 60)
     assert server.metric("vllm:prefix_cache_hits_total") > 0
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"structured_outputs": {"choice": ["Paris", "Rome", "The"]}},
+        {"structured_outputs": {"regex": "Paris|Rome|The"}},
+    ],
+)
+def test_a_constrained_answer_is_scored_as_stock_scores_it(server, constraint):
+    def scored(mode):
+        xargs = replay(THOUGHT + "<|channel|>final<|message|>The<|return|>", harmony_guard=mode)
+        reply = server.chat(logprobs=True, top_logprobs=3, vllm_xargs=xargs, **constraint)
+        label = reply["choices"][0]["logprobs"]["content"][-2]
+        return {top["token"]: top["logprob"] for top in label["top_logprobs"]}, reply
+
+    (ours, reply), (stock, _) = scored("guard"), scored("off")
+    assert ours == pytest.approx(stock) and ours.keys() == {"Paris", "Rome", "The"}
+    assert reply["harmony_guard"]["mask_reason"] == "logprobs"
 
 
 def test_a_turn_with_no_intervention_has_the_models_own_logprobs(server):

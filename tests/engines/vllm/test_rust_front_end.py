@@ -26,6 +26,7 @@ def failures(rust, mode, limits):
 
     def fails(seed, max_tokens):
         xargs = {"harmony_guard": mode, "harmony_guard_sampling": "off"}
+        xargs["harmony_guard_unoffered"] = "steer"
         body = {"messages": QUESTION, "tools": TOOLS, "temperature": 1.6, "vllm_xargs": xargs}
         body |= {"seed": seed, "max_tokens": max_tokens, "return_token_ids": True}
         if (response := rust.post("/v1/chat/completions", **body)).is_error:

@@ -97,7 +97,7 @@ def test_other_settings_keep_the_mask(server, body):
     assert set(reply["harmony_guard"]["faults"]) <= {"truncated", "schema_mismatch"}
     for choice in reply["choices"]:
         if choice["finish_reason"] != "length":
-            assert judge.verdict(choice["token_ids"], FUNCTIONS) is None
+            assert judge.served_verdict(choice["token_ids"], FUNCTIONS) is None
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -11,7 +11,7 @@ import pytest
 from harmony_guard import SpecError
 from harmony_guard.serving.settings import GuardSettings, Mode
 from tests import forked, judge
-from tests.engines.vllm.turns import CALL, FUNCTIONS
+from tests.engines.vllm.turns import CALL
 from tests.servers import script
 
 pytestmark = pytest.mark.server
@@ -183,7 +183,7 @@ def test_an_offline_engine_in_this_process(standin_model, tmp_path):
     found = json.loads((tmp_path / "found").read_text())
 
     def verdicts(turns):
-        return {judge.verdict(tokens, FUNCTIONS) for tokens in turns if len(tokens) < 150}
+        return {judge.verdict(tokens, None) for tokens in turns if len(tokens) < 150}
 
     assert verdicts(found["guard"]) == {None} != verdicts(found["off"])
     assert found["clamped"] == found["pinned"] == found["recommended"] != found["guard"]

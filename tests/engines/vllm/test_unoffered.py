@@ -177,14 +177,17 @@ def test_deliver_passes_the_call_on_with_its_fault(server, api, stream, turn, to
 
 @pytest.mark.parametrize(
     ("body", "xargs"),
-    [({}, {"harmony_guard_unoffered": "steer"}), ({"tool_choice": "required"}, {})],
+    [
+        ({}, {"harmony_guard_unoffered": "steer"}),
+        ({"tool_choice": {"type": "function", "function": {"name": "delete_user"}}}, {}),
+    ],
 )
 def test_steering_is_reported(server, body, xargs):
     reply = ask(server, "chat", tools=DELETE, seed=0, vllm_xargs=replay(GET_USER, **xargs), **body)
     assert reply.calls[0][0] == "delete_user" and kinds(reply.report)[0] == "unknown_function"
 
 
-def test_a_raw_prompt_is_steered(server):
+def test_a_raw_prompt_with_no_tool_gets_no_call(server):
     reply = server.json("/v1/completions", prompt=PROMPT, max_tokens=99, vllm_xargs=replay(PYTHON))
     assert kinds(reply["harmony_guard"])[0] == "unoffered_tool"
 
@@ -199,10 +202,16 @@ def test_arguments_stay_out_of_content_where_no_call_is_allowed(server):
 
 
 @pytest.mark.parametrize("first", [CALL, ANSWER], ids=["call", "answer"])
-def test_a_second_call_that_is_lost_to_a_closer_is_reported(server, first):
+@pytest.mark.parametrize("mask", ["on-demand", "always"])
+def test_tokens_past_the_turns_end_have_no_logprobs_and_do_not_count(server, first, mask):
     closed = script(first)[:-1] + script("<|end|><|start|>assistant")
-    reply = server.chat(tools=TOOLS, vllm_xargs=replay(closed + script(CALL)))
-    assert reply["choices"][0]["token_ids"] == script(first)
+    xargs = replay(closed + script(CALL), harmony_guard_mask=mask)
+    reply = server.chat(tools=TOOLS, logprobs=True, vllm_xargs=xargs)
+    [choice], turn = reply["choices"], script(first)
+    assert (choice["token_ids"], reply["usage"]["completion_tokens"]) == (turn, len(turn))
+    scored = choice["logprobs"]["content"]
+    assert len(scored) == len(turn) and first.endswith(scored[-1]["token"])
+    assert scored[-1]["logprob"] == 0
     assert kinds(reply["harmony_guard"]) == ["wrong_closer"]
 
 
@@ -213,7 +222,9 @@ class TestLoops:
     def test_reasoning_that_loops_is_closed_and_the_turn_answers(self, server, mask):
         xargs = replay("<|channel|>analysis<|message|>", loop=self.SO, harmony_guard_mask=mask)
         detection = {"max_pattern_size": 4, "min_count": 2500}
-        reply = server.chat(seed=0, repetition_detection=detection, vllm_xargs=xargs)
+        reply = server.chat(
+            seed=0, max_tokens=9000, repetition_detection=detection, vllm_xargs=xargs
+        )
         assert reply["harmony_guard"]["interventions"][0] == {"kind": "loop", "position": 1923}
         assert reply["choices"][0]["message"]["content"] and reply["harmony_guard"]["reasoning_cut"]
 

@@ -71,10 +71,10 @@ USED = {
     AnthropicServingMessages: "messages_full_converter(generator) "
     "count_tokens(request,raw_request) _merge_inline_system",
     ChatCompletionRequest: _REQUEST + "tools tool_choice include_reasoning max_tokens "
-    "max_completion_tokens messages reasoning_effort cache_salt stream",
+    "max_completion_tokens messages reasoning_effort cache_salt stream parallel_tool_calls",
     ResponsesRequest: _REQUEST + "tools tool_choice previous_response_id max_output_tokens "
     "model stream input instructions reasoning previous_input_messages cache_salt "
-    "build_tok_params(model_config)",
+    "parallel_tool_calls build_tok_params(model_config)",
     CompletionRequest: _REQUEST + "max_tokens logprobs prompt_logprobs",
     ResponsesResponse: "output tools",
     ChatCompletionResponse: "choices",

@@ -1,0 +1,88 @@
+"""What the model meant reaches the client. `tests/serving` has each rule, with no server."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from harmony_guard.standin import MODEL_NAME
+from tests.contract.test_replies import both_ways, each_route
+from tests.engines.vllm.turns import CALL, CALL_HEADER, QUESTION, THOUGHT, ask
+from tests.prompting.cases import text
+from tests.servers import replay, script
+
+CASES = list(map(json.loads, (Path(__file__).parents[1] / "default_cases.jsonl").open("rb")))
+NEXT = "<|end|><|start|>assistant"
+BODIES = [f'{{"city":"{city}"}}' for city in ("Oslo", "Rome", "Bern")]
+SAID = "<|channel|>final<|message|>Let me check."
+SEVERAL = THOUGHT + SAID + "".join(NEXT + CALL_HEADER + body for body in BODIES) + "<|call|>"
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+def test_default_case(host, case):
+    expect, is_chat = case["expect"], "messages" in case["body"]
+    body = {"max_tokens": 200, "return_token_ids": True} if is_chat else {"max_output_tokens": 200}
+    response = host.post(case["path"], **body | case["body"], vllm_xargs=replay(*case["turns"]))
+    assert response.status_code == expect["status"]
+    reply = response.json()
+    assert reply["harmony_guard"]["faults"] == []
+    assert all(part in response.text for part in expect.get("reply_has", ()))
+    assert all(part in text(reply["prompt_token_ids"]) for part in expect.get("prompt_has", ()))
+    if "calls" in expect:
+        made = [call["function"] for call in reply["choices"][0]["message"]["tool_calls"]]
+        assert [[each["name"], json.loads(each["arguments"])] for each in made] == expect["calls"]
+
+
+@both_ways
+@each_route
+def test_an_answer_and_several_calls_all_arrive(host, api, stream):
+    reply = ask(host, api, stream, vllm_xargs=replay(SEVERAL))
+    calls = [("get_weather", body) for body in BODIES]
+    assert reply == ("Think first.", "Let me check.", calls, False, {"mode": "guard", "faults": []})
+
+
+@each_route
+def test_without_parallel_calls_the_turn_ends_at_the_first(host, api):
+    one = {"tool_choice": {"type": "auto", "disable_parallel_tool_use": True}}
+    one = one if api == "messages" else {"parallel_tool_calls": False}
+    reply = ask(host, api, vllm_xargs=replay(SEVERAL), **one)
+    assert (reply.content, reply.calls) == ("Let me check.", [("get_weather", BODIES[0])])
+    assert [each["kind"] for each in reply.report["interventions"]] == ["wrong_closer"]
+
+
+@both_ways
+@each_route
+@pytest.mark.parametrize("room", [2, 99], ids=["at the limit", "with room"])
+def test_an_invented_result_ends_the_turn_at_its_call(host, api, stream, room):
+    result = "<|end|><|start|>functions.get_weather to=assistant<|channel|>commentary<|message|>Hot"
+    xargs = replay(CALL.replace("<|call|>", result), harmony_guard_reserve="off")
+    reply = ask(host, api, stream, max_tokens=len(script(CALL)) + room, vllm_xargs=xargs)
+    found = [{"kind": "wrong_closer", "position": len(script(CALL)) - 1}]
+    report = {"mode": "guard", "faults": [], "interventions": found}
+    assert reply == ("Think first.", "", [("get_weather", BODIES[0])], False, report)
+
+
+@both_ways
+@each_route
+def test_an_answer_on_commentary_is_the_answer(host, api, stream):
+    reply = ask(
+        host, api, stream, vllm_xargs=replay("<|channel|>commentary<|message|>Hi<|return|>")
+    )
+    assert reply == ("", "Hi", [], False, {"mode": "guard", "faults": []})
+
+
+def test_after_a_prefill_a_missing_tool_is_called_as_written(host):
+    turn = " Now." + NEXT + CALL_HEADER.replace("get_weather", "get_user") + "{}<|call|>"
+    tools = [{"type": "function", "function": {"name": "delete_user"}}]
+    body = {"continue_final_message": True, "add_generation_prompt": False, "tools": tools}
+    messages = [*QUESTION, {"role": "assistant", "content": "Let me check."}]
+    reply = host.chat(messages=messages, vllm_xargs=replay(turn), **body)
+    assert reply["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "get_user"
+    assert reply["harmony_guard"]["faults"] == ["unknown_function"]
+
+
+def test_a_long_integer_comes_back_with_its_digits(host):
+    schema = {"type": "object", "properties": {"wei": {"const": 10**20 + 1}}}
+    tools = [{"type": "function", "name": "pay", "parameters": schema}]
+    body = {"model": MODEL_NAME, "input": "Pay.", "tools": tools, "max_output_tokens": 1}
+    assert host.json("/v1/responses", **body)["tools"][0]["parameters"] == schema

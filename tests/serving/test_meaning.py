@@ -1,0 +1,253 @@
+"""The guard mends a turn's form, and never changes what the model meant."""
+
+import json
+import random
+
+import pytest
+
+from harmony_guard import TurnSpec, parse
+from harmony_guard.protocol.faults import MALFORMING, UNOFFERED
+from harmony_guard.protocol.policy import Unoffered
+from harmony_guard.serving.settings import GuardSettings, Mode
+from tests.engines.vllm.turns import ANSWER, PROMPT, THOUGHT
+from tests.judge import ids, raw
+from tests.serving.scripted import serve
+
+NEXT = "<|end|><|start|>assistant"
+SAID = "<|channel|>final<|message|>Let me check."
+ID = {"properties": {"id": {"type": "integer"}}, "required": ["id"], "additionalProperties": False}
+TOOLS = [{"name": "delete_user", "parameters": ID}, {"name": "note", "parameters": ID}]
+NAMED = {"type": "function", "name": "delete_user"}
+
+each_mask = pytest.mark.parametrize("always", [False, True], ids=["on demand", "always"])
+
+
+def call(name="note", body='{"id":7}'):
+    return f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{body}"
+
+
+def served(*turns, tool_choice="auto", tools=TOOLS, **more):
+    return serve(*turns, arguments={"tools": tools, "tool_choice": tool_choice}, **more)
+
+
+def calls(reader):
+    return [(each.name, each.arguments) for each in reader.turn.tool_calls]
+
+
+def kinds(found):
+    return [each.kind for each in found]
+
+
+GET_USER = THOUGHT + call("get_user") + "<|call|>"
+
+
+@each_mask
+@pytest.mark.parametrize(
+    "choice",
+    ["required", {"type": "allowed_tools", "mode": "required", "tools": [{"name": "note"}]}],
+)
+def test_a_required_call_to_a_missing_tool_is_chosen_again(choice, always):
+    reader = served(GET_USER, call() + "<|call|>", tool_choice=choice, always=always)
+    assert calls(reader) == [("note", '{"id":7}')] and reader.turn.faults == []
+    assert kinds(reader.interventions) == ["unknown_function"]
+
+
+def test_only_the_last_try_is_held_to_the_list_and_it_has_been_told_it():
+    reader = served(GET_USER, GET_USER, GET_USER, tool_choice="required")
+    assert [name in ("delete_user", "note") for name, _ in calls(reader)] == [True]
+    told = "The available tools are: functions.delete_user, functions.note. Call one of them."
+    assert raw(reader._generation.prompt).decode().count(told) == 2
+
+
+def test_an_answer_where_a_call_is_required_is_reported_as_that():
+    reader = served(ANSWER + call() + "<|call|>", tool_choice="required")
+    assert ("tool_choice_ignored", len(ids(THOUGHT)) + 1) in reader.interventions
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize(
+    "how", [{"can_retry": False}, {"prompt": PROMPT + "<|channel|>analysis<|message|>Hm"}]
+)
+def test_with_no_retry_the_call_passes_as_written(choice, how):
+    turn = NEXT * ("prompt" in how) + GET_USER
+    reader = served(turn, tool_choice=choice, **how)
+    assert calls(reader) == [("get_user", '{"id":7}')]
+    assert (kinds(reader.turn.faults), reader.interventions) == (["unknown_function"], [])
+
+
+@pytest.mark.parametrize("can_retry", [True, False])
+def test_a_closed_list_stays_closed(can_retry):
+    steer = GuardSettings(Mode.GUARD, unoffered=Unoffered.STEER)
+    for how in {"tool_choice": NAMED}, {"settings": steer, "tools": TOOLS[:1]}:
+        assert calls(served(GET_USER, can_retry=can_retry, **how))[0][0] == "delete_user"
+    assert calls(served(GET_USER, ANSWER, can_retry=can_retry, tool_choice="none")) == []
+
+
+@each_mask
+@pytest.mark.parametrize("before", ["", SAID + NEXT])
+def test_calls_may_follow_a_call_or_an_answer(before, always):
+    bodies = [f'{{"id":{number}}}' for number in range(3)]
+    turn = THOUGHT + before + NEXT.join(call(body=each) for each in bodies) + "<|call|>"
+    reader = served(turn, always=always)
+    assert calls(reader) == [("note", each) for each in bodies] and reader.reason == "tool_calls"
+    assert (reader.tokens, reader.turn.faults, reader.interventions) == (ids(turn), [], [])
+    assert parse(reader.tokens, TurnSpec(TOOLS)) == reader.turn
+
+    reader = served(turn, parallel_calls=False)
+    assert calls(reader) == [("note", bodies[0])] and reader.turn.faults == []
+    assert reader.turn.content == ("Let me check." if before else None)
+
+
+def test_a_call_may_follow_an_answer_that_the_prompt_began():
+    reader = served(" Now." + NEXT + call() + "<|call|>", prompt=PROMPT + SAID)
+    assert (calls(reader), reader.turn.faults) == ([("note", '{"id":7}')], [])
+
+
+@each_mask
+@pytest.mark.parametrize(("last", "stop"), [(call(), "<|call|>"), (SAID, "<|return|>")])
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "<|start|>functions.note to=assistant<|channel|>commentary<|message|>Done.",
+        "<|start|>user<|message|>Go on.",
+        "<|start|>assistant<|channel|>final<|message|>Done.<|return|>",
+        "<|start|>assistant<|channel|>analysis<|message|>Hm." + NEXT + call() + "<|call|>",
+        "<|start|>assistant<|channel|>commentary to<|call|>",
+        "It is done.",
+        "<|return|>",
+        "<|endoftext|>",
+        "<|end|><|end|>",
+    ],
+)
+def test_what_is_no_call_ends_the_turn_before_it(last, stop, rest, always):
+    reader, turn = served(THOUGHT + last + "<|end|>" + rest, always=always), THOUGHT + last + stop
+    assert (reader.tokens, reader.sampled, reader.turn.faults) == (ids(turn), len(ids(turn)), [])
+    assert reader.interventions == [("wrong_closer", len(ids(turn)) - 1)]
+
+
+def test_a_limit_inside_the_next_header_cuts_only_a_call():
+    first, no_budget = ids(call() + "<|call|>"), GuardSettings(Mode.GUARD, reserve=0)
+    turn = ids(call() + NEXT + call("delete_user") + "<|call|>")
+    named = len(ids(call() + NEXT + "<|channel|>commentary to=functions"))
+    for room in range(len(first), len(turn)):
+        reader = served(turn, room=room, settings=no_budget)
+        expected = ("length", ["truncated"]) if room >= named else ("tool_calls", [])
+        assert (reader.reason, kinds(reader.turn.faults)) == expected, room
+        assert reader.tokens == (turn[:room] if room >= named else first)
+
+
+def test_an_answer_that_ends_inside_the_reserve_is_no_cut_of_reasoning():
+    turn = ids(SAID + " so" * 60 + NEXT + call() + "<|call|>")
+    reader = served(turn, room=len(turn))
+    assert (reader.tokens, reader.reasoning_cut) == (turn, False)
+
+
+def test_a_slip_in_a_later_call_is_mended():
+    slipped = call("delete_user").replace(" <|constrain|>json", "<|channel|>")
+    reader = served(call() + NEXT + slipped + "<|call|>")
+    assert calls(reader) == [("note", '{"id":7}'), ("delete_user", '{"id":7}')]
+    assert (kinds(reader.interventions), reader.turn.faults) == (["bad_header"], [])
+
+
+@pytest.mark.parametrize(
+    ("choice", "kind"), [("auto", "unknown_function"), (NAMED, "wrong_closer")]
+)
+def test_a_missing_tool_after_a_call_ends_the_turn_at_that_call(choice, kind):
+    first = call("delete_user")
+    reader = served(first + NEXT + call("get_user") + "<|call|>", tool_choice=choice)
+    assert (reader.tokens, kinds(reader.interventions)) == (ids(first + "<|call|>"), [kind])
+
+
+def test_a_missing_tool_after_an_answer_is_chosen_again():
+    reader = served(SAID + NEXT + call("get_user") + "<|call|>", THOUGHT + call() + "<|call|>")
+    assert (reader.turn.content, calls(reader)) == ("Let me check.", [("note", '{"id":7}')])
+    assert (kinds(reader.interventions), reader.turn.faults) == (["unknown_function"], [])
+
+
+def test_end_is_no_way_round_min_tokens():
+    reader = served(SAID + NEXT + call() + "<|call|>", min_tokens=50)
+    assert calls(reader) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "is_shown"),
+    [
+        ("{name} is unset.", True),
+        ("{{ id }} is a template.", True),
+        ('{"id": 7} is what I will send.', True),
+        ('{"id": 7}', False),
+        ('{"id": 7', False),
+        ("{id: 7}", False),
+    ],
+)
+def test_a_preamble_is_hidden_only_if_it_is_arguments(text, is_shown):
+    turn = served(f"<|channel|>commentary<|message|>{text}{NEXT}{call()}<|call|>").turn
+    assert (turn.content, turn.reasoning) == ((text, None) if is_shown else (None, text))
+
+
+@pytest.mark.parametrize(
+    ("body", "regex", "text", "faults"),
+    [
+        ('{"name":"demo"}', None, '{"name":"demo"}', []),
+        ('{"input":"demo"}', None, "demo", ["wrapped_text"]),
+        ('{"diff":"demo"}', "[a-z]+", "demo", ["wrapped_text"]),
+        ('{"name":"demo"}', ".+", '{"name":"demo"}', []),
+        ('{"input":"demo"}', r"\{.+", '{"input":"demo"}', []),
+        ('{"name":"demo"}', "[0-9]+", '{"name":"demo"}', ["schema_mismatch"]),
+    ],
+)
+def test_only_a_plain_wrapper_is_taken_off_a_text(body, regex, text, faults):
+    shape = regex and {"type": "regex", "regex": regex}
+    tool = {"name": "note", "parameters": {"type": "string"}, "format": shape}
+    reader = served(call(body=body) + "<|call|>", tools=[tool])
+    assert (calls(reader), kinds(reader.turn.faults)) == ([("note", text)], faults)
+
+
+class TestAMendedTurn:
+    SLIP = THOUGHT + "assistant"
+    LOOSE = call(body='{"ident":1,"id":7}') + "<|call|>"
+
+    def test_a_turn_that_needed_no_help_stays_free(self):
+        assert kinds(served(THOUGHT + self.LOOSE).turn.faults) == ["schema_mismatch"]
+
+    @pytest.mark.parametrize(
+        ("turns", "how"),
+        [
+            ([SLIP + LOOSE], {}),
+            ([SLIP + LOOSE], {"can_retry": False}),
+            ([GET_USER, LOOSE], {"always": True}),
+            ([THOUGHT + LOOSE], {"always": True, "thinking_budget": 1}),
+            ([call(body='{<|start|>"ident":1,"id":7}') + "<|call|>"], {}),
+        ],
+    )
+    def test_its_call_is_held_to_the_schema(self, turns, how):
+        reader = served(*turns, **how)
+        assert reader.turn.faults == [] and json.loads(calls(reader)[0][1]).keys() == {"id"}
+
+    def test_arguments_that_have_left_the_schema_stay_free(self):
+        reader = served(call(body='{"ident":1<|start|>,"x":2}') + "<|call|>")
+        assert calls(reader) == [("note", '{"ident":1,"x":2}')]
+
+    @pytest.mark.parametrize(
+        "schema",
+        [
+            False,
+            7,
+            {"type": "object", "required": ["a"], "maxProperties": 0},
+            {"x": "y" * 10**5} | ID,
+        ],
+    )
+    def test_so_do_those_of_a_schema_that_is_broken_or_costly(self, schema):
+        reader = served(self.SLIP + self.LOOSE, tools=[{"name": "note", "parameters": schema}])
+        assert calls(reader) == [("note", '{"ident":1,"id":7}')] and reader.failure is None
+
+
+@each_mask
+def test_whatever_follows_the_turn_is_well_formed(always):
+    starts = [SAID + "<|end|>", call() + NEXT, call() + NEXT + "<|channel|>commentary to=", ""]
+    for seed in range(80):
+        choice = random.Random(seed).choice(["auto", "required", NAMED])
+        reader = served(starts[seed % 4], seed=seed, room=90, always=always, tool_choice=choice)
+        faults = set(kinds(parse(reader.tokens, TurnSpec(TOOLS, None, choice)).faults))
+        assert not faults & (MALFORMING | UNOFFERED), raw(reader.tokens)
+        assert not set(kinds(reader.turn.faults)) & MALFORMING, raw(reader.tokens)
