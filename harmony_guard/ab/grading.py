@@ -91,31 +91,27 @@ def grade(trial: Trial, outcome: Outcome) -> Grade:
 
 
 def changes(baseline: Grade, graded: Grade) -> dict[Measure, bool]:
-    """Whether a good reply has become another, and whether its prompt had too."""
+    """Whether a good reply has become another, and whether only its prompt can be the cause."""
     if baseline.outcome.undelivered or graded.outcome.undelivered:
         return {}
-    is_changed = baseline.is_good and _meaning(baseline.outcome) != _meaning(graded.outcome)
-    fixes = [
-        {fault["kind"] for fault in (each.outcome.report or {}).get("prompt", ()) if fault["fixed"]}
-        for each in (baseline, graded)
-    ]
+    before, after = baseline.outcome, graded.outcome
+    is_changed = baseline.is_good and not _say_the_same(before, after)
+    was_free = not (after.interventions or graded.marks[Measure.REASONING_CUT])
     return {
         Measure.CHANGED_GOOD: is_changed,
-        Measure.CHANGED_BY_PROMPT: is_changed and fixes[0] != fixes[1],
+        Measure.CHANGED_BY_PROMPT: is_changed and was_free and _fixes(before) != _fixes(after),
     }
 
 
-def _meaning(outcome: Outcome) -> tuple[object, ...]:
-    """A reply, but for the white space around its text, and the spelling of its arguments."""
-    calls = [
-        (call["name"], call["arguments"] if (value := _arguments(call)) is None else _sorted(value))
-        for call in outcome.calls
-    ]
-    return outcome.error, outcome.content.strip(), calls
+def _fixes(outcome: Outcome) -> set[str]:
+    return {fault["kind"] for fault in (outcome.report or {}).get("prompt", ()) if fault["fixed"]}
 
 
-def _sorted(arguments: dict[str, Any]) -> str:
-    return json.dumps(arguments, sort_keys=True)
+def _say_the_same(one: Outcome, other: Outcome) -> bool:
+    """But for the white space around the text, and the spelling of arguments."""
+    calls, others = ([(c["name"], _arguments(c)) for c in each.calls] for each in (one, other))
+    has_same_text = (one.error, one.content.strip()) == (other.error, other.content.strip())
+    return has_same_text and calls == others
 
 
 def made_up_call(unguarded: Grade, graded: Grade) -> bool:

@@ -48,8 +48,6 @@ __all__ = [
     "unenforced",
 ]
 
-_SCHEMAS = (ConstraintKind.JSON_SCHEMA, ConstraintKind.ARGUMENTS)
-
 
 def compile_constraint(constraint: Constraint, owner: str, lenient: bool = False) -> Compiled:
     """Compile `constraint`, or find it in the cache. Any thread may call this.
@@ -64,7 +62,7 @@ def compile_constraint(constraint: Constraint, owner: str, lenient: bool = False
             this is always a `LimitError`.
     """
     outcome = _exact(constraint, owner)
-    if isinstance(outcome, str) and constraint.kind in _SCHEMAS:
+    if isinstance(outcome, str) and constraint.is_schema:
         outcome = _outcome(constraint, lenient, SERVER if lenient else LIBRARY)[0]
         if isinstance(outcome, str) and lenient:
             outcome = _exact(Constraint(constraint.kind, "{}"), owner)
@@ -100,12 +98,12 @@ def check_size(constraint: Constraint, owner: str) -> None:
 
 def is_plain(constraint: Constraint) -> bool:
     """True only for a schema that compiles exactly, and quickly. Nothing is translated."""
-    return constraint.kind in _SCHEMAS and plain.is_plain(constraint)
+    return constraint.is_schema and plain.is_plain(constraint)
 
 
 def export_schema(constraint: Constraint) -> dict[str, Any] | None:
     """A schema for which xgrammar's converter yields only valid instances, if there is one."""
-    if constraint.kind not in _SCHEMAS:
+    if not constraint.is_schema:
         return None
     try:
         compile_constraint(constraint, "the schema")
@@ -177,7 +175,7 @@ def _build(constraint: Constraint, lenient: bool, fuel: Fuel, lengths: Lengths) 
             start, steps = translator.document(_roots(constraint, lenient)), translator.steps
     program = Program(start, fuel)
     # A schema's costly parts have had their own dry runs.
-    if not program.dry_run(1 if kind in _SCHEMAS else 12):
+    if not program.dry_run(1 if constraint.is_schema else 12):
         raise Refusal("no text satisfies it, or only the empty one")
     inner = WithMultiples(program, steps) if steps else program
     compiled = WithMarks(inner) if isinstance(lengths, MarkedLengths) else inner

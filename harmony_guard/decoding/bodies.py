@@ -47,7 +47,7 @@ class Strict(NamedTuple):
 class Bodies:
     """The bodies of one spec.
 
-    A turn calls one tool, so a plain schema is compiled only when its body begins. Any other is
+    A turn calls few tools, so a plain schema is compiled only when its body begins. Any other is
     compiled now, since it may be refused or take long.
     """
 
@@ -75,7 +75,9 @@ class Bodies:
             compiled = self._compiled.get(strict) or _compile(strict, self._policy.is_lenient)
             if takes_text:
                 compiled = Either((compiled, compile_constraint(_WRAPPED, strict.owner)))
-            return ConstrainedPhase(compiled, closer)
+            return ConstrainedPhase(
+                compiled, closer, strict.constraint.is_schema and not takes_text
+            )
         if takes_text or (recipient and "." not in recipient):  # Such as `python`.
             return TextPhase(closer, may_be_empty=True)
         if header.kind is forms.Kind.CALL or self._answer_is_object:
@@ -93,7 +95,7 @@ class Bodies:
         if function and function.parameters:
             with suppress(SpecError, RuntimeError):
                 constraint = Constraint.from_parameters(function.parameters, function.name)
-                held = ConstrainedPhase(compile_quickly(constraint), body.closer)
+                held = ConstrainedPhase(compile_quickly(constraint), body.closer, is_json=True)
                 if all(map(held.push, body.tokens)):
                     return held
         return body

@@ -4,6 +4,7 @@ from array import array
 
 from harmony_guard.constraints import Compiled
 from harmony_guard.decoding import utf8
+from harmony_guard.decoding.fractions import EXPONENT, LINE_BREAK, fraction_length
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker
 
@@ -11,8 +12,8 @@ from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker
 class ConstrainedPhase:
     """What the constraint's matcher allows, as non-empty valid UTF-8, and then `closer`."""
 
-    def __init__(self, constraint: Compiled, closer: Marker) -> None:
-        self.closer = closer
+    def __init__(self, constraint: Compiled, closer: Marker, is_json: bool = False) -> None:
+        self.closer, self._is_json = closer, is_json
         self.tokens = array("I")
         self.constraint, self._matcher = constraint, constraint.matcher()
         self._utf8 = utf8.tables()
@@ -25,6 +26,20 @@ class ConstrainedPhase:
         if self._error:
             raise self._error
         return self._states[-1] == utf8.BOUNDARY and bool(self.tokens) and self._matcher.complete
+
+    @property
+    def lacks_exponent(self) -> bool:
+        """Whether it ends in a numeral that needs one, and that would do without its fraction."""
+        count = fraction_length(self.tokens) if self._is_json and not self._error else 0
+        if not count or self._takes(LINE_BREAK) or not self._takes(EXPONENT):
+            return False
+        self._matcher.rollback(count)
+        would_do = self._takes(LINE_BREAK)
+        return all(map(self._matcher.accept, self.tokens[-count:])) and would_do
+
+    def _takes(self, token: int) -> bool:
+        self._matcher.rollback(is_taken := self._matcher.accept(token))
+        return is_taken
 
     def row(self) -> rows.Bitmask:
         valid, row = self._utf8.valid[self._states[-1]], rows.blank()
@@ -57,7 +72,7 @@ class ConstrainedPhase:
         del self._states[-count:], self.tokens[-count:]
 
     def fork(self) -> "ConstrainedPhase":
-        twin = ConstrainedPhase(self.constraint, self.closer)
+        twin = ConstrainedPhase(self.constraint, self.closer, self._is_json)
         for token in self.tokens:
             twin.push(token)
         return twin

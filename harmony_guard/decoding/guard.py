@@ -10,6 +10,7 @@ row, and judges by that.
 Where the host has a gate, `<|end|>` may close a call or an answer too, since a call may follow.
 Until the next header names a tool, any token may come, for a mask would make that call up. The
 first that no call has there leaves only the stop token, and the gate drops what lies between.
+`fractions` has the other place where a gate is used so.
 """
 
 import copy
@@ -23,6 +24,8 @@ import numpy as np
 from harmony_guard.decoding import json_object, utf8
 from harmony_guard.decoding.bodies import Bodies
 from harmony_guard.decoding.budget import Budget
+from harmony_guard.decoding.constrained import ConstrainedPhase
+from harmony_guard.decoding.fractions import SIGNALS
 from harmony_guard.decoding.header import HeaderPhase, Headers, headers
 from harmony_guard.decoding.header_lengths import HeaderEnds
 from harmony_guard.decoding.json_object import JsonObjectPhase
@@ -32,7 +35,7 @@ from harmony_guard.decoding.utf8 import BOUNDARY
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.errors import PromptError
 from harmony_guard.protocol.forms import MAX_ASIDES, OPENING, Channel, Header, Kind, to_tokens
-from harmony_guard.protocol.policy import NO_POLICY, Policy, Unoffered
+from harmony_guard.protocol.policy import NO_POLICY, Policy, Unoffered, may_retry
 from harmony_guard.protocol.prompt import open_message
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, STOP_TOKENS, TOKENIZER_SIZE, Marker
@@ -45,7 +48,9 @@ _RUN = 1024
 _FAR = 2**29
 """As a position. Python compares small integers faster than an integer with infinity."""
 _NO_BUDGET = Budget(TurnSpec())
-_ANY_TOKEN = rows.frozen(rows.pack(np.ones(TOKENIZER_SIZE, np.bool_)))
+_ANY_TOKEN, _ANY_TEXT = (
+    rows.frozen(rows.pack(np.ones(count, np.bool_))) for count in (TOKENIZER_SIZE, FIRST_SPECIAL)
+)
 
 
 class Guard:
@@ -129,8 +134,7 @@ class Guard:
         token, phase = operator.index(token_id), self._phase
         if self._position >= self._tight_from and not rows.allows(current_row(self), token):
             return False
-        stage = self._stages[-1]
-        if token == phase.closer or (token == stage.other_closer and self._position > stage.start):
+        if token == phase.closer or (token >= FIRST_SPECIAL and token == self._second_closer):
             following = self._stage_after(Marker(token)) if phase.is_whole else None
         elif token >= 0 and phase.push(token):
             self._position += 1
@@ -141,8 +145,8 @@ class Guard:
             return True
         else:
             following = None
-        if not following and (stop := self._pending_stop) and rows.allows(_ANY_TOKEN, token):
-            following = Stage(StopPhase(stop, token not in STOP_TOKENS), self._position + 1)
+        if not following and (way_out := self._way_out()) and rows.allows(way_out[1], token):
+            following = Stage(StopPhase(way_out[0], token not in STOP_TOKENS), self._position + 1)
         if following:
             self._stages.append(following)
             self._position += 1
@@ -181,10 +185,20 @@ class Guard:
         return self._open if self._open and not is_futile else self._closed
 
     @property
-    def _pending_stop(self) -> Marker | None:
-        """Set while a header after a call or an answer has yet to name a tool."""
+    def _second_closer(self) -> Marker | None:
+        """The stage's other closer, if it counts here. No mask may end a preamble as an answer."""
+        stage = self._stages[-1]
+        is_forced = stage.is_reasoning and (stage.is_mended or self._position >= self._tight_from)
+        return None if is_forced or self._position == stage.start else stage.other_closer
+
+    def _way_out(self) -> tuple[Marker, rows.Bitmask] | None:
+        """Where a mask would invent: the stop token to force, after any other of these tokens."""
         stop, phase = self._stages[-1].stop, self._phase
-        return stop if stop and isinstance(phase, HeaderPhase) and not phase.has_recipient else None
+        if stop and isinstance(phase, HeaderPhase) and not phase.has_recipient:
+            return stop, _ANY_TOKEN
+        if self._policy.has_gate and isinstance(phase, ConstrainedPhase) and phase.lacks_exponent:
+            return SIGNALS[phase.closer], _ANY_TEXT
+        return None
 
     def _stage_after(self, token: Marker) -> Stage:
         stage, start = self._stages[-1], self._position + 1
@@ -206,7 +220,9 @@ class Guard:
 
     def _body_after(self, header: Header, start: int) -> Stage:
         stage, is_withheld = self._stages[-1], self._bodies.is_withheld(header)
-        if stage.stop and (not header.recipient or (is_withheld and stage.stop is Marker.CALL)):
+        if stage.stop and (
+            not header.recipient or (is_withheld and not may_retry(self._spec, stage.stop))
+        ):
             return Stage(StopPhase(stage.stop, is_whole=True), start)
         body = self._bodies.phase(header)
         if stage.is_mended and header.recipient and isinstance(body, JsonObjectPhase):
@@ -226,9 +242,8 @@ class Guard:
         if header.kind is not Kind.ASIDE:
             may_call = spec.may_call and (header.kind is Kind.ANSWER or policy.parallel_calls)
             return Marker.END if may_call else None
-        # gpt-oss may answer on `commentary`. But after a mask that may be a call's arguments.
-        is_own = not (self._stages[-1].is_mended or policy.masks_always)
-        may_answer = is_own and spec.may_answer and not spec.answer_constraint
+        # gpt-oss may answer on `commentary`.
+        may_answer = spec.may_answer and not (spec.answer_constraint or policy.masks_always)
         return Marker.RETURN if may_answer and header.channel is Channel.COMMENTARY else None
 
     def _enter(self) -> None:
@@ -256,16 +271,11 @@ class Guard:
         return HeaderEnds(reasoning, min(self._budget.last_header_end, limit))
 
     def _next_row(self) -> rows.Bitmask:
-        if self._pending_stop:
-            return _ANY_TOKEN
-        stage = self._stages[-1]
-        row = self._tight_row() if self._position >= self._tight_from else stage.phase.row()
-        if stage.other_closer and self._position > stage.start:
-            return (
-                rows.adding(row, stage.other_closer)
-                if rows.allows(row, stage.phase.closer)
-                else row
-            )
+        if way_out := self._way_out():
+            return way_out[1]
+        row = self._tight_row() if self._position >= self._tight_from else self._phase.row()
+        if (closer := self._second_closer) and rows.allows(row, self._phase.closer):
+            return rows.adding(row, closer)
         return row
 
     def _tight_row(self) -> rows.Bitmask:

@@ -4,7 +4,7 @@ The header decides what happens to a body. It streams if its field is certain. I
 if it must not be delivered. Otherwise it is buffered until its closer, or the next header, decides.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from harmony_guard.parsing.bodies import Allowance, BodyChecker, looks_like_arguments
@@ -13,7 +13,7 @@ from harmony_guard.parsing.headers import ParsedHeader
 from harmony_guard.parsing.recipients import Routing, route
 from harmony_guard.parsing.turn import Message, Part, Turn
 from harmony_guard.protocol.faults import Fault, FaultKind
-from harmony_guard.protocol.forms import MAX_ASIDES, PYTHON, TO, Channel, Kind
+from harmony_guard.protocol.forms import MAX_ASIDES, PYTHON, Channel, Kind
 from harmony_guard.protocol.loops import LEAST_SPAN, first_loop
 from harmony_guard.protocol.policy import Policy
 from harmony_guard.protocol.spec import TurnSpec
@@ -95,17 +95,13 @@ class Assembler:
         self.turn.faults.append(fault)
         self.events.append(fault)
 
-    def allow_closer(self) -> None:
-        """A call follows the last message, which may therefore have ended in `<|end|>`."""
-        self._deferred_fault = None
-
     def begin(
         self, parsed: ParsedHeader, header: str, position: int, header_fault: FaultKind | None
     ) -> None:
         """Start a body. `header` is the header's text as written."""
         self._close_pending(goes_on=not parsed.foreign, calls=bool(parsed.addresses))
         if parsed.addresses and not parsed.foreign:
-            self.allow_closer()
+            self._deferred_fault = None
         self._report_deferred()
         body = self.body = _Body(parsed, header, position)
         if parsed.foreign:
@@ -170,11 +166,11 @@ class Assembler:
     def conclude(self, ending: Ending, position: int, leftover: str = "") -> None:
         """End the turn. `leftover` is the part of a header or a character that a cut left."""
         self._close_pending(goes_on=bool(leftover))
-        if TO in leftover:
-            self.allow_closer()
+        if leftover:  # It may have begun a call.
+            self._deferred_fault = None
         elif self._deferred_fault and self.turn.messages[-1].recipient:
             self._report_deferred()  # A stored conversation leaves only an answer so.
-        if ending is Ending.CUT and (leftover or not self._deferred_fault):
+        if ending is Ending.CUT and not self._deferred_fault:
             self.report(Fault(FaultKind.TRUNCATED, position, leftover))
         elif not self.answered:
             self._deferred_fault = None
@@ -232,7 +228,10 @@ class Assembler:
             kind = Kind.ASIDE
         message = Message(kind, channel, text, recipient, content_type, ending is not Ending.CUT)
         self.turn.messages.append(message)
-        self.events.append(Closed(message))
+        # A gate lets this `<|end|>` through only before a call. To a client, that is a preamble.
+        has_sequel = ending is Ending.END and kind is not Kind.ASIDE and self._policy.has_gate
+        is_preamble = has_sequel and not recipient
+        self.events.append(Closed(replace(message, kind=Kind.ASIDE) if is_preamble else message))
 
         if kind is Kind.ASIDE:
             self._non_final_count += 1
@@ -248,7 +247,7 @@ class Assembler:
         if ending is Ending.INTERRUPTED:
             self.report(Fault(FaultKind.MISSING_CLOSER, end))
         elif ending is Ending.END and kind is not Kind.ASIDE:
-            self._deferred_fault = Fault(FaultKind.WRONG_CLOSER, end)
+            self._deferred_fault = None if has_sequel else Fault(FaultKind.WRONG_CLOSER, end)
         elif ending not in (_RIGHT_CLOSER[kind], Ending.STRIPPED, Ending.CUT):
             self.report(Fault(FaultKind.WRONG_CLOSER, end))
 

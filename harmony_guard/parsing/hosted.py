@@ -15,10 +15,6 @@ class HostedParser(StreamParser):
         """Take a long stretch of the open body at once, as if the last token had held it."""
         self._add(Delta(text, self._position - 1))
 
-    def note_call(self) -> None:
-        """The model has made a call here that this parser is not given."""
-        self._out.allow_closer()
-
     def hide_preambles(self) -> None:
         """From here on they count as reasoning."""
         self._out.hides_preambles = True

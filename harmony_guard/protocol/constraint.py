@@ -24,6 +24,10 @@ class Constraint(NamedTuple):
     kind: ConstraintKind
     source: str = ""
 
+    @property
+    def is_schema(self) -> bool:
+        return self.kind in (ConstraintKind.JSON_SCHEMA, ConstraintKind.ARGUMENTS)
+
     @classmethod
     def from_parameters(cls, parameters: Any, owner: str) -> "Constraint":
         """The constraint of a strict tool. With no `parameters`, the tool takes no arguments."""

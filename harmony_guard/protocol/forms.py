@@ -1,7 +1,7 @@
 """The Harmony format, written once.
 
-A turn is up to `MAX_ASIDES` reasoning or preamble messages (`Kind.ASIDE`), and then one answer or
-one call. Every message is
+A turn is up to `MAX_ASIDES` reasoning or preamble messages (`Kind.ASIDE`), and then an answer,
+calls, or both. Every message is
 
     OPENING  header  <|message|>  body  closer
 

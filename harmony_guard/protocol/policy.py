@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from harmony_guard.protocol.spec import TurnSpec
+from harmony_guard.protocol.vocabulary import Marker
 
 
 class Unoffered(StrEnum):
@@ -43,3 +44,11 @@ class Policy(NamedTuple):
 
 
 NO_POLICY = Policy()
+
+
+def may_retry(spec: TurnSpec, stop: Marker) -> bool:
+    """Whether a withheld call is retried after a message that `stop` could have ended.
+
+    A call needs its result first, and a second answer would spoil a response format.
+    """
+    return stop is Marker.RETURN and not spec.answer_constraint

@@ -11,12 +11,14 @@ import re
 from collections.abc import Sequence
 from itertools import accumulate
 
+from harmony_guard.decoding.fractions import FractionHold
 from harmony_guard.decoding.header import extend
 from harmony_guard.decoding.header_lengths import to_bytes
+from harmony_guard.parsing.headers import could_be_cut
 from harmony_guard.parsing.recipients import refusal
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.faults import FaultKind
-from harmony_guard.protocol.policy import Policy, Unoffered
+from harmony_guard.protocol.policy import Policy, Unoffered, may_retry
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import STOP_TOKENS, Marker
 
@@ -37,19 +39,22 @@ class Gate:
         self._stop: Marker | None = None
         """After a call or an answer: the token that would end the turn with it."""
         self._is_shut = False
+        self._fractions: FractionHold | None = None
         self.recipient: str | None = None
         """That of the call which is withheld. All that follows its opening is dropped."""
         self.kind: str | None = None
         """The fault that the gate has kept from the client, if it has."""
         self.dropped = 0
         """How many tokens ran on past the end of the turn."""
+        self.taken_back = 0
+        """How many the next generation is to go on without: see `decoding.fractions`."""
         self.feed(written[: written.index(_MESSAGE) + 1] if _MESSAGE in written else written)
         if self._held:
             self._written, self._held = _spell(self._held), []
 
     def feed(self, tokens: Sequence[int]) -> Sequence[int]:
         """The tokens that the client may have now, which start with any that were held."""
-        if self._held is None and _END not in tokens and not self.recipient:
+        if self._held is None and not (self._fractions or self.recipient or _END in tokens):
             return tokens
         passed: list[int] = []
         for token in tokens:
@@ -59,30 +64,32 @@ class Gate:
                 self._held.append(token)
                 if token == _MESSAGE and not self._is_shut:
                     passed += self._judge(self._held)
-            elif token == _END:
-                self._held, self._written = [], b""
-                (self._held if self._stop else passed).append(token)
-            else:
-                passed.append(token)
+                continue
+            passed += self._fractions.feed(token) if self._fractions else [token]
+            if token == _END:
+                self._held, self._written = [passed.pop()] if self._stop else [], b""
         return passed
 
     def end(self, was_masked: bool) -> None:
         """The generation is over, perhaps inside a header."""
+        if was_masked and self._fractions and self._fractions.is_signalled:
+            self.kind, self.taken_back = FaultKind.SCHEMA_MISMATCH, len(self._fractions.held)
         if not (held := self._held):
             return
-        found = _ADDRESS.search(_spell(held).decode("utf-8", "surrogateescape"))
-        allowed = (*self._spec.may_call.names, *self._spec.may_call.namespaces)
-        has_stopped = self._stop and (self._is_shut or not found or held[-1] in STOP_TOKENS)
-        if found and self._withholds and not has_stopped:
-            name = found[1]
+        text = _spell(held).decode("utf-8", "surrogateescape")
+        has_stopped = len(held) == 1 or held[-1] in STOP_TOKENS or not could_be_cut(text)
+        self._is_shut |= bool(self._stop) and has_stopped
+        if self._withholds and not self._is_shut and (found := _ADDRESS.search(text)):
+            name, allowed = found[1], (*self._spec.may_call.names, *self._spec.may_call.namespaces)
             if not any(name.startswith(each) or each.startswith(name) for each in allowed):
                 self._held = self._refuse(name, held) or self._held
-        if self._stop and was_masked and (has_stopped or self._is_shut):
+        if self._stop and self._is_shut and was_masked:
             self._held, self.dropped = [self._stop.value], len(held) - 1
             self.kind = self.kind or FaultKind.WRONG_CLOSER
 
     def flush(self) -> Sequence[int]:
-        held, self._held = self._held or (), None
+        held = [*(self._fractions.held if self._fractions else ()), *(self._held or ())]
+        self._held = self._fractions = None
         return held
 
     def _judge(self, header: list[int]) -> list[int]:
@@ -94,14 +101,17 @@ class Gate:
             return []
         if recipient and self._withholds and not spec.may_call.admits(spec._addressed(recipient)):
             return self._refuse(recipient, header)
-        is_last = read and read.kind is not forms.Kind.ASIDE
-        self._held, self._stop = None, forms.CLOSERS[read.kind] if read and is_last else None
+        self._held = self._stop = self._fractions = None
+        if read and read.kind is not forms.Kind.ASIDE:
+            self._stop = forms.CLOSERS[read.kind]
+            is_checked = recipient or spec.answer_constraint
+            self._fractions = FractionHold(self._stop) if is_checked else None
         return header
 
     def _refuse(self, recipient: str, header: list[int]) -> list[int]:
         """Returns the header's opening, which the message after a retry will use."""
         self.kind = refusal(recipient, self._spec)
-        if self._stop is Marker.CALL:  # The model must have that call's result before a retry.
+        if self._stop and not may_retry(self._spec, self._stop):
             self._is_shut = True
             return []
         self.recipient, self._held = recipient, None

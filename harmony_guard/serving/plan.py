@@ -71,14 +71,13 @@ class Plan(NamedTuple):
         is_lenient = self.settings.unenforceable is Unenforceable.REPORT
         if (spec := self.guarded_spec) is None:
             return Policy(is_lenient=is_lenient)
-        unoffered = self.settings.unoffered
+        unoffered, own = self.settings.unoffered, self.host_policy
+        can_retry = own.has_gate and (self.lead.is_fresh or own.is_mended)  # Not after a prefill.
         if spec.names_a_tool:
             unoffered = Unoffered.STEER
-        elif unoffered is Unoffered.RETRY and not (
-            self.host_policy.has_gate and self.lead.is_fresh
-        ):
+        elif unoffered is Unoffered.RETRY and not can_retry:
             unoffered = Unoffered.without_retry(spec)
-        return self.host_policy._replace(unoffered=unoffered, is_lenient=is_lenient)
+        return own._replace(unoffered=unoffered, is_lenient=is_lenient)
 
     def for_prompt(self, prompt: Sequence[int], room: int) -> "Plan":
         """The same plan, now that the host knows the prompt and the room for the turn."""

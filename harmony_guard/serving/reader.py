@@ -15,7 +15,7 @@ from harmony_guard.protocol.vocabulary import STOP_TOKENS, Marker
 from harmony_guard.serving.checker import Intervention, Note
 from harmony_guard.serving.gate import Gate
 from harmony_guard.serving.plan import Plan
-from harmony_guard.serving.retry import Generation, plan_retry
+from harmony_guard.serving.retry import Generation, plan_resume, plan_retry
 from harmony_guard.serving.settings import MaskPolicy
 from harmony_guard.serving.stops import StopFilter, Stops
 from harmony_guard.serving.text_calls import TextCallFilter
@@ -120,17 +120,16 @@ class TurnReader:
             if gate.recipient or at <= began
         ]
         self.interventions.append(Intervention(gate.kind, began))
-        self.sampled, self.dropped = self.sampled - gate.dropped, gate.dropped
-        self._tries += 1
-        if not gate.recipient or self._generated[-1] != Marker.CALL:
-            return None
-        retry = plan_retry(
-            self._generation, self._generated, gate.recipient, self._tries, context, not cut
-        )
-        if retry:
-            self._parser.note_call()
-            self._begin(retry)
-        return retry
+        self.sampled, self.dropped = self.sampled - gate.dropped - gate.taken_back, gate.dropped
+        last, sampled, following = self._generation, self._generated, None
+        if gate.taken_back:
+            following = plan_resume(last, sampled[: -gate.taken_back])
+        elif gate.recipient and sampled[-1] == Marker.CALL:
+            self._tries += 1
+            following = plan_retry(last, sampled, gate.recipient, self._tries, context, not cut)
+        if following:
+            self._begin(following)
+        return following
 
     def finish(self, ended: bool) -> list[Event]:
         """`ended` says that the turn is whole, even if its stop token is missing."""

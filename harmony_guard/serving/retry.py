@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from harmony_guard.decoding.budget import default_reserve
+from harmony_guard.decoding.fractions import LINE_BREAK
 from harmony_guard.prompting.tokens import render_tool_result
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.policy import Unoffered
@@ -25,7 +26,7 @@ _END, _MESSAGE = Marker.END.value, Marker.MESSAGE.value
 
 
 class Generation(NamedTuple):
-    """One request to the engine. A turn takes another after each call that is withheld."""
+    """One request to the engine. A turn takes another after its gate has kept something back."""
 
     plan: Plan
     prompt: Sequence[int]
@@ -63,6 +64,15 @@ def plan_retry(
     own = last.plan.host_policy
     own = own._replace(earlier_messages=own.earlier_messages + len(lengths), is_mended=True)
     plan = last.plan._replace(settings=settings, spec=spec, sampling={}, host_policy=own)
+    return Generation(plan.for_prompt(prompt, room), prompt, room)
+
+
+def plan_resume(last: Generation, kept: Sequence[int]) -> Generation:
+    """What follows a numeral that has lost its fraction. A line break keeps it from coming back."""
+    assert last.plan.spec is not None and last.plan.spec.max_tokens is not None
+    prompt, room = [*last.prompt, *kept, LINE_BREAK], last.plan.spec.max_tokens - len(kept) - 1
+    own = last.plan.host_policy._replace(is_mended=True)
+    plan = last.plan._replace(sampling={}, host_policy=own)
     return Generation(plan.for_prompt(prompt, room), prompt, room)
 
 

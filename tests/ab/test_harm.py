@@ -47,6 +47,12 @@ def test_what_counts_as_a_good_reply_that_changed(name):
     assert counts == {"off": (0, 0), "guard": PAIRS[name][2:]}
 
 
+def test_a_prompt_fix_does_not_explain_a_turn_in_which_the_guard_stepped_in():
+    report = FIXED | {"interventions": [{"kind": "budget", "position": 3}]}
+    found = Results(*compared([(HELLO, called("{}", report=report))])).to_json()["arms"]["guard"]
+    assert (found["changed_good"], found["changed_by_prompt"]) == (1, 0)
+
+
 def test_harm_stands_beside_the_headline_with_its_samples(tmp_path, capsys):
     run, outcomes = compared(list(PAIRS.values()))
     found = Results(run, outcomes)

@@ -8,7 +8,7 @@ import pytest
 from harmony_guard.standin import MODEL_NAME
 from tests.contract.test_replies import both_ways, each_route
 from tests.engines.vllm.turns import CALL, CALL_HEADER, QUESTION, THOUGHT, ask
-from tests.prompting.cases import text
+from tests.prompting.cases import shown, text
 from tests.servers import replay, script
 
 CASES = list(map(json.loads, (Path(__file__).parents[1] / "default_cases.jsonl").open("rb")))
@@ -79,6 +79,27 @@ def test_after_a_prefill_a_missing_tool_is_called_as_written(host):
     reply = host.chat(messages=messages, vllm_xargs=replay(turn), **body)
     assert reply["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "get_user"
     assert reply["harmony_guard"]["faults"] == ["unknown_function"]
+
+
+@both_ways
+@each_route
+def test_a_fraction_in_a_strict_integer_is_not_scaled(host, api, stream):
+    schema = {"properties": {"n": {"enum": [7, 750]}}, "additionalProperties": False}
+    tools = [{"function": {"name": "get_weather", "parameters": schema, "strict": True}}]
+    xargs = replay(CALL_HEADER + '{"n":7.5}<|call|>', replay_resumes=1)
+    more = {"logprobs": True} if host.pid and api == "chat" else {}
+    reply = ask(host, api, stream, tools, vllm_xargs=xargs, **more)
+    assert json.loads(reply.calls[0][1]) == {"n": 7} and reply.report["faults"] == []
+
+
+def test_an_answer_before_a_call_goes_back_into_the_prompt_with_its_reasoning(host):
+    tools = [{"type": "function", "name": "get_weather"}]
+    body = {"input": "Hi", "tools": tools, "vllm_xargs": replay(SEVERAL)}
+    *events, last = host.stream("/v1/responses", **body)
+    done = [each["item"] for each in events if each["type"] == "response.output_item.done"]
+    for items in (host.json("/v1/responses", **body)["output"], last["response"]["output"], done):
+        prompt = text(shown("/v1/responses", {"input": items}).tokens)
+        assert "Think first." in prompt and "commentary<|message|>Let me check." in prompt
 
 
 def test_a_long_integer_comes_back_with_its_digits(host):

@@ -1,5 +1,6 @@
 """The processor and `chat` in the real `generate`, on the stand-in and on random weights."""
 
+import json
 import math
 
 import pytest
@@ -441,6 +442,13 @@ class TestChat:
         alone = ids(GET_TIME + "<|call|>")
         assert reply().token_ids == (turn if "to=" in rest else alone)
         assert reply(parallel_tool_calls=False).token_ids == alone
+
+    def test_a_fraction_in_a_strict_integer_is_not_scaled(self, model, tokenizer):
+        tool = {"name": "pay", "parameters": {"properties": {"n": {"type": "integer"}}}}
+        written = '<|channel|>commentary to=functions.pay<|message|>{"n":7.5}<|return|>}<|call|>'
+        how = {"temperature": 0, "logits_processor": [preferring(ids(written))]}
+        [reply] = chat(model, tokenizer, WEATHER, [tool | {"strict": True}], **how)
+        assert json.loads(reply.turn.tool_calls[0].arguments) == {"n": 7}
 
     def test_it_needs_no_chat_template(self, model, tokenizer, monkeypatch):
         monkeypatch.setattr(tokenizer, "chat_template", None)

@@ -125,15 +125,55 @@ def test_what_is_no_call_ends_the_turn_before_it(last, stop, rest, always):
     assert reader.interventions == [("wrong_closer", len(ids(turn)) - 1)]
 
 
-def test_a_limit_inside_the_next_header_cuts_only_a_call():
-    first, no_budget = ids(call() + "<|call|>"), GuardSettings(Mode.GUARD, reserve=0)
-    turn = ids(call() + NEXT + call("delete_user") + "<|call|>")
-    named = len(ids(call() + NEXT + "<|channel|>commentary to=functions"))
-    for room in range(len(first), len(turn)):
+@pytest.mark.parametrize(("first", "stop"), [(call(), "<|call|>"), (SAID, "<|return|>")])
+def test_a_limit_inside_what_may_be_a_call_is_a_visible_cut(first, stop):
+    alone, no_budget = ids(first + stop), GuardSettings(Mode.GUARD, reserve=0)
+    turn = ids(first + NEXT + call("delete_user") + "<|call|>")
+    assert served(turn, room=len(alone), settings=no_budget).tokens == alone
+    for room in range(len(alone) + 1, len(turn)):
         reader = served(turn, room=room, settings=no_budget)
-        expected = ("length", ["truncated"]) if room >= named else ("tool_calls", [])
-        assert (reader.reason, kinds(reader.turn.faults)) == expected, room
-        assert reader.tokens == (turn[:room] if room >= named else first)
+        assert (reader.reason, kinds(reader.turn.faults)) == ("length", ["truncated"]), room
+        assert reader.tokens == turn[:room]
+
+
+@pytest.mark.parametrize("how", [{"room": 40}, {"thinking_budget": 4, "always": True}])
+def test_the_budget_never_ends_an_answer_on_commentary_as_if_it_were_whole(how):
+    reader = served("<|channel|>commentary<|message|>" + " so" * 35 + "<|return|>", **how)
+    assert reader.reasoning_cut and reader.turn.messages[0].kind.name == "ASIDE"
+
+
+@each_mask
+@pytest.mark.parametrize(
+    ("written", "rest", "received"),
+    [
+        ("7.5}", "}", "7}"),
+        ("19.99 }", "}", "19}"),
+        ("-0.25}", "}", "-0}"),
+        ("2.5e6}", "", "2.5e6}"),
+    ],
+)
+def test_a_fraction_in_an_integer_is_dropped_and_never_scaled(written, rest, received, always):
+    tools = [{"name": "note", "parameters": ID, "strict": True}]
+    turns = call(body='{"id":' + written) + "<|call|>", rest + "<|call|>"
+    reader = served(*turns, tools=tools, always=always)
+    assert (calls(reader), reader.turn.faults) == ([("note", '{"id":' + received)], [])
+    assert kinds(reader.interventions) == ["schema_mismatch"] * bool(rest)
+    assert reader.sampled == len(reader.tokens) and reader.reason == "tool_calls"
+
+
+def test_so_is_each_in_a_formatted_answer():
+    shape = {"type": "json_schema", "schema": {"items": {"type": "integer"}, "type": "array"}}
+    turns = "<|channel|>final<|message|>[1.5,", ",2.25]", "]<|return|>"
+    turn = serve(*turns, arguments={"response_format": shape}).turn
+    assert (turn.content, turn.faults) == ("[1,2]", [])
+
+
+def test_a_formatted_answer_is_not_written_again_after_a_missing_tool():
+    answer = '<|channel|>final<|message|>{"a":1}'
+    turn, shape = answer + NEXT + call("get_user") + "<|call|>", {"type": "json_object"}
+    reader = served(turn, response_format=shape)
+    assert (reader.tokens, reader.turn.faults) == (ids(answer + "<|return|>"), [])
+    assert kinds(reader.interventions) == ["unknown_function"]
 
 
 def test_an_answer_that_ends_inside_the_reserve_is_no_cut_of_reasoning():
@@ -245,9 +285,10 @@ class TestAMendedTurn:
 @each_mask
 def test_whatever_follows_the_turn_is_well_formed(always):
     starts = [SAID + "<|end|>", call() + NEXT, call() + NEXT + "<|channel|>commentary to=", ""]
+    starts.append("assistant" + call(body='{"id":7.5'))
     for seed in range(80):
         choice = random.Random(seed).choice(["auto", "required", NAMED])
-        reader = served(starts[seed % 4], seed=seed, room=90, always=always, tool_choice=choice)
+        reader = served(starts[seed % 5], seed=seed, room=90, always=always, tool_choice=choice)
         faults = set(kinds(parse(reader.tokens, TurnSpec(TOOLS, None, choice)).faults))
         assert not faults & (MALFORMING | UNOFFERED), raw(reader.tokens)
         assert not set(kinds(reader.turn.faults)) & MALFORMING, raw(reader.tokens)

@@ -85,8 +85,7 @@ class JoinedOutputs:
             reader = tracked.reader(choice.index)
             start, position = len(reader.tokens), reader.position
             events = reader.feed(choice.token_ids)
-            is_withheld = choice.finish_reason is not None and reader.is_withholding
-            if choice.finish_reason is not None:
+            if is_over := choice.finish_reason is not None:
                 missing = _NO_NOTE if tracked.plan.guarded_spec else Note()
                 retry = reader.end_generation(
                     tracked.notes.get(choice.index, missing), self._context
@@ -102,7 +101,7 @@ class JoinedOutputs:
                 held = [*self._logprobs[index], *choice.logprobs]
                 del held[-1 - reader.dropped : -1]
                 choice.logprobs = held[: len(tokens)]
-                self._logprobs[index] = [] if is_withheld else held[len(tokens) :]
+                self._logprobs[index] = [] if is_over else held[len(tokens) :]
             return choice
         raise RuntimeError("harmony-guard failed to read this output; the server's log says where")
 
