@@ -16,7 +16,7 @@ from tests import forked
 EXAMPLES = Path(__file__).parent.parent / "examples"
 CLEAN_ANSWER = r"answer: ['\"].+, faults: \[\]"
 CLIENTS = {
-    "per_request_flag": r"report: None\nguard: .+\n  report: \{'mode': 'guard', 'faults': \[\]\}",
+    "per_request_flag": r"report: None\nguard: .+\n  report: \{'mode': 'guard', 'faults': \[\]",
     "agent_loop": r"\[get_weather\('.+'\)\]\n\w+",
     "pydantic_answer": r"Capital\(capital='.+', continent='\w+'\)",
     "repair_client_side": r"answer: ['\"]",

@@ -1,6 +1,5 @@
 """Sets of characters, and how they are spelled: as plain text, or inside a JSON string."""
 
-import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from string import ascii_letters
@@ -17,7 +16,6 @@ _UNESCAPED: Ranges = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0x10FFFF))
 _NUMBERED: Ranges = ((0, 0xFFFF),)
 _ASTRAL: Ranges = ((0x10000, 0x10FFFF),)
 _SHORT_ESCAPES = dict(zip(b'"\\/\b\f\n\r\t', ['"', r"\\", r"\/", *"bfnrt"], strict=True))
-_ESCAPED_BY_WRITERS = re.compile(r"""([^ -~]|["\\/<>&'=+`])""")
 
 
 def union(ranges: Iterable[tuple[int, int]]) -> Ranges:
@@ -69,15 +67,10 @@ def as_json(ranges: Ranges) -> Term:
     return regex("|".join(spellings)) if spellings else NOTHING
 
 
-def json_text(text: str, is_brief: bool = False) -> Term:
-    """Its spellings inside a JSON string. `is_brief` escapes only what some JSON writer does."""
+def json_text(text: str) -> Term:
+    """Its spellings inside a JSON string."""
     text.encode()  # Raises on a lone surrogate.
-    pieces = _ESCAPED_BY_WRITERS.split(text) if is_brief else text
-    return concat(
-        literal(piece) if is_brief and index % 2 == 0 else _spellings(piece)
-        for index, piece in enumerate(pieces)
-        if piece
-    )
+    return concat(map(_spellings, text))
 
 
 @lru_cache(4096)

@@ -31,8 +31,9 @@ MAX_COUNTED_MEMBERS = 256
 """The optional members that `maxProperties` counts by recursion, each of which slows the next.
 Only undeclared names can follow them."""
 
-LONG_LIST = 512
-"""An `enum` of more values takes only their usual spellings. The others cost ten times as much."""
+MAX_SPELLED = 512
+"""The listed values of one schema that take any spelling, where a string that is not ASCII counts
+as 8. Others take only the usual ones, or a mask would cost too much."""
 
 MAX_DECIMALS = 20
 """The decimal places of a `multipleOf`."""

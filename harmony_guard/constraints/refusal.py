@@ -1,6 +1,6 @@
 """The error for a constraint that cannot be enforced, and the limit on compile work."""
 
-from harmony_guard.constraints.limits import BASE_STEPS, SERVER, CostLimits
+from harmony_guard.constraints.limits import BASE_STEPS, MAX_SPELLED, SERVER, CostLimits
 
 
 class Refusal(Exception):
@@ -15,8 +15,14 @@ class Fuel:
     """
 
     def __init__(self, source: str, limits: CostLimits = SERVER) -> None:
-        self.limits = limits
+        self.limits, self._spelled = limits, 0
         self._left = min((BASE_STEPS + 10 * len(source)) * limits.compile_factor, limits.most_steps)
+
+    def may_spell(self, count: int) -> bool:
+        """Whether this many more listed values can take any spelling. If so, they are counted."""
+        if fits := self._spelled + count <= MAX_SPELLED:
+            self._spelled += count
+        return fits
 
     def spend(self, steps: int) -> None:
         self._left -= steps

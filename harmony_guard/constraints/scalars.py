@@ -6,7 +6,6 @@ from fractions import Fraction
 from harmony_guard.constraints import numerals
 from harmony_guard.constraints.lark import Symbol
 from harmony_guard.constraints.lengths import Lengths
-from harmony_guard.constraints.limits import LONG_LIST
 from harmony_guard.constraints.multiples import Multiples
 from harmony_guard.constraints.numerals import exact
 from harmony_guard.constraints.refusal import Fuel
@@ -36,7 +35,7 @@ class Scalars:
         """The members of `enum` that the shape's other keywords allow. Without one, constants."""
         interval, steps = shape.interval, shape.each("multipleOf")
         texts = self._strings.listed(shape)
-        terms, is_long = {}, len(shape.scalars or ()) > LONG_LIST
+        terms, is_brief = {}, not self._fuel.may_spell(len(shape.scalars or ()) - len(texts))
         for kind, value in _CONSTANTS if shape.scalars is None else shape.scalars:
             self._fuel.spend(2 + len(shape.nodes))
             term = NOTHING
@@ -44,7 +43,7 @@ class Scalars:
                 term = texts.get(value, NOTHING)
             elif kind in ("number", "integer"):
                 if interval.admits(value) and not any(exact(value) % exact(s) for s in steps):
-                    term = numerals.spellings(value, _is_plain(shape), is_long)
+                    term = numerals.spellings(value, _is_plain(shape), is_brief)
             elif kind in shape.types:
                 term = literal(json.dumps(value))
             if term is not NOTHING:

@@ -1,6 +1,7 @@
 """The strings that a shape admits, quotes included."""
 
 import json
+from collections.abc import Iterable
 from functools import reduce
 from operator import and_
 from typing import NamedTuple
@@ -9,11 +10,11 @@ from harmony_guard.constraints import characters, guidance
 from harmony_guard.constraints.characters import ALL, QUOTE, Ranges
 from harmony_guard.constraints.formats import FORMATS
 from harmony_guard.constraints.lengths import LONG, STRIDE, Lengths, MarkedLengths
-from harmony_guard.constraints.limits import LONG_LIST, MAX_COUNT
+from harmony_guard.constraints.limits import MAX_COUNT
 from harmony_guard.constraints.patterns import Pattern
 from harmony_guard.constraints.refusal import Fuel, Refusal
 from harmony_guard.constraints.shapes import Exclusion, Shape
-from harmony_guard.constraints.terms import NOTHING, Term, concat, either
+from harmony_guard.constraints.terms import NOTHING, Term, concat, either, literal
 
 _CHARACTER = characters.as_json(ALL)
 _DRY_RUN_TOKENS, _MARGIN = 6, 3
@@ -80,7 +81,8 @@ class Strings:
             texts = [
                 t for t in texts if program.matches(json.dumps(t, ensure_ascii=False), self._fuel)
             ]
-        return {text: self._fixed(text, len(texts) > LONG_LIST) for text in texts}
+        is_spelled = self._fuel.may_spell(sum(1 if text.isascii() else 8 for text in texts))
+        return {text: (self._fixed if is_spelled else self._usual)(text) for text in texts}
 
     def is_filtered(self, shape: Shape) -> bool:
         return bool(self._read(shape)[0])
@@ -98,10 +100,22 @@ class Strings:
     def _spell(self, ranges: Ranges) -> Term:
         return self._lengths.character(characters.as_json(ranges))
 
-    def _fixed(self, text: str, is_brief: bool) -> Term:
-        pieces = (text[at : at + STRIDE] for at in range(0, len(text) or 1, STRIDE))
-        first, *others = (characters.json_text(piece, is_brief) for piece in pieces)
-        return _quoted(concat([first, *map(self._lengths.character, others)]))
+    def _fixed(self, text: str) -> Term:
+        return _quoted(self._joined(map(characters.json_text, _pieces(text))))
+
+    def _usual(self, text: str) -> Term:
+        """Raw, or as `json.dumps` escapes it."""
+        spellings = []
+        for is_escaped in (False,) if text.isascii() else (False, True):
+            pieces = [json.dumps(each, ensure_ascii=is_escaped)[1:-1] for each in _pieces(text)]
+            pieces[0] = '"' + pieces[0]
+            pieces[-1] += '"'
+            spellings.append(self._joined(map(literal, pieces)))
+        return either(spellings)
+
+    def _joined(self, pieces: Iterable[Term]) -> Term:
+        first, *others = pieces
+        return concat([first, *map(self._lengths.character, others)])
 
     def _read(self, shape: Shape) -> tuple[list[_Filter], int, int | None]:
         """What a string must match, and the least and the most characters that it may have."""
@@ -136,6 +150,11 @@ class Strings:
         return _Filter(
             _quoted(self._spell(ALL).repeat()) - either(spelled), max(map(len, texts)) + 1
         )
+
+
+def _pieces(text: str) -> list[str]:
+    """A mark may come between them."""
+    return [text[at : at + STRIDE] for at in range(0, len(text) or 1, STRIDE)]
 
 
 def _quoted(inside: Term) -> Term:

@@ -8,7 +8,7 @@ from harmony_guard.constraints import compile_constraint
 from harmony_guard.constraints.limits import MAX_DEPTH
 from harmony_guard.protocol.constraint import Constraint, ConstraintKind
 from harmony_guard.protocol.errors import SpecError
-from tests.constraints.helpers import accepts, compile_schema, compile_text
+from tests.constraints.helpers import accepts, compile_schema, compile_text, walk
 
 
 @pytest.mark.parametrize(
@@ -89,6 +89,14 @@ def test_the_depth_limit_is_where_it_is_said_to_be():
     assert accepts(compile_schema(schema), '{"a":' * MAX_DEPTH + '"x"' + "}" * MAX_DEPTH)
     with pytest.raises(SpecError, match="depth limit"):
         compile_schema({"properties": {"a": schema}})
+
+
+@pytest.mark.parametrize("size", [1000, 50])
+def test_many_listed_values_stay_cheap_to_mask_in_one_list_or_several(size):
+    texts = [chr(0x4E00 + index) * 5 for index in range(3000)]
+    lists = [{"enum": texts[at : at + size]} for at in range(0, len(texts), size)]
+    compiled = compile_text("json_schema", json.dumps({"anyOf": lists}))
+    assert all(json.loads(walk(compiled, seed)) in texts for seed in range(3))
 
 
 @pytest.mark.slow

@@ -18,7 +18,12 @@ SAID = "<|channel|>final<|message|>Let me check."
 SEVERAL = THOUGHT + SAID + "".join(NEXT + CALL_HEADER + body for body in BODIES) + "<|call|>"
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+def marked(case):
+    is_long = len(case["turns"][0]) > 1000
+    return pytest.param(case, id=case["id"], marks=[pytest.mark.slow] * is_long)
+
+
+@pytest.mark.parametrize("case", list(map(marked, CASES)))
 def test_default_case(host, case):
     expect, is_chat = case["expect"], "messages" in case["body"]
     body = {"max_tokens": 200, "return_token_ids": True} if is_chat else {"max_output_tokens": 200}
