@@ -51,11 +51,11 @@ class Step(NamedTuple):
 
     def can_start(self, text: bytes) -> bool:
         """Whether a multiple starts with `text`."""
-        return bool(self._exponents(text)) or any(self._completions(text))
+        return bool(self._exponent_endings(text)) or any(self._completions(text))
 
     def matches(self, text: bytes) -> bool:
         if b"e" in text.lower():
-            return b"" in self._exponents(text)
+            return b"" in self._exponent_endings(text)
         return text[-1:].isdigit() and self.can_start(text) and self.holds(Fraction(text.decode()))
 
     def holds(self, number: Fraction) -> bool:
@@ -64,7 +64,7 @@ class Step(NamedTuple):
 
     def next_digits(self, text: bytes) -> Iterator[tuple[int, slice | list[int]]]:
         """The groups of up to three digits that can follow `text`, by length and value."""
-        for rest in filter(bytes.isdigit, self._exponents(text)):
+        for rest in filter(bytes.isdigit, self._exponent_endings(text)):
             yield from (
                 (length, [int(rest[:length])]) for length in range(1, min(len(rest), 3) + 1)
             )
@@ -76,7 +76,7 @@ class Step(NamedTuple):
                 else:
                     yield length, [offset // unit for offset in offsets]
 
-    def _exponents(self, text: bytes) -> list[bytes]:
+    def _exponent_endings(self, text: bytes) -> list[bytes]:
         """If `text` has begun an exponent, each way in which that can go on."""
         mantissa, e, begun = text.lower().partition(b"e")
         options = _exponents(self, mantissa) if e and self.places else ()

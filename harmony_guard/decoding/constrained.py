@@ -38,7 +38,8 @@ class ConstrainedPhase:
         return all(map(self._matcher.accept, self.tokens[-count:])) and would_do
 
     def _takes(self, token: int) -> bool:
-        self._matcher.rollback(is_taken := self._matcher.accept(token))
+        if is_taken := self._matcher.accept(token):
+            self._matcher.rollback(1)
         return is_taken
 
     def row(self) -> rows.Bitmask:

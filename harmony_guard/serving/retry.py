@@ -61,18 +61,21 @@ def plan_retry(
     if not may_reason or spec.thinking_budget is not None:
         left = max(0, (spec.thinking_budget or 0) - sum(lengths)) if may_reason else 0
         spec = spec._with_thinking_budget(left)
-    own = last.plan.host_policy
-    own = own._replace(earlier_messages=own.earlier_messages + len(lengths), is_mended=True)
-    plan = last.plan._replace(settings=settings, spec=spec, sampling={}, host_policy=own)
-    return Generation(plan.for_prompt(prompt, room), prompt, room)
+    return _go_on(last.plan._replace(settings=settings, spec=spec), prompt, room, len(lengths))
 
 
 def plan_resume(last: Generation, kept: Sequence[int]) -> Generation:
     """What follows a numeral that has lost its fraction. A line break keeps it from coming back."""
     assert last.plan.spec is not None and last.plan.spec.max_tokens is not None
     prompt, room = [*last.prompt, *kept, LINE_BREAK], last.plan.spec.max_tokens - len(kept) - 1
-    own = last.plan.host_policy._replace(is_mended=True)
-    plan = last.plan._replace(sampling={}, host_policy=own)
+    return _go_on(last.plan, prompt, room)
+
+
+def _go_on(plan: Plan, prompt: Sequence[int], room: int, messages: int = 0) -> Generation:
+    """`messages` counts those of the last generation that are to stand as earlier ones."""
+    own = plan.host_policy
+    own = own._replace(earlier_messages=own.earlier_messages + messages, is_mended=True)
+    plan = plan._replace(sampling={}, host_policy=own)
     return Generation(plan.for_prompt(prompt, room), prompt, room)
 
 

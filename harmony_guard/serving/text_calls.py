@@ -87,9 +87,13 @@ def read_text(
     """
     key, inner = _only_string(body)
     texts = [body] if key is None else [inner, body] if key in _WRAPPERS else [body, inner]
-    fitting = (t for t in texts if not grammar or _matches(t, grammar, allowance) is not False)
-    text, misses = (texts[0], True) if (found := next(fitting, None)) is None else (found, False)
-    return text, [FaultKind.WRAPPED_TEXT] * (text != body) + [FaultKind.SCHEMA_MISMATCH] * misses
+    for text in texts:
+        if not grammar or _matches(text, grammar, allowance) is not False:
+            kinds = []
+            break
+    else:
+        text, kinds = texts[0], [FaultKind.SCHEMA_MISMATCH]
+    return text, kinds if text == body else [FaultKind.WRAPPED_TEXT, *kinds]
 
 
 def _matches(text: str, grammar: Constraint, allowance: Allowance) -> bool | None:
