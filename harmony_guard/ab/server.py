@@ -49,7 +49,10 @@ def find_model(server: Connection, name: str | None) -> tuple[str, str]:
 class RemoteModel:
     def __init__(self, server: Connection, settings: Settings) -> None:
         self._server, self._settings = server, settings
-        self._salt = secrets.token_hex(8)
+        # Without a salt, later arms would find each prompt in the prefix cache, and seem faster.
+        # But several salts would cost llama.cpp's other clients their cache, also after the run.
+        is_salted = server.engine_behind_gateway() != "llama.cpp"
+        self._salt = secrets.token_hex(8) if is_salted else None
         self._is_checked = False
 
     def engine(self) -> str | None:
@@ -130,8 +133,9 @@ class RemoteModel:
 
     def _body(self, arm: Arm, request: dict[str, Any]) -> dict[str, Any]:
         body = wire.in_arm(request, arm, self._settings.sampling_policy)
-        # Without a salt, later arms would find each prompt in the prefix cache, and seem faster.
-        return body | {"model": self._settings.model, "cache_salt": f"{self._salt}-{arm}"}
+        body = {name: value for name, value in body.items() if name != "cache_salt"}
+        salt = {"cache_salt": f"{self._salt}-{arm}"} if self._salt else {}
+        return body | {"model": self._settings.model} | salt
 
     async def _send(self, http: httpx.AsyncClient, arm: Arm, request: dict[str, Any]) -> Outcome:
         async def post(path: str, body: dict[str, Any]) -> wire.Received:

@@ -1,6 +1,10 @@
-"""A run's folder: `run.json` says what is sent, and `outcomes.jsonl` grows as replies come."""
+"""A run's folder: `run.json` says what is sent, and `outcomes.jsonl` grows as replies come.
+
+They hold the prompts, which may be those of a capture, so only their owner may read any file.
+"""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
@@ -10,7 +14,7 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 
-from harmony_guard.ab.bodies import text_of, to_chat
+from harmony_guard.ab.bodies import to_chat
 from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.outcome import Outcome
 from harmony_guard.ab.plan import BUILT_IN, Arm, Run
@@ -36,7 +40,7 @@ class Store:
         """Make the folder, and keep other runs out of it."""
         name = display_name(self.folder)
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
             with FileLock(self.folder / ".lock", blocking=False):
                 yield self
         except Timeout:
@@ -85,6 +89,8 @@ class Store:
         if not self.exists() and self._outcomes.exists():
             raise RunError(f"{display_name(self._run)} is missing; choose another --out")
         self.write(self._run.name, json.dumps({"format": FORMAT, **asdict(run)}) + "\n")
+        with suppress(FileNotFoundError):
+            os.close(_private(str(self._outcomes), os.O_RDONLY))
         if (log := self._log()) and not log.endswith(b"\n"):
             self._append("")  # A crash cut the last line short, so end it.
 
@@ -112,38 +118,35 @@ class Store:
     def write(self, name: str, text: str) -> Path:
         """Replace a file in one step."""
         draft = self.folder / f".{name}.partial"
-        draft.write_text(text, "utf-8", "backslashreplace")
+        with open(draft, "w", encoding="utf-8", errors="backslashreplace", opener=_private) as file:
+            file.write(text)
         return draft.replace(self.folder / name)
 
     def _log(self) -> bytes:
         return self._outcomes.read_bytes() if self._outcomes.exists() else b""
 
     def _append(self, line: str) -> None:
-        with self._outcomes.open("a", encoding="ascii") as file:
+        with open(self._outcomes, "a", encoding="ascii", opener=_private) as file:
             file.write(line + "\n")
 
 
+def _private(path: str, flags: int) -> int:
+    descriptor = os.open(path, flags, 0o600)
+    with suppress(PermissionError):  # Some file systems have no modes.
+        os.fchmod(descriptor, 0o600)  # It may have been there before.
+    return descriptor
+
+
 def _same_cases(stored: list[Case], given: list[Case]) -> bool:
-    """Earlier releases stored a request of another API as it came, or made other chat of it."""
     with suppress(ValueError):
-        return given == stored or list(map(_gist, given)) == list(map(_gist, stored))
+        return list(map(_as_sent, given)) == list(map(_as_sent, stored))
     return False
 
 
-def _gist(case: Case) -> object:
-    request = to_chat(case.request)
-    messages = request.pop("messages")
-    for field in (
-        "parallel_tool_calls",
-        "tool_choice",
-        "continue_final_message",
-        "add_generation_prompt",
-    ):
-        request.pop(field, None)
-    texts = (map(text_of, messages), (str(each.get("reasoning", "")) for each in messages))
-    calls = [call for each in messages for call in each.get("tool_calls") or ()]
-    words = ["".join(each).replace("\n", "") for each in texts]
-    return case.group, case.expect, case.spec.to_dict(), request, calls, words
+def _as_sent(case: Case) -> object:
+    """As text, since the order of a schema's keys shapes the prompt."""
+    request = to_chat(case.request)  # Some releases stored another API's request as it came.
+    return case.group, case.expect, {name: json.dumps(value) for name, value in request.items()}
 
 
 def _unversioned(fields: dict[str, Any], path: Path) -> dict[str, Any]:

@@ -133,6 +133,36 @@ def test_a_run_of_the_first_release_resumes_with_its_own_prompts_and_without_its
     assert results(out)["arms"]["guard"]["http_error"] == 0
 
 
+def test_only_its_owner_can_read_a_run(out):
+    with fake.serve(obedient) as server:
+        flags = ("--base-url", server.url, *OFF)
+        assert ab(out, *flags, workload=["A secret."]) == 0
+        assert out.stat().st_mode & 0o077 == 0
+        for file in out.iterdir():
+            file.chmod(0o644)
+        assert ab(out, *flags, workload=["A secret."]) == 0
+    modes = {file.name: file.stat().st_mode & 0o077 for file in out.glob("[!.]*")}
+    assert modes == dict.fromkeys(("run.json", "outcomes.jsonl", "results.json", "report.html"), 0)
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [("system", "One."), ("user", "Two.")],
+        [("user", "One.Two.")],
+        [("user", "One.\n"), ("user", "Two.")],
+    ],
+)
+def test_a_run_does_not_resume_after_its_prompts_have_changed(out, capsys, messages):
+    def run(messages):
+        request = {"messages": [{"role": role, "content": text} for role, text in messages]}
+        return ab(out, "--base-url", server.url, *OFF, workload=[request])
+
+    with fake.serve(obedient) as server:
+        assert (run([("user", "One."), ("user", "Two.")]), run(messages)) == (0, 2)
+    assert "the workload differs" in capsys.readouterr().err
+
+
 def test_every_distinct_error_is_named(out, capsys):
     def refuse(body):
         return completion() if is_probe(body) else (400, "text/plain", b"no.%d" % len(server.seen))
