@@ -20,7 +20,7 @@ test: $(READY)
 test-slow: $(READY)
 	$(BIN)/pytest -m slow $(PARALLEL)
 
-# Codex, Claude Code and opencode, against the plugin and the gateway. It needs npm.
+# Coding agents and frameworks, against the plugin and the gateway. It needs npm.
 test-agents: standin .tools/agents/.installed
 	$(BIN)/pytest -m agents
 
@@ -74,9 +74,11 @@ $(READY): pyproject.toml constraints.txt | $(UV)
 	$(UV) pip install --python $(@D)/bin/python --no-deps --editable .
 	touch $@
 
-.tools/agents/.installed: tests/agents/package.json | $(UV)
-	mkdir -p $(@D) && cp $< $(@D)
+.tools/agents/.installed: $(addprefix tests/agents/,package.json ai_sdk.mjs requirements.txt) | $(UV)
+	mkdir -p $(@D) && cp $^ $(@D)
 	npm install --no-audit --no-fund --prefix $(@D)
+	$(UV) venv --allow-existing --python $(PYTHON) $(@D)/python
+	$(UV) pip install --python $(@D)/python --requirements $(@D)/requirements.txt
 	touch $@
 
 $(UV):

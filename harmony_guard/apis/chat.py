@@ -37,11 +37,10 @@ def read(body: Mapping[str, Any], history: History) -> Request:
     toolbox = Toolbox.take(options, fixes)
     conversation = Conversation(
         history.finish(),
-        instructions,
-        toolbox.functions,
+        tools=toolbox.functions,
         tool_choice=toolbox.choice(options.pop("tool_choice", None)),
         response_format=common.take_format(options, options.pop("response_format", None)),
-        effort=common.take_effort(options, options.pop("reasoning_effort", None), fixes),
+        **common.take_system(options, instructions, options.pop("reasoning_effort", None), fixes),
         is_open=is_open and fixes.apply(PromptFault.IGNORED_PREFILL),
         aliases=toolbox.aliases,
     )
@@ -92,16 +91,22 @@ def _id(given: Any) -> str | None:
 
 
 def _written(message: Json, content: Any, history: History) -> list[PastMessage]:
-    """The reasoning and the text. Stock reads no `thinking`, as a field or as a part."""
+    """The reasoning and the text. Stock reads no `thinking`, and takes any `text` for speech."""
     parts = content if isinstance(content, list) else []
-    thinking = [p.get("thinking") for p in parts if common.member(p, "type") == "thinking"]
-    if thinking:
-        content = [part for part in parts if common.member(part, "type") != "thinking"]
+    thoughts = [part for part in parts if common.reasoning_in(part) is not None]
     text = message.get("reasoning") or message.get("reasoning_content")
-    other = message.get("thinking") or list(filter(None, thinking))
-    if not text and other and history.fixes.apply(PromptFault.GARBLED_TEXT):
-        text = other
-    return [history.thought(text), history.said(content)]
+    other = message.get("thinking") or [
+        each for part in thoughts if (each := history.text(common.reasoning_in(part)))
+    ]
+    is_misread = (other and not text) or any("text" in part for part in thoughts)
+    is_fixed = is_misread and history.fixes.apply(PromptFault.GARBLED_TEXT)
+    if thoughts:
+        content = [
+            part
+            for part in parts
+            if common.reasoning_in(part) is None or ("text" in part and not is_fixed)
+        ]
+    return [history.thought(text or (other if is_fixed else None)), history.said(content)]
 
 
 def _content(message: Json, fixes: Fixes) -> Any:
@@ -137,7 +142,7 @@ def write_request(request: Request) -> Json:
     }
     if conversation.is_open:
         body |= {"continue_final_message": True, "add_generation_prompt": False}
-    return request.options | given_fields(body)
+    return common.write_options(request) | given_fields(body)
 
 
 def _write_inputs(messages: Iterable[PastMessage]) -> Iterator[Json]:
@@ -250,7 +255,7 @@ class ChatWriter(Writer):
     def write(self, step: Update) -> list[Json]:
         head, (index, events, tokens, ending) = self.head, step
         self._steps[index].append(step)
-        delta = self._custom.apply(self._deltas[index].write(events))
+        delta = _under_both_names(self._custom.apply(self._deltas[index].write(events)))
         if index > self._begun:
             delta = {"role": "assistant"} | delta
         elif not (delta or ending or (tokens and head.return_token_ids)):
@@ -273,7 +278,9 @@ class ChatWriter(Writer):
             for call in self._custom.apply(whole).get("tool_calls", ()):
                 del call["index"]
             tokens, ending = [token for step in steps for token in step.tokens], steps[-1].ending
-            choices.append(self._choice(index, tokens, ending, message=message | whole))
+            choices.append(
+                self._choice(index, tokens, ending, message=_under_both_names(message | whole))
+            )
         assert ending is not None
         reply = self._object("chat.completion", choices) | self._prompt_ids()
         return reply | {"usage": self._usage(ending), REPORT: ending.report}
@@ -303,4 +310,16 @@ class ChatWriter(Writer):
 
     def _usage(self, ending: Finish) -> Json:
         counts = {"prompt_tokens": len(self.head.prompt), "completion_tokens": ending.sampled}
-        return counts | {"total_tokens": sum(counts.values())}
+        cached = None if ending.cached is None else {"cached_tokens": ending.cached}
+        return counts | {
+            "total_tokens": sum(counts.values()),
+            "prompt_tokens_details": cached,
+            "completion_tokens_details": {"reasoning_tokens": ending.reasoning},
+        }
+
+
+def _under_both_names(message: Json) -> Json:
+    """vLLM's clients read `reasoning`, and those of llama.cpp and SGLang `reasoning_content`."""
+    return (
+        message | {"reasoning_content": message["reasoning"]} if "reasoning" in message else message
+    )

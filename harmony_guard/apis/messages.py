@@ -1,6 +1,7 @@
 """Anthropic's Messages."""
 
 import json
+import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from itertools import groupby
@@ -23,7 +24,8 @@ from harmony_guard.protocol.forms import FUNCTION_PREFIX, Channel
 from harmony_guard.protocol.prompt_faults import PromptFault
 
 _BILLING = "x-anthropic-billing-header"
-"""Claude Code's first system block. It changes with each request, and would spoil every cache."""
+"""Claude Code's first system line. It changes with each request, and would spoil every cache."""
+_TELLS_OF_ERROR = re.compile(r"\s*(<tool_use_)?error\b", re.IGNORECASE)
 _CHANGES_OF_TOOLS = ("tool_addition", "tool_removal")
 _ERRORS = {
     401: "authentication_error",
@@ -50,17 +52,20 @@ def read(body: Mapping[str, Any], history: History) -> Request:
     options, fixes = given_fields(body), history.fixes
     if not (messages := objects(options.pop("messages", None), "messages")):
         raise SpecError("`messages` must hold at least one message")
-    instructions = _system(options.pop("system", None), history)
+    system = options.pop("system", None)
+    if isinstance(system, str) and system.startswith(_BILLING):  # Stock looks only in blocks.
+        system = system.partition("\n")[2] if fixes.apply(PromptFault.GARBLED_TEXT) else system
+    instructions = history.text(system) if isinstance(system, str) else _system(system, history)
     if not instructions and messages[0].get("role") == "system":
         instructions = _system(messages.pop(0).get("content"), history)
     for message in messages:
         _read_message(message, history)
     is_open = history.ends_in_answer() and messages[-1].get("role") == "assistant"
 
-    config, choice = options.pop("output_config", None), options.pop("tool_choice", None)
-    shape = member(config, "format") or options.pop("output_format", None)
-    effort = member(config, "effort")
-    match options.pop("thinking", None):
+    config = common.take_members(options, "output_config", "format", "effort")
+    shape = config.get("format") or options.pop("output_format", None)
+    effort, choice = config.get("effort"), options.pop("tool_choice", None)
+    match common.take_members(options, "thinking", "type", "budget_tokens"):
         case {"type": "enabled", "budget_tokens": budget}:
             options["thinking_token_budget"] = budget
         case {"type": "disabled" | "between_tools"}:
@@ -76,11 +81,10 @@ def read(body: Mapping[str, Any], history: History) -> Request:
     toolbox = Toolbox.take(options, fixes)
     conversation = Conversation(
         history.finish(),
-        instructions or None,
-        toolbox.functions,
+        tools=toolbox.functions,
         tool_choice=common.read_choice(choice),
         response_format=common.take_format(options, shape),
-        effort=common.take_effort(options, effort, fixes),
+        **common.take_system(options, instructions or None, effort, fixes),
         is_open=is_open and fixes.apply(PromptFault.IGNORED_PREFILL),
     )
     return Request(conversation, options)
@@ -102,9 +106,16 @@ def _blocks(content: Any) -> list[Json]:
 
 
 def _system(content: Any, history: History) -> str:
-    return history.text(
-        [b for b in _blocks(content) if not str(b.get("text")).startswith(_BILLING)]
-    )
+    """Stock drops a block that opens with the billing line, with all that follows the line."""
+    blocks = []
+    for block in _blocks(content):
+        if not (text := str(block.get("text"))).startswith(_BILLING):
+            blocks.append(block)
+        elif (rest := text.partition("\n")[2]).strip() and history.fixes.apply(
+            PromptFault.GARBLED_TEXT
+        ):
+            blocks.append({"text": rest})
+    return history.text(blocks)
 
 
 def _read_message(message: Json, history: History) -> None:
@@ -124,21 +135,24 @@ def _read_message(message: Json, history: History) -> None:
 
 
 def _written(block: Json, history: History) -> PastMessage:
-    match block:
-        case {"type": "thinking" | "redacted_thinking"}:
-            return history.thought(block.get("thinking"))
-        case {"type": "tool_use"}:
-            value = block.get("input") or {}
-            arguments, escaped = json.dumps(value, ensure_ascii=False), json.dumps(value)
-            if arguments != escaped and not history.fixes.apply(PromptFault.GARBLED_TEXT):
-                arguments = escaped
-            return history.call(block.get("name"), arguments, block.get("id"))
-    return history.said([block])
+    if (thought := common.reasoning_in(block)) is not None:
+        return history.thought(thought)
+    if block.get("type") != "tool_use":
+        return history.said([block])
+    value = block.get("input") or {}
+    arguments, escaped = json.dumps(value, ensure_ascii=False), json.dumps(value)
+    if arguments != escaped and not history.fixes.apply(PromptFault.GARBLED_TEXT):
+        arguments = escaped
+    return history.call(block.get("name"), arguments, block.get("id"))
 
 
 def _read_result(block: Json, history: History) -> None:
     content = block.get("content")
-    history.result(history.text(content, "\n"), block.get("tool_use_id"))
+    text = history.text(content, "\n")
+    is_hidden = block.get("is_error") and not _TELLS_OF_ERROR.match(text)
+    if is_hidden and history.fixes.apply(PromptFault.GARBLED_TEXT):
+        text = f"Error: {text or 'the tool failed.'}"
+    history.result(text, block.get("tool_use_id"))
     has_image = isinstance(content, list) and any(member(c, "type") == "image" for c in content)
     if has_image and not history.fixes.is_on:
         history.user("")  # Stock moves it to a message of the user's, which then shows nothing.
@@ -146,7 +160,7 @@ def _read_result(block: Json, history: History) -> None:
 
 def write_request(request: Request) -> Json:
     """The body that says the same, as far as Messages can."""
-    conversation, options = request.conversation, dict(request.options)
+    conversation, options = request.conversation, common.write_options(request)
     choice, shape = conversation.tool_choice, conversation.response_format
     if name := member(member(choice, "function"), "name"):
         choice = {"type": "tool", "name": name}
@@ -196,7 +210,7 @@ class MessagesWriter(Writer):
     def __init__(self, head: Head) -> None:
         super().__init__(head)
         self._content: list[Json] = []
-        self._blocks = 0
+        self._blocks = self._calls = 0
         self._opened: Opened | None = None
         self._block: Json | None = None
         """That of the open message, from its first text on."""
@@ -210,20 +224,27 @@ class MessagesWriter(Writer):
         self._has_begun = True
         for event in step.events:
             if isinstance(event, Opened):
-                self._opened = event
-                events += [self._start(event)] if event.recipient else ()
+                self._calls += event.part is Part.CALL
+                is_extra = event.recipient and self._calls > 1 and not self.head.parallel_tool_calls
+                self._opened = event if self.shows(event) and not is_extra else None
+                events += [self._start(event)] if self._opened and event.recipient else ()
             elif isinstance(event, Delta) and event.text and (opened := self._opened):
                 events += () if self._block else [self._start(opened)]
                 self._texts.append(event.text)
                 kind, field = _DELTAS[opened.part]
                 events.append(self._event("delta", delta={"type": kind, field: event.text}))
             elif isinstance(event, Closed) and self._block:
+                if self._block["type"] == "thinking":
+                    # It proves nothing, but SDKs send no reasoning back as such without one.
+                    signed = {"signature": new_id("")}
+                    self._block = self._block | signed
+                    events.append(self._event("delta", delta={"type": "signature_delta", **signed}))
                 self._content += _finished(self._block, event.message, "".join(self._texts))
                 events.append(self._event("stop"))
                 self._block, self._texts, self._blocks = None, [], self._blocks + 1
         if ending := step.ending:
             self._ending = ending
-            change = {"delta": self._why_stopped(ending), "usage": self._usage(ending.sampled)}
+            change = {"delta": self._why_stopped(ending), "usage": self._usage(ending)}
             events += [{"type": "message_delta", **change}]
             events += [{"type": "message_stop", REPORT: ending.report}]
         return events
@@ -231,7 +252,8 @@ class MessagesWriter(Writer):
     def reply(self) -> Json:
         ending = self._ending
         assert ending is not None
-        whole = {"content": self._content, "usage": self._usage(ending.sampled)}
+        content = self._content or [{"type": "text", "text": ""}]  # Clients read `content[0]`.
+        whole = {"content": content, "usage": self._usage(ending)}
         return self._message() | self._why_stopped(ending) | whole | {REPORT: ending.report}
 
     @staticmethod
@@ -258,10 +280,13 @@ class MessagesWriter(Writer):
     def _message(self) -> Json:
         names = {"id": self.id, "type": "message", "role": "assistant", "model": self.head.model}
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        return names | empty | {"usage": self._usage(0)}
+        return names | empty | {"usage": self._usage(None)}
 
-    def _usage(self, sampled: int) -> Json:
-        return {"input_tokens": len(self.head.prompt), "output_tokens": sampled}
+    def _usage(self, ending: Finish | None) -> Json:
+        """Here the input tokens are only those that were not cached."""
+        sampled, cached = (ending.sampled, ending.cached) if ending else (0, None)
+        counts = {"input_tokens": len(self.head.prompt) - (cached or 0), "output_tokens": sampled}
+        return counts | given_fields({"cache_read_input_tokens": cached})
 
     def _why_stopped(self, ending: Finish) -> Json:
         reason = "stop_sequence" if ending.stop_string else "end_turn"

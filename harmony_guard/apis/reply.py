@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
+from harmony_guard.apis.body import dump
 from harmony_guard.apis.request import Json
-from harmony_guard.parsing.events import Event
-from harmony_guard.parsing.turn import FinishReason
+from harmony_guard.parsing.events import Delta, Event, Opened
+from harmony_guard.parsing.turn import FinishReason, Part
 from harmony_guard.protocol.conversation import Conversation
 from harmony_guard.protocol.errors import ContextError, SpecError
 
@@ -35,6 +36,26 @@ class Finish(NamedTuple):
     sampled: int
     """In all choices so far, as is the report."""
     report: Json
+    reasoning: int = 0
+    """Of the sampled tokens: see `ReasoningCount`."""
+    cached: int | None = None
+    """Of the prompt's tokens, if the engine tells."""
+
+
+class ReasoningCount:
+    """The tokens in the bodies of reasoning, and as in stock vLLM, in those of calls."""
+
+    def __init__(self) -> None:
+        self.total, self._counts, self._position = 0, True, -1
+
+    def follow(self, event: Event) -> bool:
+        """True for the first delta of a token."""
+        if isinstance(event, Opened):
+            self._counts, self._position = event.part is not Part.CONTENT, -1
+        elif isinstance(event, Delta) and event.position > self._position:
+            self.total, self._position = self.total + self._counts, event.position
+            return True
+        return False
 
 
 class Update(NamedTuple):
@@ -80,6 +101,18 @@ class Writer(ABC):
     @abstractmethod
     def error(failure: Failure) -> Json:
         """The body of an HTTP error."""
+
+    @classmethod
+    def frame(cls, events: Sequence[Json]) -> bytes:
+        """As server-sent events."""
+        names = (f"event: {each['type']}\n" if cls.names_events else "" for each in events)
+        return b"".join(
+            b"%bdata: %b\n\n" % (name.encode(), dump(event))
+            for name, event in zip(names, events, strict=True)
+        )
+
+    def shows(self, opened: Opened) -> bool:
+        return self.head.include_reasoning or opened.part is not Part.REASONING
 
     def fail(self, failure: Failure) -> list[Json]:
         """The events that end a stream."""

@@ -1,5 +1,6 @@
 """What the three APIs have in common on the way in."""
 
+import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from harmony_guard.prompting.fixes import Fixes
 from harmony_guard.protocol.conversation import Conversation
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.prompt_faults import PromptFault
+from harmony_guard.protocol.vocabulary import escape_surrogates
 
 Json = dict[str, Any]
 
@@ -19,17 +21,39 @@ INSTRUCTING = ("system", "developer")
 """The roles whose messages are instructions."""
 
 _NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+_EFFORT_LINE = re.compile(r"\s*Reasoning: *(low|medium|high)\.? *(?:[\r\n]\s*|\Z)", re.I | re.A)
+"""How gpt-oss's model card says to set the effort: at the start of the system text."""
+_REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_text")
 _OF_A_FUNCTION = ("name", "description", "parameters", "strict")
 
 
 class Request(NamedTuple):
     conversation: Conversation
     options: Json
-    """Every other field that is set, unchecked, under its name in chat if it has one there."""
+    """Every other field that is set, unchecked, under its name in chat if it has one there.
+
+    What is left of an object that was read has names such as `text.verbosity`.
+    """
 
 
 def given_fields(body: Mapping[str, Any]) -> Json:
     return {name: value for name, value in body.items() if value is not None}
+
+
+def take_members(options: Json, name: str, *known: str) -> Json:
+    """These members of an object in `options`, where only its other members stay."""
+    if not isinstance(options.get(name), Mapping):
+        return {}
+    members = given_fields(options.pop(name))
+    options |= {f"{name}.{key}": value for key, value in members.items() if key not in known}
+    return {key: members[key] for key in known if key in members}
+
+
+def reasoning_in(part: Any) -> Any:
+    """Its content if it is a part that holds reasoning, in any client's shape, or else None."""
+    if member(part, "type") not in _REASONING_PARTS:
+        return None
+    return next(filter(None, map(part.get, ("thinking", "reasoning", "text", "summary"))), "")
 
 
 def objects(items: Any, place: str) -> list[Json]:
@@ -110,14 +134,37 @@ def take_format(options: Json, shape: Any) -> Any:
     return read_structured_outputs(structured)
 
 
-def take_effort(options: Json, effort: Any, fixes: Fixes) -> str | None:
-    """The API's own `effort`, or else that of the `chat_template_kwargs` in `options`."""
-    match options.get("chat_template_kwargs"):
-        case {"reasoning_effort": in_template, **others}:
-            options["chat_template_kwargs"] = others
-            is_known = in_template in (*EFFORTS, *_NEAREST_EFFORT)
-            if effort is None and is_known and fixes.apply(PromptFault.IGNORED_EFFORT):
-                effort = in_template
+def take_system(options: Json, instructions: str | None, effort: Any, fixes: Fixes) -> Json:
+    """A `Conversation`'s instructions, effort and identity. The API's own `effort` comes first."""
+    template = take_members(options, "chat_template_kwargs", "reasoning_effort", "model_identity")
+    others = (
+        template.get("reasoning_effort"),
+        take_members(options, "reasoning", "effort").get("effort"),
+    )
+    other = next((each for each in others if each in (*EFFORTS, *_NEAREST_EFFORT)), None)
+    if effort is None and other and fixes.apply(PromptFault.IGNORED_EFFORT):
+        effort = other
+    line = _EFFORT_LINE.match(instructions or "")
+    if line and fixes.apply(PromptFault.IGNORED_EFFORT):
+        effort, instructions = effort or line[1].lower(), line.string[line.end() :] or None
+    identity = template.get("model_identity")
+    is_shown = isinstance(identity, str) and fixes.apply(PromptFault.IGNORED_IDENTITY)
+    return {
+        "instructions": instructions,
+        "effort": _nearest_effort(effort, fixes),
+        "identity": escape_surrogates(str(identity)) if is_shown else None,
+    }
+
+
+def write_options(request: Request) -> Json:
+    """For another API's body, in which the leftovers of this one's objects mean nothing."""
+    options = {name: value for name, value in request.options.items() if "." not in name}
+    if (identity := request.conversation.identity) is not None:
+        options["chat_template_kwargs"] = {"model_identity": identity}
+    return options
+
+
+def _nearest_effort(effort: Any, fixes: Fixes) -> str | None:
     if effort is None or effort in EFFORTS:
         return effort if effort is None else str(effort)
     if not isinstance(effort, str) or effort not in _NEAREST_EFFORT:

@@ -1,6 +1,5 @@
 """OpenAI's Responses."""
 
-import reprlib
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
@@ -8,6 +7,7 @@ from typing import Any
 
 from harmony_guard.apis import request as common
 from harmony_guard.apis.chat import ChatWriter
+from harmony_guard.apis.items import INCLUDE_SEALED, read_item, seal, wants_sealed
 from harmony_guard.apis.reply import REPORT, Failure, Finish, Head, Update, Writer, new_id
 from harmony_guard.apis.request import INSTRUCTING, Json, Request, given_fields, member, objects
 from harmony_guard.apis.tools import Toolbox, call_item
@@ -17,7 +17,6 @@ from harmony_guard.prompting.history import History
 from harmony_guard.protocol.conversation import Conversation, PastMessage, Role
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.forms import FUNCTION_PREFIX, Channel, Kind
-from harmony_guard.protocol.prompt_faults import PromptFault
 
 STORED_ON_SERVER = ("previous_response_id", "conversation", "prompt")
 OVERFLOW = "context_length_exceeded"
@@ -39,61 +38,29 @@ def read(body: Mapping[str, Any], history: History) -> Request:
         instructions = items.pop(0).get("content")
     instructions = None if instructions is None else history.text(instructions)
     for item in items:
-        _read_item(item, history, toolbox)
+        read_item(item, history, toolbox)
     if "max_output_tokens" in options:
         options["max_tokens"] = options.pop("max_output_tokens")
-    effort = member(options.pop("reasoning", None), "effort")
+    if isinstance(included := options.get("include"), list):
+        options["include"] = [each for each in included if each != INCLUDE_SEALED]
+    if options.get("store") is False:
+        del options["store"]
+    effort = common.take_members(options, "reasoning", "effort").get("effort")
+    shape = common.take_members(options, "text", "format").get("format")
     conversation = Conversation(
         history.finish(),
-        instructions,
-        toolbox.functions,
+        tools=toolbox.functions,
         tool_choice=toolbox.choice(options.pop("tool_choice", None)),
-        response_format=common.take_format(options, member(options.pop("text", None), "format")),
-        effort=common.take_effort(options, effort, fixes),
+        response_format=common.take_format(options, shape),
+        **common.take_system(options, instructions, effort, fixes),
         aliases=toolbox.aliases,
     )
     return Request(conversation, options)
 
 
-def _read_item(item: Json, history: History, toolbox: Toolbox) -> None:
-    fixes = history.fixes
-    match item:
-        case {"type": "function_call", "name": name, "arguments": arguments}:
-            if toolbox.name_of(item) != name and not toolbox.aliases:
-                fixes.apply(PromptFault.BROKEN_MESSAGE, stock_refuses=True)
-            history.add(history.call(toolbox.name_of(item), arguments, item.get("call_id")))
-        case {"type": "custom_tool_call", "input": text}:
-            name = toolbox.name_of(item)
-            history.add(history.call(name, text, item.get("call_id"), is_json=False))
-        case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
-            call_id, is_parts = item.get("call_id"), not isinstance(output, str)
-            with fixes.forced(stock_refuses=is_parts or not history.knows_call(call_id)):
-                if is_parts:
-                    fixes.apply(PromptFault.GARBLED_TEXT)
-                history.result(history.text(output), call_id)
-        case {"type": "reasoning"} | {"summary": _}:
-            text = history.text(item.get("content") or None, "\n")
-            if not text and item.get("summary") and fixes.apply(PromptFault.GARBLED_TEXT):
-                text = history.text(item["summary"], "\n")
-            history.add(history.thought(text) if text else PastMessage(Role.ASSISTANT, ("",)))
-        case {"role": "assistant", "content": content}:
-            phase = item.get("phase")
-            is_preamble = phase == "commentary" and fixes.apply(PromptFault.MISPLACED_PREAMBLE)
-            said = history.said(content, Channel.COMMENTARY if is_preamble else Channel.FINAL)
-            history.add(said, may_be_preamble=phase is None)
-        case {"role": "user", "content": content}:
-            history.user(content)
-        case {"role": "system" | "developer", "content": content}:
-            if text := history.text(content):
-                history.instruct(text)
-        case _:
-            kind = reprlib.repr(item.get("type") or item)
-            raise SpecError(f"`input` holds an item that cannot be shown to the model: {kind}")
-
-
 def write_request(request: Request) -> Json:
     """The body that says the same."""
-    conversation, options = request.conversation, dict(request.options)
+    conversation, options = request.conversation, common.write_options(request)
     choice, shape = conversation.tool_choice, conversation.response_format
     if isinstance(member(choice, "function"), dict):
         choice = {"type": "function"} | choice["function"]
@@ -159,7 +126,6 @@ class ResponsesWriter(Writer):
         self._item: Json | None = None
         """That of the open message, from its first text on."""
         self._is_custom = False
-        self._reasoning_tokens = 0
         self._ending: Finish | None = None
         self._has_begun = False
 
@@ -167,13 +133,11 @@ class ResponsesWriter(Writer):
         events = self._begin()
         for event in step.events:
             if isinstance(event, Opened):
-                self._opened = event
+                self._opened = event if self.shows(event) else None
                 events += self._add_item(event) if event.recipient else ()
-            elif isinstance(event, Delta) and (opened := self._opened):
-                self._reasoning_tokens += opened.part is Part.REASONING
-                if event.text:
-                    events += () if self._item else self._add_item(opened)
-                    events.append(self._text_event(opened.part, "delta", delta=event.text))
+            elif isinstance(event, Delta) and event.text and (opened := self._opened):
+                events += () if self._item else self._add_item(opened)
+                events.append(self._text_event(opened.part, "delta", delta=event.text))
             elif isinstance(event, Closed) and self._item:
                 events += self._close_item(self._item, event.message)
         if step.ending:
@@ -188,9 +152,9 @@ class ResponsesWriter(Writer):
         is_cut, prompt = ending.reason is FinishReason.LENGTH, len(self.head.prompt)
         usage = {
             "input_tokens": prompt,
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": ending.cached or 0, "cache_write_tokens": 0},
             "output_tokens": ending.sampled,
-            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": ending.reasoning},
             "total_tokens": prompt + ending.sampled,
         }
         details = {"reason": "max_output_tokens"} if is_cut else None
@@ -242,7 +206,10 @@ class ResponsesWriter(Writer):
             yield self._text_event(part, "done", **whole)
         else:
             item["content"] = [_part(part, text)]
-            item |= {"phase": _PHASES[message.kind is Kind.ANSWER]} if part is Part.CONTENT else {}
+            if part is Part.CONTENT:
+                item["phase"] = _PHASES[message.kind is Kind.ANSWER]
+            elif wants_sealed(self.head.body):
+                item["encrypted_content"] = seal(text)
             yield self._text_event(part, "done", text=text)
             yield self._part_event("done", part, text)
         yield self._event("output_item.done", output_index=len(self._output), item=item)

@@ -5,6 +5,7 @@ import gc
 import ipaddress
 import logging
 import os
+import re
 import socket
 
 from harmony_guard.cli.errors import CommandError
@@ -17,6 +18,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--upstream", required=True, metavar="URL", help="the engine's address")
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8800, help="default: %(default)s")
+    add("--no-key", action="store_true", help="serve beyond loopback with no key")
+    add(
+        "--allow-origin",
+        action="append",
+        default=[],
+        type=_origin,
+        metavar="ORIGIN",
+        help="let web pages of this origin, or of any for '*', use the gateway; may be repeated",
+    )
     add("--engine", choices=("llama.cpp", "sglang", "vllm"), help="default: ask the upstream")
     add(
         "--timeout",
@@ -49,6 +59,12 @@ def run(args: argparse.Namespace) -> int:
     from harmony_guard.serving.capture import Capture
     from harmony_guard.serving.settings import GuardSettings, Mode
 
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key or args.no_key or _is_loopback(args.host)):
+        raise CommandError(
+            f"with --host {args.host!r}, anyone who can reach the gateway could use its upstream. "
+            f"Set {KEY_VARIABLE}, or pass --no-key"
+        )
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log.logger.setLevel(logging.INFO)  # Ours alone: httpx would log the upstream's whole URL.
     try:
@@ -62,23 +78,34 @@ def run(args: argparse.Namespace) -> int:
     linear_encoding()
     metrics.start_at_zero()
 
-    key = os.environ.get(KEY_VARIABLE, "").strip()
     with _listen(args.host, args.port) as listener:
         host, port = listener.getsockname()[:2]
-        if not key and not ipaddress.ip_address(host).is_loopback:
-            log.logger.warning(
-                "harmony-guard: anyone who can reach it may use it; set %s", KEY_VARIABLE
-            )
         log.logger.info(
             "harmony-guard: serving %s from %s at http://%s:%d/v1, in mode %s (%s)",
             *(engine.adapter.model, engine.adapter.name),
             *(f"[{host}]" if ":" in host else host, port, settings.mode),
             settings.describe(),
         )
-        app = create_app(engine, settings, key, capture)
+        app = create_app(engine, settings, key, capture, args.allow_origin)
         gc.freeze()  # Or each full collection would scan all of torch, and hold up every stream.
         uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none")).run([listener])
     return 0
+
+
+def _origin(given: str) -> str:
+    """As a browser sends it."""
+    origin = given.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^\s/*,]+", origin):
+        raise argparse.ArgumentTypeError(f"{given!r} is no origin, such as http://localhost:3000")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        found = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
+    except (OSError, UnicodeError) as error:
+        raise CommandError(f"cannot listen on {host}: {error}") from None
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
 
 def _listen(host: str, port: int) -> socket.socket:

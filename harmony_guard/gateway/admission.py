@@ -1,12 +1,14 @@
-"""What every request passes first: its key, its size, and a watch on its client."""
+"""What every request passes first: its origin, its key, its size, and a watch on its client."""
 
 import asyncio
 import secrets
+from collections.abc import Collection
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from harmony_guard.apis.body import dump
 from harmony_guard.apis.routes import CHAT, api_at
 from harmony_guard.gateway.errors import GatewayError, explain
 
@@ -19,14 +21,15 @@ _OPEN_PATHS = ("/health", "/metrics")
 class AuthAndLimits:
     """ASGI middleware. It cancels the work of a request as soon as its client has left."""
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
+    def __init__(self, app: ASGIApp, key: str, origins: Collection[str]) -> None:
+        self._app, self._key, self._origins = app, key.encode(), origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request = Request(scope, receive)
         try:
+            self._check_origin(request)
             self._check_key(request)
             body = await _read(request)
         except GatewayError as error:
@@ -47,6 +50,12 @@ class AuthAndLimits:
         await asyncio.wait((work,))
         return None if work.cancelled() else work.result()
 
+    def _check_origin(self, request: Request) -> None:
+        """A browser posts `text/plain` for any page without asking first, but names the page."""
+        origin = request.headers.get("Origin")
+        if origin is not None and origin not in self._origins and "*" not in self._origins:
+            raise GatewayError(403, f"pages of {origin!r:.200} may not use it; see --allow-origin")
+
     def _check_key(self, request: Request) -> None:
         if not self._key or request.scope["path"] in _OPEN_PATHS:
             return
@@ -59,7 +68,7 @@ class AuthAndLimits:
 def refusal(request: Request, error: Exception) -> Response:
     """In the shape of the API that was asked."""
     api, failure = api_at(request.scope["path"]) or CHAT, explain(error)
-    return JSONResponse(api.writer.error(failure), failure.status)
+    return Response(dump(api.writer.error(failure)), failure.status, media_type="application/json")
 
 
 async def _read(request: Request) -> bytes:

@@ -2,13 +2,14 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from harmony_guard.apis.body import dump, load
 from harmony_guard.apis.reply import Head
@@ -30,9 +31,13 @@ _POSTED = (*(api.path for api in APIS), COUNT_TOKENS)
 
 
 def create_app(
-    engine: Engine, defaults: GuardSettings, key: str = "", capture: Capture | None = None
+    engine: Engine,
+    defaults: GuardSettings,
+    key: str = "",
+    capture: Capture | None = None,
+    origins: Collection[str] = (),
 ) -> FastAPI:
-    """`key` is what clients must send, if it is not empty."""
+    """`key` is what clients must send, if it is not empty. Web pages must be of `origins`."""
     upstream = engine.adapter.upstream
 
     @asynccontextmanager
@@ -43,7 +48,15 @@ def create_app(
             await asyncio.to_thread(capture.close)
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
-    app.add_middleware(AuthAndLimits, key=key)
+    app.add_middleware(AuthAndLimits, key=key, origins=origins)
+    if origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+            allow_private_network=True,
+        )
 
     async def generate(request: Request) -> Response:
         path, raw, settings = request.scope["path"], await request.body(), defaults
@@ -110,9 +123,11 @@ def create_app(
 async def _pass_on(
     engine: Engine, api: Api, path: str, body: dict[str, Any], raw: bytes
 ) -> Response:
-    if path != COUNT_TOKENS:
-        metrics.REQUESTS.labels(Mode.OFF, TurnOutcome.UNREAD).inc()
     adapter, writer = engine.adapter, api.writer(Head(engine.adapter.model, ()))
+    if path != COUNT_TOKENS:
+        if more := adapter.keep_apart(path, body.get("cache_salt")):
+            raw = dump(body := {**body, **more})
+        metrics.REQUESTS.labels(Mode.OFF, TurnOutcome.UNREAD).inc()
     wants_ids = api is CHAT and body.get("return_token_ids") and not body.get("stream")
     if not wants_ids or (asked := adapter.ask_for_ids(body)) is None:
         return await streaming.relay(adapter.upstream, path, writer, raw)

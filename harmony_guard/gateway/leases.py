@@ -1,7 +1,8 @@
 """What a turn holds at its engine from its first request to its last, so that its cache lasts.
 
 vLLM and SGLang find any cached prefix by themselves. llama.cpp keeps a cache in each of a few
-slots, and has two ways of doing so: `OwnCaches` and `SharedCache`.
+slots, and has two ways of doing so: `OwnCaches` and `SharedCache`. It knows no `cache_salt`, so a
+turn computes its prompt again wherever it could otherwise find that of another salt.
 """
 
 import asyncio
@@ -12,6 +13,8 @@ from operator import eq
 from typing import Any
 
 from cachetools import LRUCache
+
+from harmony_guard.serving import log
 
 _WORTH_WAITING = 512
 """In tokens. A turn that could reuse fewer computes them again, if it can then start at once."""
@@ -26,23 +29,44 @@ class Lease:
         """The engine is generating for that request, and will go on by itself."""
 
 
+class Salts:
+    """Those that the engine has seen. To have none counts as one."""
+
+    def __init__(self) -> None:
+        self._seen: list[object] = []
+        self.stay_in_slots = True
+        """False once a request of one among several has gone to a slot of the engine's choice."""
+
+    def add(self, salt: object) -> None:
+        if not self.are_mixed and (salt or None) not in self._seen:
+            self._seen.append(salt or None)
+
+    @property
+    def are_mixed(self) -> bool:
+        return len(self._seen) > 1
+
+
 class OwnCaches:
     """Slots that keep their caches whatever the others do. A turn has one to itself."""
 
-    def __init__(self, slots: int) -> None:
-        self._room = asyncio.Semaphore(slots)
-        self._free: dict[int, Sequence[int]] = dict.fromkeys(range(slots), ())
-        """The last prompt of each, from the least recently used."""
+    def __init__(self, slots: int, salts: Salts) -> None:
+        self._room, self._salts = asyncio.Semaphore(slots), salts
+        self._free: dict[int, dict[str | None, Sequence[int]]] = {n: {} for n in range(slots)}
+        """The last prompt of each under its salt, if it is known. From the least recently used."""
 
     @asynccontextmanager
-    async def lease(self, prompt: Sequence[int]) -> AsyncIterator[Lease]:
+    async def lease(self, prompt: Sequence[int], salt: str | None = None) -> AsyncIterator[Lease]:
+        def worth(number: int) -> int:
+            held = self._free[number]
+            return _worth(held.get(salt, ()), prompt) if salt in held or not held else -1
+
         async with self._room:
-            slot = max(self._free, key=lambda slot: _worth(self._free[slot], prompt))
-            del self._free[slot]
+            number = max(self._free, key=worth)
+            slot = _Slot(number, salt in self._free.pop(number) and self._salts.stay_in_slots)
             try:
-                yield _Slot(slot)
+                yield slot
             finally:
-                self._free[slot] = prompt
+                self._free[number] = {salt: prompt} if slot.is_ours else {}
 
 
 def _worth(cached: Sequence[int], prompt: Sequence[int]) -> int:
@@ -52,11 +76,15 @@ def _worth(cached: Sequence[int], prompt: Sequence[int]) -> int:
 
 
 class _Slot(Lease):
-    def __init__(self, number: int) -> None:
-        self._number = number
+    def __init__(self, number: int, is_ours: bool) -> None:
+        self._number, self.is_ours = number, is_ours
 
     async def next_request(self) -> dict[str, Any]:
-        return {"id_slot": self._number}  # The server queues it behind the dropped stream.
+        # The server queues it behind the dropped stream, and looks in no other slot.
+        return {"id_slot": self._number, "cache_prompt": self.is_ours}
+
+    def note_streaming(self) -> None:
+        self.is_ours = True
 
 
 class SharedCache:
@@ -70,6 +98,8 @@ class SharedCache:
     other starts meanwhile. That is each redraw, and a turn that begins as a recent one did.
     Such a turn takes over that one's cache, so it also waits until that one can redraw no more.
 
+    The server searches all that it has cached. So among several salts, only a redraw reuses any.
+
     Args:
         until_idle: returns once no slot is busy, or False if that cannot be had.
         park: has the server move every idle slot's cache to host memory.
@@ -78,10 +108,11 @@ class SharedCache:
     def __init__(
         self,
         slots: int,
+        salts: Salts,
         until_idle: Callable[[], Awaitable[bool]],
         park: Callable[[], Awaitable[None]],
     ) -> None:
-        self._until_idle, self._park = until_idle, park
+        self._salts, self._until_idle, self._park = salts, until_idle, park
         self._room = asyncio.Semaphore(slots)  # One that waited in the server could start any time.
         self._beginnings: LRUCache[tuple[int, ...], asyncio.Lock] = LRUCache(64)
         self._floor = asyncio.Lock()
@@ -94,9 +125,15 @@ class SharedCache:
         self._is_alone = False
 
     @asynccontextmanager
-    async def lease(self, prompt: Sequence[int]) -> AsyncIterator[Lease]:
+    async def lease(self, prompt: Sequence[int], salt: str | None = None) -> AsyncIterator[Lease]:
         beginning, is_long = tuple(prompt[:_WORTH_WAITING]), len(prompt) > _WORTH_WAITING
-        share = _Share(self, is_long and beginning in self._beginnings)
+        is_known = beginning in self._beginnings
+        if self._salts.are_mixed:
+            cure = "start llama-server with --parallel 4 to keep a cache for each"
+            log.warn("cache_salt", f"among several salts, each turn computes its prompt: {cure}")
+        # Before a salt's first turn, the server may hold prompts from before this gateway's time.
+        is_fresh = bool(salt) and not is_known
+        share = _Share(self, is_long and is_known, lambda: is_fresh or self._salts.are_mixed)
         one_at_a_time = self._beginnings.setdefault(beginning, asyncio.Lock())
         async with one_at_a_time if is_long else nullcontext(), self._room:
             try:
@@ -128,11 +165,15 @@ class SharedCache:
 
 
 class _Share(Lease):
-    def __init__(self, cache: SharedCache, has_much_to_reuse: bool) -> None:
+    def __init__(
+        self, cache: SharedCache, has_much_to_reuse: bool, may_meet_others: Callable[[], bool]
+    ) -> None:
         self._cache, self._must_be_alone, self._has_begun = cache, has_much_to_reuse, False
+        self._may_meet_others = may_meet_others
 
     async def next_request(self) -> dict[str, Any]:
         may_reuse = await self._cache.take_floor(self, self._must_be_alone, self._has_begun)
+        may_reuse &= self._has_begun or not self._may_meet_others()
         self._must_be_alone = self._has_begun = True
         return {"cache_prompt": may_reuse}
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from harmony_guard.apis.request import take_members
 from harmony_guard.apis.responses import STORED_ON_SERVER
 from harmony_guard.decoding.sampling import RECOMMENDED, SamplingPolicy
 from harmony_guard.protocol.errors import SpecError
@@ -20,9 +21,9 @@ _Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 _ASKS_FOR_NOTHING: Mapping[str, Any] = {
     "best_of": 1,
-    "chat_template_kwargs": {},
     "function_call": "none",
     "include": [],
+    "max_tokens": -1,  # No limit, to llama.cpp and LM Studio.
     "modalities": ["text"],
     "service_tier": "auto",
     "truncation": "disabled",
@@ -38,10 +39,6 @@ _UNSUPPORTED = {
 }
 """To drop one of these would change the reply's shape or meaning."""
 _MAX_IGNORED = 64
-
-
-class _StreamOptions(BaseModel):
-    include_usage: bool | None = None
 
 
 class Options(BaseModel):
@@ -69,7 +66,7 @@ class Options(BaseModel):
     logit_bias: Annotated[dict[_Token, _Bias], Field(max_length=300)] = {}
 
     stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
+    include_usage: bool = False
     include_reasoning: bool = True
     return_token_ids: bool = False
     cache_salt: str | None = None
@@ -85,6 +82,7 @@ class Options(BaseModel):
     def read(cls, given: Mapping[str, Any]) -> Self:
         """Raises SpecError, as do the methods below."""
         fields = {k: v for k, v in given.items() if v != _ASKS_FOR_NOTHING.get(k)}
+        fields |= take_members(fields, "stream_options", "include_usage")
         asked = [name for name, value in fields.items() if value]
         if stateful := next((name for name in asked if name in _STATEFUL), None):
             raise SpecError(f"the gateway stores nothing, so it does not support {stateful!r}")

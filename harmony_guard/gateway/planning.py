@@ -85,7 +85,7 @@ async def prepare(
         conversation,
         options.n,
         options.include_reasoning,
-        bool(options.stream_options.include_usage),
+        options.include_usage,
         options.parallel_tool_calls,
         options.return_token_ids,
         body,

@@ -39,6 +39,8 @@ class Sampler:
         self._adapter, self._draw = adapter, draw
         self._warn = partial(log.warn_of_lost_mask, request_id)
         self._requests = 0
+        self.cached: int | None = None
+        """How much of the prompt its first request found cached, if the engine has told."""
         self.suspended: dict[str, Change] = {}
         """The sampling values that some redraw had to do without."""
 
@@ -123,8 +125,12 @@ class Sampler:
         if seed is not None and self._requests:
             # An engine starts its random numbers afresh with each request.
             seed = random.Random(f"{seed} {self._requests}").getrandbits(31)
+        draw = self._draw._replace(prompt=prompt, max_tokens=end - len(prompt), seed=seed)
         self._requests += 1
-        return self._draw._replace(prompt=prompt, max_tokens=end - len(prompt), seed=seed)
+        return draw if self._requests > 1 else draw._replace(on_cached=self._note_cached)
+
+    def _note_cached(self, count: int) -> None:
+        self.cached = count
 
 
 async def _new_guard(plan: Plan, prompt: Sequence[int]) -> tuple[Guard | None, str | None]:

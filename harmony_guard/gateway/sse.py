@@ -3,9 +3,7 @@
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from typing import Any
 
-from harmony_guard.apis.body import dump
 from harmony_guard.gateway.ahead import read_ahead
 
 MEDIA_TYPE = "text/event-stream"
@@ -17,11 +15,6 @@ _ENDING = re.compile(
     rb'|"type": ?"(message_stop|error|response\.(completed|incomplete|failed))"',
     re.MULTILINE,
 )
-
-
-def write(value: Any, is_named: bool = False) -> bytes:
-    name = b"event: %b\n" % value["type"].encode() if is_named else b""
-    return b"%bdata: %b\n\n" % (name, dump(value))
 
 
 async def whole_lines(chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AsyncExitStack, aclosing
-from typing import Any
 
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
@@ -22,7 +21,7 @@ async def stream(steps: AsyncGenerator[Update, None], writer: Writer) -> Respons
         async with aclosing(steps), aclosing(read_ahead(steps)) as batches:
             async for batch in batches:
                 if written := [event for step in batch for event in writer.write(step)]:
-                    yield _frame(written, writer)
+                    yield writer.frame(written)
         if not writer.names_events:
             yield sse.DONE
 
@@ -30,7 +29,7 @@ async def stream(steps: AsyncGenerator[Update, None], writer: Writer) -> Respons
 
 
 def failed_stream(error: Exception, writer: Writer) -> Response:
-    events = _frame(writer.fail(explain(error)), writer)
+    events = writer.frame(writer.fail(explain(error)))
     return Response(events, headers=_HEADERS, media_type=sse.MEDIA_TYPE)
 
 
@@ -83,8 +82,4 @@ async def _or_error(
         async for event in rest:
             yield event
     except Exception as error:
-        yield b"\n" + _frame(writer.fail(explain(error)), writer)
-
-
-def _frame(events: list[Any], writer: Writer) -> bytes:
-    return b"".join(sse.write(event, writer.names_events) for event in events)
+        yield b"\n" + writer.frame(writer.fail(explain(error)))

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from harmony_guard.apis.reply import Finish, Update
+from harmony_guard.apis.reply import Finish, ReasoningCount, Update
 from harmony_guard.gateway.adapters.base import Adapter
 from harmony_guard.gateway.planning import Job
 from harmony_guard.gateway.sampler import Sampler
@@ -19,21 +19,28 @@ from harmony_guard.serving.retry import Generation
 async def run_turns(job: Job, adapter: Adapter, request_id: str) -> AsyncGenerator[Update, None]:
     """Several choices are drawn one after the other."""
     options, _, first, draw, report = job
-    sampled, allowance = 0, Allowance()
+    sampled, allowance, reasoning = 0, Allowance(), ReasoningCount()
+    cached: int | None = None
+
+    def update(events: list[Event], tokens: list[int]) -> Update:
+        for event in events:
+            reasoning.follow(event)
+        return Update(choice, events, tokens)
+
     for choice in range(options.n):
         seed = None if options.seed is None else options.seed + choice
         reader = TurnReader(first.plan, first.prompt, options.stops, allowance)
         generation: Generation | None = first
         sent, has_stopped = 0, False
         try:
-            async with adapter.lease(first.prompt) as lease:
+            async with adapter.lease(first.prompt, draw.cache_salt) as lease:
                 sampler = Sampler(adapter, draw._replace(seed=seed, lease=lease), request_id)
                 while generation:
                     async with aclosing(sampler.generate(generation)) as batches:
                         async for tokens in batches:
                             events = _feed(reader, tokens, bool(options.stop))
                             has_stopped = tokens[-1] in STOP_TOKENS or bool(reader.stops.matched)
-                            yield Update(choice, events, reader.tokens[sent:])
+                            yield update(events, reader.tokens[sent:])
                             sent = len(reader.tokens)
                             if reader.stops.matched:
                                 break
@@ -41,12 +48,13 @@ async def run_turns(job: Job, adapter: Adapter, request_id: str) -> AsyncGenerat
         except BaseException:
             metrics.REQUESTS.labels(first.plan.settings.mode, TurnOutcome.UNFINISHED).inc()
             raise
-        events, sampled = reader.finish(has_stopped), sampled + reader.sampled
+        last = update(reader.finish(has_stopped), reader.tokens[sent:])
+        sampled, cached = sampled + reader.sampled, cached if choice else sampler.cached
         report.add_redraw_sampling(sampler.suspended)
         report.add_turn(choice, reader, request_id)
         reason = reader.finish_reason(has_stopped)
-        ending = Finish(reason, reader.stops.matched, sampled, report.to_json())
-        yield Update(choice, events, reader.tokens[sent:], ending)
+        stop, counts = reader.stops.matched, (reasoning.total, cached)
+        yield last._replace(ending=Finish(reason, stop, sampled, report.to_json(), *counts))
 
 
 def _feed(reader: TurnReader, tokens: list[int], has_stops: bool) -> list[Event]:

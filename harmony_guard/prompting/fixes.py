@@ -11,6 +11,7 @@ class Fixes:
         self.is_on = is_on
         self.found: dict[tuple[PromptFault, bool], None] = {}
         """Each kind with whether it was fixed, in the order in which they were met."""
+        self._stock_refuses = False
 
     def apply(self, kind: PromptFault, stock_refuses: bool = False) -> bool:
         """Note a fault. True if the caller is to fix it, as it must where stock has no prompt."""
@@ -24,17 +25,13 @@ class Fixes:
         yield
         self.is_on = was_on
 
-    def cannot(self, kind: PromptFault) -> None:
+    def cannot(self, kind: PromptFault, stock_refuses: bool = False) -> None:
         self.found[kind, False] = None
-
-    def take_back(self, kind: PromptFault) -> None:
-        """The host cannot make this fix after all."""
-        if self.found.pop((kind, True), False) is None:
-            self.cannot(kind)
+        self._stock_refuses |= stock_refuses
 
     @property
     def changed_prompt(self) -> bool:
-        return any(fixed for _, fixed in self.found)
+        return self._stock_refuses or any(fixed for _, fixed in self.found)
 
     def to_json(self) -> list[dict[str, object]]:
         return [{"kind": kind.value, "fixed": fixed} for kind, fixed in self.found]

@@ -3,7 +3,7 @@
 import re
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any
 
 from harmony_guard import cancellation
@@ -14,6 +14,7 @@ from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.faults import FaultKind
 from harmony_guard.protocol.forms import FUNCTION_PREFIX, Channel
 from harmony_guard.protocol.prompt_faults import PromptFault
+from harmony_guard.protocol.vocabulary import escape_surrogates
 
 _RAW_TURN = re.compile(
     r"\s{0,8}(<\|start\|>)?(assistant)?( ?to=[^\s<]{1,256} ?)?<\|channel\|>"
@@ -31,6 +32,8 @@ _NOT_ONE_TURN = {
 _LONGEST_TURN = 1 << 20
 """In characters. gpt-oss has no room to write as many."""
 _UNKNOWN_TOOL = FUNCTION_PREFIX + "unknown"
+_THINK, _END_THINK = re.compile(r"\s{0,8}<think>"), "</think>"
+_LOST_REPLY = "The assistant's reply at this point cannot be shown."
 
 
 class History:
@@ -53,6 +56,12 @@ class History:
             key: FUNCTION_PREFIX + name for key, name in (earlier_calls or {}).items()
         }
         """The address of each call so far, by its id. None stands for the latest."""
+        self._numbers = count()
+        self._ranks: dict[str | None, int] = dict(zip(self._tools, self._numbers, strict=False))
+        """The order of those calls."""
+        self._answered: dict[int, int] = {}
+        """The rank of each result's call, by the result's place."""
+        self._lost_at: int | None = None
         self._faults_of_reasoning: list[tuple[int, PromptFault]] = []
         """They count only if no answer follows, since that drops the reasoning anyway."""
 
@@ -60,7 +69,7 @@ class History:
         """The text of a `content`. `joint` is what stock vLLM puts between its parts."""
         cancellation.check()
         if isinstance(content, str | None):
-            return (content or "",)
+            return (self._encodable(content or ""),)
         if not isinstance(content, list | tuple):
             raise SpecError(f"content must be text or a list of parts, not {reprlib.repr(content)}")
         parts: list[str] = []
@@ -69,7 +78,7 @@ class History:
                 parts[-1] += joint
             elif parts and not (parts[-1][-1].isspace() or text[0].isspace()):
                 parts[-1] += "\n" * self.fixes.apply(PromptFault.GARBLED_TEXT)
-            parts.append(text)
+            parts.append(self._encodable(text))
         return tuple(parts) or ("",)
 
     def text(self, content: Any, joint: str = "") -> str:
@@ -78,7 +87,13 @@ class History:
     def instruct(self, text: str) -> None:
         self._add_input(PastMessage(Role.DEVELOPER, (text,)))
 
+    def lose(self) -> None:
+        """Something of the assistant's stood here. If it ended a turn, the model is told so."""
+        self._lost_at = len(self._messages)
+
     def user(self, content: Any) -> None:
+        if self._lost_at == len(self._messages) and not self.ends_in_answer():
+            self.instruct(_LOST_REPLY)  # Or it would answer the last question again.
         self._add_input(PastMessage(Role.USER, self.parts(content)))
 
     def result(self, text: str, call_id: Any, name: Any = None, is_misnamed: bool = False) -> None:
@@ -92,6 +107,8 @@ class History:
             else:
                 tool = FUNCTION_PREFIX + (name if is_misnamed else "")
         self._mark_preambles()  # Some clients put the text of a turn after its calls.
+        if self.knows_call(call_id):
+            self._answered[len(self._messages)] = self._ranks[call_id]
         self._add_input(PastMessage(Role.TOOL, (text,), Channel.COMMENTARY, tool, call_id))
 
     def knows_call(self, call_id: Any) -> bool:
@@ -108,14 +125,19 @@ class History:
             raise SpecError("the arguments and the id of a past call must be strings")
         if not is_json:  # Stock has no call of a custom tool.
             self.fixes.apply(PromptFault.GARBLED_TEXT, stock_refuses=True)
-        tool = self._address(name)
+        tool, arguments = self._address(name), self._encodable(arguments)
         return PastMessage(Role.ASSISTANT, (arguments,), Channel.COMMENTARY, tool, call_id, is_json)
 
     def add(self, message: PastMessage, may_be_preamble: bool = True) -> None:
         """A `thought`, something `said` or a `call`."""
         if message.tool:
             self._add_call(message)
-        elif message.channel is not Channel.ANALYSIS and (turn := self._raw_turn(message.text)):
+            return
+        if message.channel is not Channel.ANALYSIS and (rest := self._after_think_tags(message)):
+            if not rest.text:
+                return
+            message = rest
+        if message.channel is not Channel.ANALYSIS and (turn := self._raw_turn(message.text)):
             for each in turn:
                 if each.tool:
                     self._add_call(each)
@@ -162,6 +184,7 @@ class History:
 
     def finish(self) -> list[PastMessage]:
         messages = self._messages
+        self._order_results()
         answers = (at for at, each in enumerate(messages) if each.channel is Channel.FINAL)
         answered = max(answers, default=-1)
         for at, kind in self._faults_of_reasoning:
@@ -171,6 +194,38 @@ class History:
         if any(m.tool for m in loop) and not any(m.channel is Channel.ANALYSIS for m in loop):
             self.fixes.cannot(PromptFault.MISSING_REASONING)
         return messages
+
+    def _order_results(self) -> None:
+        """Between two turns, the model can match results to calls only by their order."""
+        messages, ranks = self._messages, self._answered
+        places = range(len(messages))
+        for _, group in groupby(places, lambda at: messages[at].role is Role.ASSISTANT):
+            sent = [at for at in group if at in ranks]
+            right = sorted(sent, key=ranks.__getitem__)
+            has_own_ids = len({ranks[at] for at in sent}) == len(sent)
+            if right != sent and has_own_ids and self.fixes.apply(PromptFault.SWAPPED_RESULTS):
+                for at, result in zip(sent, [messages[at] for at in right], strict=True):
+                    messages[at] = result
+
+    def _encodable(self, text: str) -> str:
+        if (escaped := escape_surrogates(text)) != text:
+            self.fixes.apply(PromptFault.GARBLED_TEXT, stock_refuses=True)
+        return escaped
+
+    def _after_think_tags(self, message: PastMessage) -> PastMessage | None:
+        """Adds the reasoning that a client has put at the start of an answer, if it has."""
+        if not (start := _THINK.match(text := message.text)):
+            return None
+        thought, end, rest = text[start.end() :].partition(_END_THINK)
+        last = self._messages[-1] if self._messages else message
+        known = last.text if last.channel is Channel.ANALYSIS else None
+        if not end or (known and unspaced(known) != unspaced(thought)):
+            return None  # Beside other reasoning, the tags are what the model said.
+        if not self.fixes.apply(PromptFault.MARKERS_IN_HISTORY):
+            return None
+        if thought.strip() and not known:
+            self._messages.append(self.thought(thought.strip()))
+        return message._replace(parts=(rest.lstrip(),))
 
     def _part(self, part: Any) -> str:
         match part:
@@ -224,10 +279,11 @@ class History:
         assert call.tool is not None
         self._mark_preambles()
         last = self._messages[-1] if self._messages else call
-        is_same = last.tool == call.tool and _unspaced(last.text) == _unspaced(call.text)
+        is_same = last.tool == call.tool and unspaced(last.text) == unspaced(call.text)
         if call.call_id and last.call_id == "" and is_same:
             self._messages.pop()  # The raw turn before it held the same call.
         self._tools[call.call_id] = self._tools[None] = call.tool
+        self._ranks[call.call_id] = next(self._numbers)
         self._messages.append(call)
 
     def _raw_turn(self, text: str) -> list[PastMessage]:
@@ -248,5 +304,5 @@ class History:
         ]
 
 
-def _unspaced(text: str) -> str:
+def unspaced(text: str) -> str:
     return "".join(text.split())

@@ -2,7 +2,7 @@
 
 import datetime
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
 from threading import Lock
 from typing import Any
@@ -13,6 +13,7 @@ from cachetools import LRUCache, cached
 from harmony_guard import cancellation
 from harmony_guard.prompting.cost import is_costly
 from harmony_guard.prompting.fixes import Fixes
+from harmony_guard.prompting.history import unspaced
 from harmony_guard.prompting.schemas import Written, write_parameters
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.conversation import Conversation, PastMessage, Role
@@ -20,7 +21,7 @@ from harmony_guard.protocol.prompt_faults import PromptFault
 
 _BUILTINS = ("browser", "python")
 _FORMATS = "# Response Formats"
-_SCHEMA = "x-harmony-guard-schema"
+_ROLES = tuple(role.value for role in harmony.Role if role is not harmony.Role.TOOL)
 _CACHED_CHARACTERS = 1 << 23
 
 
@@ -37,24 +38,28 @@ def _system_message(conversation: Conversation) -> harmony.Message:
     for name in _BUILTINS:
         if any(offered.partition(".")[0] == name for offered in conversation.builtin_tools):
             content.with_tools(getattr(harmony.ToolNamespaceConfig, name)())
-    return harmony.Message.from_role_and_content(harmony.Role.SYSTEM, content)
+    message = harmony.Message.from_role_and_content(harmony.Role.SYSTEM, content)
+    return with_identity(message, conversation)
 
 
-def developer_messages(
-    conversation: Conversation, fixes: Fixes, earlier: Sequence[harmony.Message] = ()
-) -> list[harmony.Message]:
-    """One or none. `earlier` is a stored conversation that this one goes on from."""
+def with_identity(system: harmony.Message, conversation: Conversation) -> harmony.Message:
+    if conversation.identity is not None:
+        content = system.content[0]
+        assert isinstance(content, harmony.SystemContent)
+        content.model_identity = conversation.identity
+    return system
+
+
+def developer_messages(conversation: Conversation, fixes: Fixes) -> list[harmony.Message]:
+    """One or none."""
     contents: list[harmony.Content] = []
     if conversation.instructions or conversation.tools:
         developer = harmony.DeveloperContent(instructions=conversation.instructions)
         if conversation.tools:
             developer.with_function_tools([_tool(each, fixes) for each in conversation.tools])
         contents.append(developer)
-    if section := _format_section(conversation):
-        texts = (getattr(each, "text", "") for message in earlier for each in message.content)
-        is_shown = any(text.endswith(section) for text in texts)
-        if not is_shown and fixes.apply(PromptFault.HIDDEN_FORMAT):
-            contents.append(harmony.TextContent(text="\n\n" * len(contents) + section))
+    if (section := _format_section(conversation)) and fixes.apply(PromptFault.HIDDEN_FORMAT):
+        contents.append(harmony.TextContent(text="\n\n" * len(contents) + section))
     role = harmony.Role.DEVELOPER
     return [harmony.Message.from_role_and_contents(role, contents)] if contents else []
 
@@ -77,17 +82,10 @@ def past_message(message: PastMessage) -> harmony.Message:
 
 @lru_cache(maxsize=64)
 def _author(role: Role, name: str | None) -> harmony.Author:
+    """A result's header opens with its tool's name, which must not read as a role."""
+    if name and name.lower().startswith(_ROLES):
+        name = forms.FUNCTION_PREFIX + name
     return harmony.Author(role=harmony.Role(role), name=name)
-
-
-def schema_of(tool: harmony.ToolDescription) -> Any:
-    """The parameters as the client gave them, of a tool in a developer message."""
-    return tool.parameters and tool.parameters.get(_SCHEMA, tool.parameters)
-
-
-def shown_of(tool: harmony.ToolDescription) -> Any:
-    """The parameters that the library is to print."""
-    return tool.parameters and {k: v for k, v in tool.parameters.items() if k != _SCHEMA}
 
 
 def _tool(tool: Mapping[str, Any], fixes: Fixes) -> harmony.ToolDescription:
@@ -100,7 +98,7 @@ def _tool(tool: Mapping[str, Any], fixes: Fixes) -> harmony.ToolDescription:
         is_fixed = library_hides and text and fixes.apply(PromptFault.HIDDEN_SCHEMA, is_slow)
         if is_fixed or is_slow:
             # The library prints the names in a list of types as they are.
-            parameters = {"type": [text or "any"], _SCHEMA: parameters}
+            parameters = {"type": [text or "any"]}
         if (library_hides or is_slow) and not is_whole:
             fixes.cannot(PromptFault.HIDDEN_SCHEMA)
     return harmony.ToolDescription.new(tool["name"], tool.get("description") or "", parameters)
@@ -114,7 +112,7 @@ def _write(source: str, is_strict: bool, schema: Any) -> tuple[Written, bool, in
 
 
 def _format_section(conversation: Conversation) -> str | None:
-    """As Harmony's guide has it. None if there is no schema, or the client has written one."""
+    """As Harmony's guide has it. None if there is no schema, or the client has written it so."""
     shape = conversation.response_format
     if not isinstance(shape, Mapping) or shape.get("type") != "json_schema":
         return None
@@ -122,8 +120,11 @@ def _format_section(conversation: Conversation) -> str | None:
     if not isinstance(named, Mapping) or (schema := named.get("schema")) is None:
         return None
     written = (each.text for each in conversation.messages if each.role is Role.DEVELOPER)
-    if any(_FORMATS in text for text in (conversation.instructions or "", *written)):
-        return None
+    sections = (text.partition(_FORMATS)[2] for text in (conversation.instructions or "", *written))
+    if shown := unspaced("".join(sections)):
+        spellings = (json.dumps(schema, ensure_ascii=is_ascii) for is_ascii in (False, True))
+        if any(unspaced(each) in shown for each in spellings):
+            return None
     about = comment(str(named.get("description") or ""))
     source = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
     return f"{_FORMATS}\n\n## {named.get('name') or 'answer'}\n\n{about}{source}"

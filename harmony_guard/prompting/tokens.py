@@ -19,12 +19,12 @@ from cachetools import LRUCache, cached
 from harmony_guard import cancellation
 from harmony_guard.parsing.tokens import in_blocks
 from harmony_guard.prompting.cost import LONGEST_STRING
-from harmony_guard.prompting.messages import comment, past_message, shown_of
+from harmony_guard.prompting.messages import comment, past_message
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.conversation import PastMessage, Role
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.forms import FUNCTIONS, Channel
-from harmony_guard.protocol.vocabulary import Marker, encoding
+from harmony_guard.protocol.vocabulary import Marker, encoding, escape_surrogates
 
 _OPENING = forms.to_tokens(forms.OPENING)
 _TOOLS = (
@@ -68,7 +68,7 @@ def to_tokens(
 def to_blocks(messages: Sequence[harmony.Message], is_open: bool) -> Iterator[list[int]]:
     closed = messages[:-1] if is_open else messages
     answered = max((at for at, m in enumerate(closed) if m.channel == Channel.FINAL), default=0)
-    has_functions = any(functions_in(each) for message in messages for each in message.content)
+    has_functions = any(_functions_in(each) for message in messages for each in message.content)
     options = harmony.RenderOptions(conversation_has_function_tools=has_functions)
     for at, message in enumerate(messages):
         if at < answered and message.channel == Channel.ANALYSIS:
@@ -80,8 +80,7 @@ def to_blocks(messages: Sequence[harmony.Message], is_open: bool) -> Iterator[li
         *header, closer = _frame(author.role, author.name, *fields)
         yield header
         for text in (text for content in message.content for text in _texts(content)):
-            text.encode()  # Raises on a lone surrogate, which the tokenizer would replace.
-            yield from in_blocks(text)
+            yield from in_blocks(escape_surrogates(text))
         if at < len(closed):
             yield [closer]
     if not is_open:
@@ -97,9 +96,9 @@ def _frame(
     content_type: str | None,
 ) -> list[int]:
     """A message with no text."""
-    if len(address := name or recipient or "") > LONGEST_STRING:
+    name, recipient = (each and escape_surrogates(each) for each in (name, recipient))
+    if len(name or recipient or "") > LONGEST_STRING:
         raise ValueError(f"the name of a tool has over {LONGEST_STRING} characters")
-    address.encode()
     if (
         role is harmony.Role.ASSISTANT
         and recipient
@@ -120,7 +119,7 @@ def _frame(
     return encoding().render(empty)
 
 
-def functions_in(content: harmony.Content) -> list[harmony.ToolDescription]:
+def _functions_in(content: harmony.Content) -> list[harmony.ToolDescription]:
     tools = content.tools if isinstance(content, harmony.DeveloperContent) else None
     return tools[FUNCTIONS].tools if tools and FUNCTIONS in tools else []
 
@@ -131,12 +130,12 @@ def _texts(content: Any) -> Iterator[str]:
         yield content.text
         return
     sections = [] if content.instructions is None else ["# Instructions", content.instructions]
-    functions = functions_in(content)
+    functions = _functions_in(content)
     text = "\n\n".join([*sections, _TOOLS[0]] if functions else sections)
     for tool in functions:
         cancellation.check()
         yield f"{text}{comment(tool.description)}type"
-        text = _signature(json.dumps([tool.name, shown_of(tool)]))[1].removeprefix("type")
+        text = _signature(json.dumps([tool.name, tool.parameters]))[1].removeprefix("type")
     yield text + _TOOLS[1] * bool(functions)
 
 
@@ -151,9 +150,11 @@ def _signature(source: str) -> tuple[str, str]:
             return {shorten(key): shorten(each) for key, each in value.items()}
         if isinstance(value, list):
             return list(map(shorten, value))
-        if isinstance(value, str) and len(value) > LONGEST_STRING:
+        if not isinstance(value, str):
+            return value
+        if len(value) > LONGEST_STRING:
             return f"{mark}{numbers.setdefault(value, len(numbers))}{mark}"
-        return value
+        return escape_surrogates(value)
 
     name, parameters = shorten(json.loads(source))
     developer = harmony.DeveloperContent().with_function_tools(

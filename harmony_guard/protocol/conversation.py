@@ -55,6 +55,8 @@ class Conversation(NamedTuple):
     is_open: bool = False
     """The last message is the start of the answer, and the model is to go on with it."""
     aliases: Mapping[str, Alias] = {}
+    identity: str | None = None
+    """What opens the system message, in place of "You are ChatGPT"."""
 
     @property
     def offer(self) -> dict[str, Any]:

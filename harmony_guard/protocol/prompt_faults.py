@@ -25,7 +25,7 @@ class PromptFault(StrEnum):
     )
     MARKERS_IN_HISTORY = (
         "markers_in_history",
-        "A past answer is a raw Harmony turn, or a past call's name has a marker stuck to it",
+        "A past answer is raw Harmony or opens with `<think>`, or a call's name holds a marker",
         "The turn is parsed, and the marker removed",
     )
     GARBLED_TEXT = (
@@ -37,6 +37,21 @@ class PromptFault(StrEnum):
         "broken_message",
         "An assistant's message is empty, or a result is not under the name of its tool",
         "The message is left out, and the result named",
+    )
+    SWAPPED_RESULTS = (
+        "swapped_results",
+        "Results are not in the order of their calls, and Harmony has no ids",
+        "They are put in that order",
+    )
+    STALE_INSTRUCTIONS = (
+        "stale_instructions",
+        "A follow-up keeps the instructions, effort or tools of an earlier request",
+        "It gets its own",
+    )
+    MISSING_ITEM = (
+        "missing_item",
+        "An item is a reference that cannot be looked up, or only its own server can read it",
+        "None: the client must send it, as the AI SDK does with `store: false`",
     )
     MISSING_REASONING = (
         "missing_reasoning",
@@ -50,8 +65,13 @@ class PromptFault(StrEnum):
     )
     IGNORED_EFFORT = (
         "ignored_effort",
-        "The effort is one that gpt-oss lacks, or stands in `chat_template_kwargs`",
+        "The effort is one that gpt-oss lacks, or is given where vLLM does not look",
         "The nearest of low, medium and high is used",
+    )
+    IGNORED_IDENTITY = (
+        "ignored_identity",
+        "The `model_identity` in `chat_template_kwargs` is not shown",
+        "It opens the system message",
     )
 
     def __new__(cls, value: str, problem: str, fix: str) -> Self:

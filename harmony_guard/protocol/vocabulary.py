@@ -123,3 +123,8 @@ def find_mismatch(tokenize: Callable[[str], list[int]]) -> str | None:
 
 
 _SAMPLE = 'assistant analysis commentary final to=functions.f {"é": [1024, "棚🫙"]}\n'
+
+
+def escape_surrogates(text: str) -> str:
+    """No token spells half a UTF-16 pair, so it becomes the escape by which it came in JSON."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import httpx
 
-from harmony_guard.engines.vllm import compat
+from harmony_guard.engines.vllm import compat, is_enabled
 from harmony_guard.standin import MODEL_NAME, environment
 from harmony_guard.standin.model import ensure_gguf, ensure_model
 
@@ -44,7 +44,7 @@ class Server:
 
 def command(flags: Sequence[str], env: Mapping[str, str]) -> list[str]:
     """The `vllm serve` command line to run in `env`. The given flags come last, so they win."""
-    tool_flags: Sequence[str] = _TOOL_FLAGS
+    tool_flags: Sequence[str] = () if is_enabled(env) else _TOOL_FLAGS  # As the manual says.
     if env.get("VLLM_USE_RUST_FRONTEND") == "1":  # Before 0.36 it reads Harmony unasked.
         is_asked = compat.version() >= (0, 36)
         tool_flags = (*_TOOL_FLAGS, "--reasoning-parser", "openai_gptoss") if is_asked else ()

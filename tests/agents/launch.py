@@ -1,6 +1,7 @@
 """Run a real coding agent as the manual's recipe sets it up, in a home of its own."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -9,7 +10,8 @@ from pathlib import Path
 from harmony_guard.standin import MODEL_NAME
 
 _ROOT = Path(__file__).parents[2]
-_PROGRAMS = _ROOT / ".tools/agents/node_modules/.bin"
+_INSTALLED = _ROOT / ".tools/agents"
+_PROGRAMS = _INSTALLED / "node_modules/.bin"
 _QUIET_CODEX = """
 check_for_update_on_startup = false
 analytics.enabled = false
@@ -55,6 +57,17 @@ class Agents:
         unwanted = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "SHARE")
         quiet = {f"OPENCODE_DISABLE_{name}": "1" for name in unwanted}
         return self._run("opencode", "run", "--title", "test", task, **quiet)
+
+    def ai_sdk(self, task, *choices):
+        program = _INSTALLED / "ai_sdk.mjs"
+        return self._run(shutil.which("node"), program, self._url, MODEL_NAME, *choices, task)
+
+    def pydantic_ai(self, task, *choices):
+        python, program = (
+            _INSTALLED / "python/bin/python",
+            Path(__file__).with_name("pydantic_loop.py"),
+        )
+        return self._run(python, program, self._url, MODEL_NAME, *choices, task)
 
     def _recipe(self, name):
         text = (_ROOT / "examples/agents" / name).read_text()

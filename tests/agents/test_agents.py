@@ -132,3 +132,26 @@ def test_claude_code_compacts_its_history_at_an_overflow(agents, task):
     reads = [("functions.Read", {"file_path": str(file)}) for file in files]
     done = agents.claude(task(*reads), "--output-format", "stream-json", "--verbose")
     assert '"compact_boundary"' in done.stdout
+
+
+@pytest.mark.parametrize("way", ["whole", "streamed"])
+@pytest.mark.parametrize(
+    ("framework", "choice"),
+    [
+        *(("ai_sdk", provider) for provider in ("default", "stateless", "anthropic")),
+        *(("pydantic_ai", api) for api in ("chat", "responses", "messages")),
+    ],
+)
+def test_a_framework_runs_a_tool_loop(host, agents, task, tmp_path, framework, choice, way):
+    def lost():
+        return host.metric("harmony_guard_prompt_faults_total", kind="missing_item")
+
+    before = lost()
+    done = getattr(agents, framework)(task(("functions.look_up", {"word": "olleH"})), choice, way)
+    assert (done.returncode, "Mended." in done.stdout) == (0, True), done.stdout + done.stderr
+    prompt = spell(json.loads((tmp_path / "prompt.json").read_text()))
+    assert "The glossary spells it Hello." in prompt and prompt.count("<|start|>user") == 1
+    # By default the AI SDK only refers to past items, and these servers store none.
+    assert (opening(0) in prompt, lost() - before) == (
+        (False, 1) if choice == "default" else (True, 0)
+    )

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
-from harmony_guard.gateway import sse
+from harmony_guard.apis.chat import ChatWriter
 from harmony_guard.gateway.admission import MAX_BODY_MIB
 from tests.engines.vllm.turns import ANSWER, THOUGHT
 from tests.gateway import hosting
@@ -164,7 +164,7 @@ def test_a_client_that_leaves_cancels_its_request(gateway, fake, mode, stream, s
 
 def test_dropped_streams_leave_no_connection_behind(own_fake):
     tokens = ids("<|channel|>analysis<|message|>Hm.<|start|>")
-    ends_at_its_stray = Response(sse.write({"choices": [{"token_ids": tokens}]}))
+    ends_at_its_stray = Response(ChatWriter.frame([{"choices": [{"token_ids": tokens}]}]))
     with hosting.gateway(own_fake.url) as gateway:
         for _ in range(20):
             own_fake.play(ends_at_its_stray, "<|start|>assistant" + HALF + "<|return|>")

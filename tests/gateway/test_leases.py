@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import AsyncExitStack
 
-from harmony_guard.gateway.leases import OwnCaches, SharedCache
+from harmony_guard.gateway.leases import OwnCaches, Salts, SharedCache
 
 LONG = list(range(1000))
 
@@ -15,10 +15,11 @@ async def has_come(task):
 
 
 def test_a_turn_takes_the_free_slot_that_holds_most_of_its_prompt():
-    slots = OwnCaches(2)
+    slots = OwnCaches(2, Salts())
 
     async def slot_for(prompt):
         async with slots.lease(prompt) as lease:
+            lease.note_streaming()
             return (await lease.next_request())["id_slot"]
 
     async def scenario():
@@ -33,6 +34,22 @@ def test_a_turn_takes_the_free_slot_that_holds_most_of_its_prompt():
     asyncio.run(scenario())
 
 
+def test_a_turn_that_never_reached_the_engine_does_not_inherit_a_slots_cache():
+    slots = OwnCaches(1, Salts())
+
+    async def reuses(salt, is_served=True):
+        async with slots.lease(LONG, salt) as lease:
+            fields = await lease.next_request()
+            if is_served:
+                lease.note_streaming()
+            return fields["cache_prompt"]
+
+    async def scenario():
+        return [await reuses("a"), await reuses("a"), await reuses("b", False), await reuses("b")]
+
+    assert asyncio.run(scenario()) == [False, True, False, False]
+
+
 def test_turns_stream_side_by_side_but_go_back_in_a_shared_cache_alone():
     parked = []
 
@@ -42,7 +59,7 @@ def test_turns_stream_side_by_side_but_go_back_in_a_shared_cache_alone():
     async def park():
         parked.append(True)
 
-    cache = SharedCache(4, until_idle, park)
+    cache = SharedCache(4, Salts(), until_idle, park)
 
     async def begin(prompt):
         stack = AsyncExitStack()

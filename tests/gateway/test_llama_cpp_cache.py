@@ -112,6 +112,25 @@ def test_clients_that_share_a_long_prompt_do_not_abort_the_server(default):
     assert computed < 6 * MOST_AGAIN
 
 
+@pytest.mark.parametrize("flags", [(), ("--parallel", "3")], ids=["shared", "own"])
+def test_no_client_finds_the_cache_of_another_salt(flags):
+    def reuses(salt, mode="guard"):
+        body = {"messages": [*instructions(0, 700), *QUESTION], "max_tokens": 1, "cache_salt": salt}
+        before = engine.metric("llamacpp:prompt_tokens_total")
+        usage = gateway.chat(**body, vllm_xargs={"harmony_guard": mode})["usage"]
+        computed = engine.metric("llamacpp:prompt_tokens_total") - before
+        assert (usage["prompt_tokens_details"]["cached_tokens"] > 500) == (computed < 500)
+        return computed < 500
+
+    with started(*flags) as (engine, gateway):
+        assert [reuses(salt) for salt in ("a", "a", "b", None)] == [False, True, False, False]
+        assert reuses("a") == bool(flags)
+        assert [reuses(salt, mode="off") for salt in ("c", "d", None)] == [False] * 3
+        assert not any(map(reuses, ("a", "b", None)))
+        off = {"messages": QUESTION, "max_tokens": 1, "vllm_xargs": {"harmony_guard": "off"}}
+        assert "cache_salt" in gateway.post("/v1/messages", **off).json()["error"]["message"]
+
+
 @pytest.mark.slow
 def test_the_laptop_recipe_takes_200_hot_requests_from_four_clients():
     with started(*RECIPE) as pair:

@@ -4,6 +4,7 @@ import pytest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from harmony_guard.apis.chat import ChatWriter
 from harmony_guard.gateway import sse
 from tests.engines.vllm.turns import ANSWER, QUESTION
 from tests.gateway import hosting
@@ -41,19 +42,20 @@ def test_without_them_generate_serves_and_an_abort_keeps_its_cause(own_fake, is_
         }
 
     async def generate(request):
-        body = await request.json()
+        own_fake.requests.append(body := await request.json())
         if not body["stream"]:
             wanted = list(map(int, body["sampling_params"]["logit_bias"]))
             return JSONResponse(event(1, {"type": "length"}, wanted))
         events = [*map(event, range(1, len(turn))), event(len(turn), endings.pop())]
-        return Response(b"".join(map(sse.write, events)) + sse.DONE)
+        return Response(ChatWriter.frame(events) + sse.DONE)
 
     as_sglang(own_fake, incremental_streaming_output=is_incremental)
     own_fake.gives_ids = False
     own_fake.app.routes.append(Route("/generate", generate, methods=["POST"]))
     endings += [{"type": "stop"}] * 2
     with hosting.gateway(own_fake.url) as gateway:
-        assert gateway.chat()["choices"][0]["token_ids"] == turn
+        assert gateway.chat(cache_salt="a")["choices"][0]["token_ids"] == turn
+        assert own_fake.requests[-1]["extra_key"] == own_fake.requests[-1]["cache_salt"] == "a"
         endings.append({"type": "abort", "status_code": 503, "message": "The queue is full."})
         response = gateway.post(CHAT, messages=QUESTION)
     assert response.status_code == 503 and "The queue is full." in response.text

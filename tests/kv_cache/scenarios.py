@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+
 from tests.kv_cache.engine import Engine
 
 PROMPT, STRAYS = 2500, (0, 100, 187, 188, 189, 300)
@@ -110,3 +112,14 @@ def resumed(**options):
         costs.append(len(so_far) - engine.scheduler.kv_cache_manager.get_computed_blocks(again)[1])
         engine.drain()
     return costs
+
+
+class OwnScheduler(AsyncScheduler):
+    pass
+
+
+def mask_reason(**options):
+    """Why a new request is never to be rewound."""
+    engine = Engine(2000, **options)
+    structured = engine.add(engine.prompt(20), 5).structured_output_request
+    return structured.grammar.checker.note().mask_reason

@@ -80,3 +80,14 @@ def test_a_full_pool_leaves_no_block_stale_or_leaked_and_no_request_stuck(run, o
 def test_a_gateways_redraw_computes_the_output_again_unless_the_window_is_retained(run):
     assert min(run("resumed")) >= 600
     assert max(run("resumed", prefix_cache_retention_interval=128)) <= 16
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"enable_return_routed_experts": True}, "routed_experts"),
+        ({"scheduler_cls": "tests.kv_cache.scenarios.OwnScheduler"}, "custom_scheduler"),
+    ],
+)
+def test_the_mask_stays_on_where_a_preemption_means_more(run, options, reason):
+    assert run("mask_reason", **options) == reason

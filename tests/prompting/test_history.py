@@ -184,7 +184,7 @@ def test_a_format_is_shown_once_at_the_end_of_the_developer_message():
     fields = {"response_format": {"type": "json_schema", "json_schema": named}}
     section = '# Response Formats\n\n## paint\n\n// A colour.\n{"type":"string"}<|end|>'
     assert f"functions\n\n{section}" in text(prompt_of([HELLO], [{"name": "f"}], **fields).tokens)
-    assert not faults(prompt_of([{"role": "system", "content": "# Response Formats"}], **fields))
+    assert not faults(prompt_of([{"role": "system", "content": section}], **fields))
 
 
 def test_fixes_are_given_up_only_if_that_makes_the_prompt_fit():

@@ -135,7 +135,6 @@ def test_a_spelled_marker_stays_text():
     [
         ({"role": "narrator", "content": "Hi"}, "narrator"),
         ({"role": "user", "content": [{"type": "text"}]}, "no text"),
-        ({"role": "user", "content": "\ud800"}, "cannot be rendered"),
         ({"role": "assistant", "tool_calls": [{"function": {}}]}, "'name'"),
     ],
 )

@@ -69,7 +69,7 @@ def chat(
     max_tokens: int | None = 4096,
     answer_reserve: int | None = None,
     thinking_budget: int | None = None,
-    reasoning_effort: str = "medium",
+    reasoning_effort: str | None = None,
     parallel_tool_calls: bool = True,
     guard: bool = True,
     sampling: str = "clamp",

@@ -1,6 +1,6 @@
 """The vLLM plugin.
 
-    HTTP       chat, responses, completions -> endpoints -> prompts, client -> joining -> parser
+    HTTP       chat, messages, responses, completions -> endpoints -> prompts, client -> joining
     front end  inputs, for what passes no endpoint of ours
     engine     backend -> grammar, scheduler -> rewind
 
@@ -10,6 +10,7 @@
 import logging
 import os
 import sys
+from collections.abc import Mapping
 from functools import cache
 
 from harmony_guard.engines.vllm import compat
@@ -30,7 +31,7 @@ def register() -> None:
         RuntimeError: the guard was asked for and cannot work with this vLLM.
     """
     log.logger = logging.getLogger(f"vllm.{NAME}")
-    if os.environ.get("HARMONY_GUARD_BACKEND", "").lower() in ("off", "0", "false"):
+    if not is_enabled(os.environ):
         return
     default_mode = GuardSettings.from_environment(Mode.OFF).mode
     try:
@@ -50,6 +51,10 @@ def register() -> None:
                 "wherever its start-up checks pass.",
                 compat.TESTED,
             )
+
+
+def is_enabled(environment: Mapping[str, str]) -> bool:
+    return environment.get("HARMONY_GUARD_BACKEND", "").lower() not in ("off", "0", "false")
 
 
 def _named_on_command_line() -> bool:

@@ -1,8 +1,11 @@
-"""Before vLLM validates a body, the tools that it would refuse are set aside.
+"""Before vLLM validates a body, it gets what is stored, and loses the tools that it would refuse.
 
 The prompt is made from the body's own bytes, which stay as they were.
 """
 
+import copy
+import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -14,23 +17,25 @@ from harmony_guard.apis.routes import CHAT, MESSAGES, RESPONSES, api_at
 from harmony_guard.apis.tools import Toolbox, fields_of
 from harmony_guard.engines.vllm.compat import api
 from harmony_guard.engines.vllm.host import Host
+from harmony_guard.engines.vllm.stored import Stored
 from harmony_guard.serving.settings import NAME, Mode, with_mode_flag
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _MAY_RUN = ("mcp", *api.BUILTIN_TOOL_TO_MCP_SERVER_LABEL.values())
 
 
 def attach() -> None:
     """Before vLLM builds its app from these routers."""
-    routers = (api.chat_router, api.responses_router, api.anthropic_router)
+    routers = (api.chat_router, api.responses_router, api.anthropic_routes.router)
     routes: list[Any] = [route for router in routers for route in router.routes]
     for route in routes:
         if api_at(route.path):
             route.dependencies.append(Depends(_admit))
 
 
-def set_aside(request: Request) -> Json:
-    """The `tools` and the `tool_choice` as the client sent them, if they were replaced."""
-    return getattr(request.state, NAME, {})
+def changes(request: Request) -> tuple[Json, Stored]:
+    """The `tools` and the `tool_choice` if they were set aside, and what was looked up."""
+    return getattr(request.state, NAME, ({}, Stored()))
 
 
 async def _admit(request: Request) -> None:
@@ -40,15 +45,28 @@ async def _admit(request: Request) -> None:
         body = await request.json()  # FastAPI is about to validate this very object.
         flags = with_mode_flag(body.get("vllm_xargs"), body)
         if host and host.settings.for_request(flags).mode is not Mode.OFF:
-            found = api_at(request.url.path)
-            if found is CHAT:
+            found, (offer, stored) = api_at(request.url.path), changes(request)
+            if found is RESPONSES:
+                stored = Stored.find(request.app.state.openai_serving_responses, body)
+                body |= copy.deepcopy(
+                    dict(stored.fields)
+                )  # vLLM changes a body as it validates it.
+                _escape_surrogates(body)
+            elif found is CHAT:
                 _replace_calls(body)
             elif found is MESSAGES and body.get("tools"):
                 body["tools"] = list(map(taking_an_object, objects(body["tools"], "tools")))
+            setattr(request.state, NAME, (offer, stored))
             if not all(map(_is_function, objects(body.get("tools"), "tools"))):
-                offer = {name: body.pop(name, None) for name in ("tools", "tool_choice")}
-                setattr(request.state, NAME, offer)
+                offer |= {name: body.pop(name, None) for name in ("tools", "tool_choice")}
                 body |= _valid(offer) if found is RESPONSES else _functions(offer, found is CHAT)
+
+
+def _escape_surrogates(body: Json) -> None:
+    """A response repeats these fields, and vLLM cannot write half a UTF-16 pair."""
+    echoed = json.dumps({k: v for k, v in body.items() if k != "input"}, ensure_ascii=False)
+    escaped, count = _SURROGATE.subn(lambda found: rf"\\u{ord(found[0]):x}", echoed)
+    body |= json.loads(escaped) if count else {}
 
 
 def _is_function(tool: Json) -> bool:

@@ -18,6 +18,7 @@ from harmony_guard.decoding.follower import Follower
 from harmony_guard.engines.vllm import compat
 from harmony_guard.engines.vllm.channels import Ticket
 from harmony_guard.engines.vllm.compat.engine import (
+    AsyncScheduler,
     EngineCore,
     EngineCoreRequest,
     Request,
@@ -146,13 +147,18 @@ class Backend:
     def _why_no_redraws(self, core: EngineCore, params: SamplingParams) -> str | None:
         """Why rewinding this request is not known to be safe."""
         scores_prompt = (params.prompt_logprobs, params.prompt_logprob_token_ids)
+        if type(scheduler := core.scheduler) not in (Scheduler, AsyncScheduler):
+            return "custom_scheduler"  # Even a subclass may preempt in its own way.
+        assert isinstance(scheduler, Scheduler)
         reasons = {
             # The scheduler asserts that a step with such scores has a token.
             "prompt_logprobs": any(each is not None for each in scores_prompt),
-            "kv_connector": self._config.kv_transfer_config is not None,
+            # A preemption tells each connector that the request has left the workers.
+            "kv_connector": scheduler.connector is not None,
+            "ec_connector": scheduler.ec_connector is not None,
+            "routed_experts": scheduler.aux_output_connector is not None,
             "pipeline_parallel": self._config.parallel_config.pipeline_parallel_size > 1,
             "v1_model_runner": has_old_runner(self._config),
-            "custom_scheduler": not isinstance(core.scheduler, Scheduler),
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 

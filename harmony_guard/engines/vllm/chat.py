@@ -1,23 +1,19 @@
 """Chat completions, and `/v1/messages`, which vLLM turns into them."""
 
-import copy
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from itertools import repeat
 from typing import Any
 
+from harmony_guard.apis.reply import Head
 from harmony_guard.apis.routes import MESSAGES
-from harmony_guard.engines.vllm import compat, endpoints
+from harmony_guard.engines.vllm import compat, endpoints, messages
 from harmony_guard.engines.vllm.compat import api
 from harmony_guard.engines.vllm.host import Host
-from harmony_guard.engines.vllm.ordering import generate_in_order
 from harmony_guard.engines.vllm.parser import TolerantParser
-from harmony_guard.engines.vllm.prompts import PromptHooks
 from harmony_guard.engines.vllm.toolbox import OtherTools
-from harmony_guard.protocol.errors import SpecError
-from harmony_guard.protocol.faults import FaultKind
 from harmony_guard.protocol.policy import Unoffered
-from harmony_guard.serving.settings import NAME, GuardSettings, Mode
+from harmony_guard.serving.settings import NAME, GuardSettings
 
 _ANY_TOOL = api.ChatCompletionToolsParam.model_validate({"function": {"name": "any"}})
 
@@ -37,8 +33,13 @@ async def serve(
     served, client, plan = await endpoints.serve_messages(
         host, settings, serving, request, limit, arguments | others.arguments, repeat
     )
-    served.parser_cls, served.enable_auto_tools = TolerantParser, True
-    client.report.ignored = others.ignored
+    served.parser_cls, client.report.ignored = TolerantParser, others.ignored
+    if host.source and host.source.api is MESSAGES:
+        shows = host.source.fields.get("include_reasoning") is not False
+        is_parallel = request.parallel_tool_calls is not False
+        head = Head("", (), include_reasoning=shows, parallel_tool_calls=is_parallel)
+        messages.write_replies(served, client, head)
+        return served
 
     async def render_then_offer(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """vLLM drops every call unless the request offers a tool. The model must not see it."""
@@ -68,46 +69,23 @@ async def serve(
         compat.wrap(served, "chat_completion_stream_generator_raw", streamed)
     if others.box.aliases:
         compat.wrap(served, "chat_completion_full_generator", whole)
-    if request.stream and host.source and host.source.api is MESSAGES:
-        compat.wrap(client, "generate", generate_in_order)
     return served
 
 
-async def count_tokens(
-    stock: Callable[..., Any],
-    serving: api.AnthropicServingMessages,
-    request: Any,
-    raw_request: Any = None,
-) -> Any:
-    """Of the prompt that `/v1/messages` would give the model."""
-    host: Host | None = getattr(serving.input_processor, NAME, None)
-    if host and (source := await endpoints.source_of(serving, raw_request)):
-        with suppress(SpecError):
-            settings = host.settings.for_request((await raw_request.json()).get("vllm_xargs"))
-            if settings.mode is not Mode.OFF:
-                serving = copy.copy(serving)
-                renderer = serving.online_renderer = copy.copy(serving.online_renderer)
-                PromptHooks(
-                    renderer, source, settings.fixes_prompt, host.max_model_len, must_fit=False
-                )
-    return await stock(serving, request, raw_request)
+def parse_calls(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """As under `--enable-auto-tool-choice --tool-call-parser openai`, which gpt-oss needs.
+
+    Without them, mode `off` would show the model its tools and then drop its calls.
+    """
+    if kwargs.get("is_harmony"):
+        name = kwargs.get("tool_parser_name") or "openai"
+        kwargs |= {"enable_auto_tools": True, "tool_parser_name": name}
+    return stock(*args, **kwargs)
 
 
-class _ReportedMessage(api.AnthropicMessagesResponse):
-    harmony_guard: dict[str, Any]
-
-
-def to_anthropic_message(
-    stock: Callable[..., api.AnthropicMessagesResponse],
-    serving: api.AnthropicServingMessages,
-    generator: api.ChatCompletionResponse,
-) -> api.AnthropicMessagesResponse:
-    """vLLM's converter drops unknown fields, and raises on arguments that are no JSON object."""
-    if (report := getattr(generator, NAME, None)) is None:
-        return stock(serving, generator)
-    choice = generator.choices[0]
-    if choice.finish_reason == "length" or FaultKind.INVALID_ARGUMENTS in report["faults"]:
-        choice.message.tool_calls = []
-        if choice.finish_reason == "tool_calls":
-            choice.finish_reason = "stop"
-    return _ReportedMessage(**dict(stock(serving, generator)), harmony_guard=report)
+def deliver_calls(
+    stock: Callable[..., None], serving: api.OpenAIServingChat, *args: Any, **kwargs: Any
+) -> None:
+    """The other half of those flags."""
+    stock(serving, *args, **kwargs)
+    serving.enable_auto_tools |= hasattr(serving.input_processor, NAME)

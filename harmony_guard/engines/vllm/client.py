@@ -1,6 +1,6 @@
 """One HTTP request in mode `guard` or `repair`, from its first generation to its report."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -37,6 +37,9 @@ class GuardedClient:
         self.report = Report(mode, host.recorder)
         self.withheld = 0
         """How many sampled tokens the client does not get."""
+        self.prompt: Sequence[int] = ()
+        self.finish_reason: str | None = None
+        """These two are of the latest generation."""
         self.phases = Phases()
         self.was_cut = False
         """Whether a turn has ended inside a message."""
@@ -64,7 +67,7 @@ class GuardedClient:
         return self.read(tracked, send(tracked, prompt, request_id), resume)
 
     def track(self, prompt: Any, params: SamplingParams) -> TrackedRequest:
-        tokens = prompt.get("prompt_token_ids") or []
+        tokens = self.prompt = prompt.get("prompt_token_ids") or []
         plan = next(self._plans).for_prompt(tokens, self._host.room(tokens, params.max_tokens))
         self.report.add_plan(plan)
         return TrackedRequest(plan, params, tokens, self._allowance)
@@ -94,6 +97,7 @@ class GuardedClient:
                     for choice in output.outputs:
                         if isinstance(choice.token_ids, ReadTokens):
                             self.phases.follow(choice.token_ids.events)
+                        self.finish_reason = choice.finish_reason
                         self._running -= choice.finish_reason is not None
                         if choice.finish_reason in (None, "abort", "error"):
                             continue

@@ -70,8 +70,10 @@ def handler(serve: Callable[..., Awaitable[api.Serving]]) -> Callable[..., Await
             metrics.REQUESTS.labels(settings.mode, TurnOutcome.REJECTED).inc()
             return _refuse(Failure.of(error), request, host.source)
         client: object = served.engine_client
-        if not isinstance(client, GuardedClient) or isinstance(request, api.ResponsesRequest):
-            return reply
+        is_responses = isinstance(request, api.ResponsesRequest)
+        is_chat = host.source.api is CHAT if host.source else not is_responses
+        if not (isinstance(client, GuardedClient) and is_chat):
+            return reply  # The other APIs' replies get their report where they are made.
         is_stream = isinstance(reply, AsyncGenerator)
         return _text_stream(reply, client) if is_stream else with_report(reply, client)
 
@@ -104,7 +106,8 @@ async def source_of(serving: api.Serving, raw_request: Any) -> Source | None:
     moves_system = (
         isinstance(serving, api.AnthropicServingMessages) and serving._merge_inline_system
     )
-    return Source(found, await raw_request.body(), moves_system, admission.set_aside(raw_request))
+    body, fields = await raw_request.body(), await raw_request.json()
+    return Source(found, body, fields, moves_system, *admission.changes(raw_request))
 
 
 async def plan_request(

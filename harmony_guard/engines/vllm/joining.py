@@ -6,6 +6,8 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
+import numpy as np
+
 from harmony_guard.engines.vllm.channels import ReadTokens
 from harmony_guard.engines.vllm.compat.api import (
     CompletionOutput,
@@ -44,6 +46,8 @@ class JoinedOutputs:
         self._retries: list[tuple[int, TrackedRequest]] = []
         self._logprobs: dict[int, list[Any]] = defaultdict(list)
         """By choice: those of the tokens that its reader holds back."""
+        self._routes: dict[int, list[Any]] = defaultdict(list)
+        """By choice: the routed experts of its generations so far."""
 
     async def read(self, outputs: Outputs) -> Outputs:
         is_stream = self._request.params.output_kind is RequestOutputKind.DELTA
@@ -95,6 +99,8 @@ class JoinedOutputs:
                     choice.finish_reason = choice.stop_reason = None
                 else:
                     events += _finish(reader, choice)
+            if choice.routed_experts is not None:
+                choice.routed_experts = self._route(tracked, choice, index, len(reader.tokens))
             tokens = choice.token_ids = ReadTokens(reader.tokens[start:])
             tokens.first_position, tokens.events, choice.index = position, events, index
             if choice.logprobs is not None:
@@ -104,6 +110,21 @@ class JoinedOutputs:
                 self._logprobs[index] = [] if is_over else held[len(tokens) :]
             return choice
         raise RuntimeError("harmony-guard failed to read this output; the server's log says where")
+
+    def _route(
+        self, tracked: TrackedRequest, choice: CompletionOutput, index: int, length: int
+    ) -> Any:
+        """A row for each token of the prompt and of the client's turn, but for the last.
+
+        vLLM gives them at the end of each generation, with those of the tokens that were withheld.
+        """
+        rows, earlier = choice.routed_experts, self._routes[index]
+        assert rows is not None
+        skipped = self._request.params.routed_experts_prompt_start
+        wanted = len(self._request.prompt) - skipped + length - (choice.finish_reason is not None)
+        start = len(tracked.prompt) - skipped if earlier else 0
+        earlier.append(rows[start : start + max(0, wanted - sum(map(len, earlier)))])
+        return None if choice.finish_reason is None else np.concatenate(earlier)[:wanted]
 
     def _track(self, retry: Generation, reader: TurnReader, index: int) -> TrackedRequest:
         params = copy.copy(self._request.params)

@@ -6,13 +6,13 @@ from typing import Any
 import openai_harmony
 
 from harmony_guard.apis.chat import Deltas
+from harmony_guard.apis.reply import ReasoningCount
 from harmony_guard.engines.vllm.channels import ReadTokens
 from harmony_guard.engines.vllm.compat.api import (
     ChatCompletionRequest,
     ChunkResult,
     DeltaMessage,
     FunctionCall,
-    GptOssToolParser,
     HarmonyParser,
     ResponsesRequest,
     Segment,
@@ -29,14 +29,10 @@ from harmony_guard.protocol.vocabulary import Marker
 class TolerantParser(HarmonyParser):
     """For one choice of a chat completion, or for all the turns of one Response."""
 
-    # Stock chat shows the model its tools, but drops its calls unless a tool parser was named.
-    tool_parser_cls = GptOssToolParser
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._open = Opened(Part.REASONING, Channel.ANALYSIS)
-        self._reasoning_tokens = 0
-        self._counted = -1
+        self._reasoning = ReasoningCount()
         # Chat
         self._deltas = Deltas()
         # Responses
@@ -45,7 +41,7 @@ class TolerantParser(HarmonyParser):
         self._cut: list[Segment] = []
 
     def count_reasoning_tokens(self, token_ids: Sequence[int]) -> int:
-        return self._reasoning_tokens
+        return self._reasoning.total
 
     def parse(
         self,
@@ -77,11 +73,13 @@ class TolerantParser(HarmonyParser):
 
     def process_chunk(self, token_ids: Sequence[int]) -> ChunkResult:
         """The Responses API's way in."""
-        before, segments = self._reasoning_tokens, []
+        before, segments = self._reasoning.total, []
         first = token_ids.first_position if isinstance(token_ids, ReadTokens) else 0
         for event in _events(token_ids):
-            is_new_token = self._follow(event)
-            if isinstance(event, Delta) and _is_builtin(self._open.recipient):
+            is_new_token = self._reasoning.follow(event)
+            if isinstance(event, Opened):
+                self._open = event
+            elif isinstance(event, Delta) and _is_builtin(self._open.recipient):
                 self._held.append(event.text)
             elif isinstance(event, Delta):
                 index = event.position - first if is_new_token and event.position >= first else None
@@ -93,27 +91,16 @@ class TolerantParser(HarmonyParser):
                 (segments if event.message.complete else self._cut).extend(
                     self._close(event.message)
                 )
-        return ChunkResult(segments, self._reasoning_tokens - before)
+        return ChunkResult(segments, self._reasoning.total - before)
 
     def flush(self) -> list[Segment]:
         """vLLM marks the last item incomplete if this returns anything."""
-        cut, self._cut, self._counted, self._bad_arguments = self._cut, [], -1, False
+        cut, self._cut, self._bad_arguments = self._cut, [], False
         return cut
-
-    def _follow(self, event: Event) -> bool:
-        """Keep track of the open message. True for the first delta of a token."""
-        if isinstance(event, Opened):
-            self._open = event
-        elif isinstance(event, Delta) and event.position > self._counted:
-            self._counted = event.position
-            # As in stock vLLM, the arguments of a call count as reasoning.
-            self._reasoning_tokens += self._open.part is not Part.CONTENT
-            return True
-        return False
 
     def _chat_delta(self, token_ids: Sequence[int], with_reasoning: bool = True) -> DeltaMessage:
         for event in (events := _events(token_ids)):
-            self._follow(event)
+            self._reasoning.follow(event)
         delta = self._deltas.write(events)
         if not with_reasoning:
             delta.pop("reasoning", None)
@@ -128,7 +115,7 @@ class TolerantParser(HarmonyParser):
             # vLLM would run it. A built-in's call is held back so that it can become reasoning.
             channel, recipient = Channel.ANALYSIS.value, None
         if not message.text and not (recipient and message.complete):
-            return []  # vLLM opens an item of a stream only at its first delta.
+            return []
         completed = openai_harmony.Message.from_role_and_content(
             openai_harmony.Role.ASSISTANT, message.text
         ).with_channel(channel)
@@ -137,8 +124,16 @@ class TolerantParser(HarmonyParser):
             completed.recipient = recipient
             if content_type := message.content_type:
                 completed.content_type = write_type(content_type, Marker.CONSTRAIN.text)
-        text = [Segment(channel, recipient, "".join(held))] if held else []
+        unsent = "".join(held) if message.text else _NoText()
+        text = [Segment(channel, recipient, unsent)] if unsent else []
         return [*text, Segment(channel, recipient, "", completed)]
+
+
+class _NoText(str):
+    """vLLM announces an item of a stream only at a delta that is true."""
+
+    def __bool__(self) -> bool:
+        return True
 
 
 def _events(token_ids: Sequence[int]) -> list[Event]:

@@ -34,6 +34,7 @@ def _attach_front_end() -> None:
         chat,
         completions,
         endpoints,
+        messages,
         outputs,
         responses,
     )
@@ -44,8 +45,10 @@ def _attach_front_end() -> None:
         (api.OpenAIServingChat, "_create_chat_completion", endpoints.handler(chat.serve)),
         (api.OpenAIServingResponses, "_create_responses", endpoints.handler(responses.serve)),
         (api.OpenAIServingCompletion, "_create_completion", endpoints.handler(completions.serve)),
-        (api.AnthropicServingMessages, "messages_full_converter", chat.to_anthropic_message),
-        (api.AnthropicServingMessages, "count_tokens", chat.count_tokens),
+        (api.ParserManager, "get_parser", chat.parse_calls),
+        (api.OpenAIServingChat, "__init__", chat.deliver_calls),
+        (api.anthropic_routes, "JSONResponse", messages.respond),
+        (api.AnthropicServingMessages, "count_tokens", messages.count_tokens),
         (api.RequestState, "from_new_request", outputs.start_reading),
         (api.OutputProcessor, "process_outputs", outputs.collect_notes),
     ):

@@ -19,10 +19,11 @@ from harmony_guard.apis.routes import Api
 from harmony_guard.apis.tools import Toolbox
 from harmony_guard.engines.vllm import compat
 from harmony_guard.engines.vllm.compat import api as vllm
+from harmony_guard.engines.vllm.stored import Stored, keep_date
 from harmony_guard.prompting.fixes import Fixes
-from harmony_guard.prompting.messages import developer_messages, past_message
-from harmony_guard.prompting.tokens import functions_in
-from harmony_guard.protocol.conversation import Conversation, Role
+from harmony_guard.prompting.messages import developer_messages, past_message, with_identity
+from harmony_guard.prompting.tokens import to_tokens
+from harmony_guard.protocol.conversation import Conversation, PastMessage, Role
 from harmony_guard.protocol.errors import ContextError, SpecError
 from harmony_guard.protocol.prompt_faults import PromptFault
 from harmony_guard.serving import background, log, metrics
@@ -34,10 +35,13 @@ class Source(NamedTuple):
 
     api: Api
     body: bytes
+    fields: Json
+    """The body as vLLM has left it, with the fields that it does not know."""
     moves_system: bool
     """vLLM glues later system messages to the first, as it does under some chat templates."""
     set_aside: Json
     """The `tools` and the `tool_choice`, if vLLM was given others."""
+    stored: Stored
 
 
 class _VllmAnswersError(Exception):
@@ -93,6 +97,7 @@ class PromptHooks:
             ):
                 fixes.apply(PromptFault.GARBLED_TEXT)
             shown = conversation if should_include_tools else conversation._replace(tools=())
+            with_identity(system[0], conversation)
             return [*system, *self._developer(shown, fixes), *map(past_message, shown.messages)]
 
         try:
@@ -114,7 +119,7 @@ class PromptHooks:
             reasoning = vllm.Reasoning.model_validate(effort) if conversation.effort else None
             fields = {"input": [], "instructions": None, "tools": hosted, "reasoning": reasoning}
             result = self._bare._render_responses_with_harmony(
-                request.model_copy(update=fields), **rest
+                request.model_copy(update=fields), **rest | {"previous_messages": None}
             )
             if isinstance(result, vllm.ErrorResponse):
                 raise _VllmAnswersError(result)
@@ -122,15 +127,10 @@ class PromptHooks:
             given: Sequence[Any] = result.messages
             is_blank = request.input == "" and request.previous_input_messages
             new = [] if is_blank else list(map(past_message, conversation.messages))
-            if rest["previous_messages"] is None:
-                return [given[0], *self._developer(conversation, fixes), *given[1:], *new]
-            # A follow-up keeps the effort, the instructions and the tools that are stored.
-            fixes.take_back(PromptFault.IGNORED_EFFORT)
-            stored = {tool.name for m in given for each in m.content for tool in functions_in(each)}
-            if any(tool["name"] not in stored for tool in conversation.tools):
-                fixes.cannot(PromptFault.HIDDEN_SCHEMA)
-            shown = conversation._replace(instructions=None, tools=())
-            return [*given, *developer_messages(shown, fixes, given), *new]
+            system = with_identity(given[0], conversation)
+            if stored := rest["previous_messages"]:
+                return [*self._follow_up(system, stored, conversation, fixes), *new]
+            return [system, *self._developer(conversation, fixes), *given[1:], *new]
 
         outputs = rest["previous_response_outputs"] or ()
         made = (each for each in outputs if each.type in ("function_call", "custom_tool_call"))
@@ -146,14 +146,28 @@ class PromptHooks:
         engine_input = self._input(prompt, request.cache_salt, limits)
         return replace(results[-1], messages=list(prompt.messages), engine_input=engine_input)
 
+    def _follow_up(
+        self, system: Message, stored: Sequence[Message], conversation: Conversation, fixes: Fixes
+    ) -> list[Message]:
+        """The stored messages, under the system and developer messages of the new request."""
+        old, kept = self._source.stored.split(stored)
+        keep_date(system, old[0])
+        shown = conversation._replace(instructions=conversation.instructions or kept)
+        new = [system, *self._developer(shown, fixes)]
+        if kept and conversation.instructions:
+            new.append(past_message(PastMessage(Role.DEVELOPER, (kept,))))
+        is_same = to_tokens(new) == to_tokens(old)
+        is_fixed = not is_same and fixes.apply(PromptFault.STALE_INSTRUCTIONS)
+        return [*(new if is_fixed else old), *stored[len(old) :]]
+
     def _prompt(
         self, compose: Compose, max_tokens: int | None, calls: dict[str, str] | None = None
     ) -> Prompt | None:
         """None leaves it to vLLM."""
-        api, body = self._source[:2]
+        api, body, stored = self._source.api, self._source.body, self._source.stored.fields
         try:
             with metrics.contained("prompt", _VllmAnswersError):
-                prompt = Prompt(api, json.loads(body), self._fix, (), compose, calls)
+                prompt = Prompt(api, json.loads(body) | stored, self._fix, (), compose, calls)
                 # If vLLM renders, only a long body is worth measuring. A token has a byte or more.
                 if _is_ours(prompt) or len(body) >= self._context:
                     prompt = self._fitted(prompt, max_tokens or 1)

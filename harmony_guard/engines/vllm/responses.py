@@ -2,22 +2,20 @@
 
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, suppress
-from itertools import repeat
+from itertools import count, repeat
 from typing import Any
 
-from openai_harmony import Message
 from pydantic import TypeAdapter
 
+from harmony_guard.apis.items import seal, wants_sealed
 from harmony_guard.apis.request import Json
 from harmony_guard.apis.responses import echoed_tool
-from harmony_guard.engines.vllm import endpoints
+from harmony_guard.engines.vllm import endpoints, stored
 from harmony_guard.engines.vllm.client import GuardedClient
 from harmony_guard.engines.vllm.compat import api
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.parser import TolerantParser
 from harmony_guard.engines.vllm.toolbox import OtherTools
-from harmony_guard.prompting.messages import schema_of
-from harmony_guard.prompting.tokens import functions_in
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.settings import GuardSettings
 
@@ -32,10 +30,10 @@ async def serve(
     serving: api.OpenAIServingResponses,
     request: api.ResponsesRequest,
 ) -> api.OpenAIServingResponses:
-    history = serving.msg_store.get(request.previous_response_id or "", ())
-    offer = host.source.set_aside if host.source else {}
+    offer, fields = (host.source.set_aside, host.source.fields) if host.source else ({}, {})
+    reasoning = _Reasoning(fields)
     others = _keep_what_vllm_serves(request, offer, serving.tool_server)
-    arguments = _arguments(request, serving.tool_server, history) | others.arguments
+    arguments = _arguments(request, serving.tool_server) | others.arguments
     served, client, _ = await endpoints.serve_messages(
         host, settings, serving, request, request.max_output_tokens, arguments, _passes
     )
@@ -44,17 +42,23 @@ async def serve(
     # A background response outlives its handler, so the report is added where the reply is made.
     async def whole(*args: Any, **kwargs: Any) -> Any:
         response = await serving.responses_full_generator(*args, **kwargs)
-        messages = (item for item in getattr(response, "output", ()) if item.type == "message")
+        if isinstance(response, api.ErrorResponse):
+            return response
+        if response.status == "incomplete" and client.finish_reason == "stop":
+            response.status, response.incomplete_details = "completed", None  # It left no item.
+        messages: list[Any] = [item for item in response.output if item.type == "message"]
         for item, phase in zip(messages, client.phases, strict=False):
             item.phase = phase
-        if others.arguments and not isinstance(response, api.ErrorResponse):
-            response.output = list(map(others.item, response.output))
+        response.output = list(map(others.item, filter(reasoning.keeps, response.output)))
+        if request.store:
+            stored.index(response)
+        if others.arguments:
             response.tools = list(_as_vllm_knows_them(offer["tools"]))
         return endpoints.with_report(response, client)
 
     def streamed(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
         events = type(served).responses_stream_generator(served, *args, **kwargs)
-        return _stream(events, client, others)
+        return _stream(reasoning.in_stream(events), client, others)
 
     vars(served).update(responses_full_generator=whole, responses_stream_generator=streamed)
     return served
@@ -87,16 +91,10 @@ def _passes(first: Plan) -> Iterator[Plan]:
     yield from repeat(first._replace(spec=first.spec and first.spec._after_a_call()))
 
 
-def _arguments(
-    request: api.ResponsesRequest, tools: api.ToolServer | None, history: Sequence[object]
-) -> dict[str, Any]:
-    """A built-in is offered only if the server can run it, since only then is it in the prompt.
-
-    `history` is that of the previous response. vLLM goes on showing the model its functions,
-    and delivers calls to them, so a follow-up need not list them again.
-    """
+def _arguments(request: api.ResponsesRequest, tools: api.ToolServer | None) -> dict[str, Any]:
+    """A built-in is offered only if the server can run it, since only then is it in the prompt."""
     if not request.tools and request.tool_choice == "none":  # vLLM's default, with no tools.
-        return {"tools": _declared(history)}
+        return {"tools": []}
     requested, labels = api.extract_tool_types(request.tools), api.BUILTIN_TOOL_TO_MCP_SERVER_LABEL
     builtins = [
         member
@@ -111,15 +109,36 @@ def _arguments(
     }
 
 
-def _declared(history: Sequence[object]) -> list[dict[str, Any]]:
-    functions = {
-        tool.name: {"name": tool.name, "parameters": schema_of(tool), "strict": None}
-        for message in history
-        if isinstance(message, Message)
-        for content in message.content
-        for tool in functions_in(content)
-    }
-    return list(functions.values())
+class _Reasoning:
+    """What a request asks for its reasoning items. For gpt-oss, vLLM does neither."""
+
+    def __init__(self, fields: Json) -> None:
+        self._is_hidden = fields.get("include_reasoning") is False
+        self._is_sealed = wants_sealed(fields)
+
+    def keeps(self, item: Any) -> bool:
+        """An item that is kept also gets its `encrypted_content` here."""
+        if item.type != "reasoning":
+            return True
+        if self._is_sealed and item.content:
+            item.encrypted_content = seal("\n".join(part.text for part in item.content))
+        return not self._is_hidden
+
+    async def in_stream(self, events: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+        """The events and the items that stay are numbered without gaps."""
+        numbers, places, hidden = count(), dict[int, int](), None
+        async with aclosing(events):
+            async for event in events:
+                if (place := getattr(event, "output_index", None)) is not None:
+                    if hasattr(event, "item") and not self.keeps(event.item):
+                        hidden = place
+                    if place == hidden:
+                        continue
+                    if self._is_hidden:
+                        event.output_index = places.setdefault(place, len(places))
+                if self._is_hidden:
+                    event.sequence_number = next(numbers)
+                yield event
 
 
 async def _stream(

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
@@ -23,6 +23,7 @@ class Draw(NamedTuple):
     cache_salt: str | None = None
     xargs: Mapping[str, Any] = {}
     lease: Lease = Lease()
+    on_cached: Callable[[int], None] | None = None
 
 
 class Progress(NamedTuple):
@@ -32,6 +33,8 @@ class Progress(NamedTuple):
     total: int
     """How many the engine has sampled so far."""
     is_last: bool
+    cached: int | None = None
+    """How many of the prompt's tokens it did not have to compute, if this event tells."""
 
 
 class Adapter(ABC):
@@ -41,6 +44,8 @@ class Adapter(ABC):
     route: ClassVar[str]
     max_biases: ClassVar[int] = 8192
     takes_xargs: ClassVar[bool] = False
+    asks_for_cached: ClassVar[Mapping[str, Any]] = {}
+    """The fields that make a stream tell how much of its prompt was cached."""
     repeats_ids = False
     """Each event of a stream holds all the ids so far, so only the latest needs reading."""
 
@@ -57,9 +62,15 @@ class Adapter(ABC):
         """Learn what the card does not say. Returns the adapter that suits this server."""
         return self
 
-    def lease(self, prompt: Sequence[int]) -> AbstractAsyncContextManager[Lease]:
+    def lease(
+        self, prompt: Sequence[int], salt: str | None = None
+    ) -> AbstractAsyncContextManager[Lease]:
         """For all the draws of one turn."""
         return nullcontext(Lease())
+
+    def keep_apart(self, path: str, salt: Any) -> Mapping[str, Any]:
+        """More fields for a body that goes to the engine's own route. Raises SpecError."""
+        return {}
 
     async def tokenize(self, text: str) -> list[int]:
         body = {"model": self.model, "prompt": text, "add_special_tokens": False}
@@ -88,6 +99,7 @@ class Adapter(ABC):
         """Ends only once the engine has said that it is done."""
         progress = Progress([], 0, False)
         body = self.write(draw) | await draw.lease.next_request() | {"stream": True}
+        body |= self.asks_for_cached if draw.on_cached else {}
         async with (
             self.upstream.ask(self.route, body) as response,
             aclosing(sse.whole_lines(response.aiter_bytes())) as batches,
@@ -95,7 +107,7 @@ class Adapter(ABC):
             async for lines in batches:
                 tokens: list[int] = []
                 for data in sse.data_in(lines)[-1 if self.repeats_ids else 0 :]:
-                    progress = self._read(json.loads(data), progress.total)
+                    progress = self._read(json.loads(data), progress.total, draw)
                     tokens += progress.tokens
                 if tokens:
                     draw.lease.note_streaming()
@@ -107,13 +119,16 @@ class Adapter(ABC):
         """The next token alone."""
         body = self.write(draw._replace(max_tokens=1)) | await draw.lease.next_request()
         async with self.upstream.fetch(self.route, body | {"stream": False}) as reply:
-            return self._read(reply, 0).tokens[0]
+            return self._read(reply, 0, draw).tokens[0]
 
-    def _read(self, event: Any, seen: int) -> Progress:
+    def _read(self, event: Any, seen: int, draw: Draw) -> Progress:
         if error := event.get("error"):
             error = error if isinstance(error, dict) else {"message": error}
             raise self.upstream.refusal(error.get("code"), error.get("message"))
-        return self.read(event, seen)
+        progress = self.read(event, seen)
+        if draw.on_cached and isinstance(progress.cached, int):
+            draw.on_cached(progress.cached)
+        return progress
 
 
 def token_ids(value: Any) -> list[int]:

@@ -4,13 +4,16 @@ import asyncio
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
-from typing import Any
+from typing import Any, ClassVar
 
+from harmony_guard.apis.request import member
+from harmony_guard.apis.routes import MESSAGES
 from harmony_guard.decoding.sampling import RECOMMENDED
 from harmony_guard.gateway.adapters.base import Adapter, Draw, Progress, token_ids
 from harmony_guard.gateway.adapters.llama_cpp_gaps import INVALID, fill_gap
 from harmony_guard.gateway.errors import GatewayError
-from harmony_guard.gateway.leases import Lease, OwnCaches, SharedCache
+from harmony_guard.gateway.leases import Lease, OwnCaches, Salts, SharedCache
+from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.vocabulary import Marker, token_bytes
 from harmony_guard.serving import log
 
@@ -26,6 +29,7 @@ _IDLE_SECONDS, _POLL_SECONDS = 2, 0.005
 class LlamaCpp(Adapter):
     name, owner = "llama.cpp", "llamacpp"
     route = "/completion"
+    asks_for_cached: ClassVar[Mapping[str, Any]] = {"return_progress": True}
 
     async def inspect(self) -> Adapter:
         async with self.upstream.fetch("/props") as props:
@@ -36,17 +40,33 @@ class LlamaCpp(Adapter):
                 ours: round(settings["params"][theirs], 6) for ours, theirs in _NAMES.items()
             }
             slots = int(props["total_slots"])
-        self._slots: OwnCaches | SharedCache = OwnCaches(slots)
+        self._salts = Salts()
+        self._slots: OwnCaches | SharedCache = OwnCaches(slots, self._salts)
         if slots > 1 and await self._clears_idle_slots():
-            self._slots = SharedCache(slots, self._until_idle, self._park)
+            self._slots = SharedCache(slots, self._salts, self._until_idle, self._park)
             log.logger.info(
                 "harmony-guard: the slots of this llama-server share a cache, so a redraw waits "
                 "for the other turns. With --parallel 4, which divides the context, it need not"
             )
         return self
 
-    def lease(self, prompt: Sequence[int]) -> AbstractAsyncContextManager[Lease]:
-        return self._slots.lease(prompt)
+    def lease(
+        self, prompt: Sequence[int], salt: str | None = None
+    ) -> AbstractAsyncContextManager[Lease]:
+        self._salts.add(salt)
+        return self._slots.lease(prompt, salt or None)
+
+    def keep_apart(self, path: str, salt: Any) -> Mapping[str, Any]:
+        self._salts.add(salt)
+        if not self._salts.are_mixed:
+            return {}
+        if path == MESSAGES.path:  # That route drops `cache_prompt`.
+            raise SpecError(
+                "llama.cpp's own /v1/messages would share a cache between clients with different "
+                "values of cache_salt; use mode repair, or another API"
+            )
+        self._salts.stay_in_slots = False
+        return {"cache_prompt": False}
 
     async def _clears_idle_slots(self) -> bool:
         """No route tells, so see whether a slot's cache outlasts a request to another."""
@@ -86,8 +106,6 @@ class LlamaCpp(Adapter):
             return token_ids(reply["tokens"])
 
     def write(self, draw: Draw) -> dict[str, Any]:
-        if draw.cache_salt:
-            log.warn("cache_salt", "llama.cpp has no cache_salt: all clients share its cache")
         return {
             **{_NAMES[name]: value for name, value in draw.sampling.items()},
             "prompt": draw.prompt,
@@ -100,6 +118,8 @@ class LlamaCpp(Adapter):
         }
 
     def read(self, event: Any, seen: int) -> Progress:
+        if "prompt_progress" in event:  # Its count of tokens may be the slot's last turn's.
+            return Progress([], seen, False, event["prompt_progress"]["cache"])
         tokens, total = token_ids(event.get("tokens")), event["tokens_predicted"]
         if (missing := total - seen - len(tokens)) > 0:
             if tokens:
@@ -107,7 +127,7 @@ class LlamaCpp(Adapter):
             elif event["stop_type"] == "eos" or missing > 3:
                 # It stopped inside a character, or no character has ended for too long.
                 tokens = [INVALID]
-        return Progress(tokens, total, event["stop"])
+        return Progress(tokens, total, event["stop"], member(event.get("timings"), "cache_n"))
 
     def ask_for_ids(self, body: Mapping[str, Any]) -> Mapping[str, Any] | None:
         """Only logprobs show them. Those from after sampling cost next to nothing."""

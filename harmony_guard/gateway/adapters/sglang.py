@@ -1,7 +1,7 @@
 """SGLang's `/v1/completions`, or its `/generate` where that is the only route with token ids."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from harmony_guard.gateway.adapters.base import Adapter, Draw, Progress, token_ids
 from harmony_guard.gateway.adapters.vllm import Vllm
@@ -38,6 +38,7 @@ class Sglang(Vllm):
 
 class _Generate(Sglang):
     route = "/generate"
+    asks_for_cached: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(self, found: Sglang, repeats_ids: bool) -> None:
         super().__init__(found.upstream, {"id": found.model, "max_model_len": found.context})
@@ -57,7 +58,9 @@ class _Generate(Sglang):
             "logit_bias": {str(token): bias for token, bias in draw.bias.items()} or None,
             "stop_token_ids": STOP_TOKENS,
         }
-        return {"input_ids": draw.prompt, "sampling_params": params, "cache_salt": draw.cache_salt}
+        # Before July 2026 it knows the salt only by the second name, and drops the first.
+        salt = dict.fromkeys(("cache_salt", "extra_key"), draw.cache_salt)
+        return {"input_ids": draw.prompt, "sampling_params": params, **salt}
 
     def read(self, event: Any, seen: int) -> Progress:
         reason = event["meta_info"]["finish_reason"]
@@ -65,4 +68,6 @@ class _Generate(Sglang):
             raise self.upstream.refusal(reason.get("status_code"), reason.get("message") or "abort")
         tokens, total = event.get("output_ids"), event["meta_info"]["completion_tokens"]
         new = tokens and tokens[len(tokens) - total + seen :]
-        return Progress(token_ids(new), total, bool(reason))
+        return Progress(
+            token_ids(new), total, bool(reason), event["meta_info"].get("cached_tokens")
+        )

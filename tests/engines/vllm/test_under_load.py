@@ -3,13 +3,16 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
+from uuid import uuid4
 
 import pytest
 
 from harmony_guard.standin.topics import TOOLS, function_tool
 from tests import servers
 from tests.contract.test_replies import check_field_cases
+from tests.contract.test_requests import CASES, check_case
 from tests.engines.vllm.load import hot_turns, malformed, token_ids
 from tests.engines.vllm.soak import GOOD_OUTCOMES, soak
 from tests.engines.vllm.test_on_demand import check_against_off_and_always
@@ -25,6 +28,7 @@ from tests.engines.vllm.turns import (
 )
 from tests.field_cases import FIELD_CASES
 from tests.judge import plain
+from tests.prompting.cases import text
 from tests.servers import replay, script
 
 pytestmark = pytest.mark.server
@@ -91,7 +95,7 @@ class TestOneEngine:
         with servers.start(
             *servers.GUARD,
             *servers.SPECULATE,
-            *("--async-scheduling", "--no-enable-auto-tool-choice"),
+            "--async-scheduling",
             *("--block-size", "64", "--num-gpu-blocks-override", "24", "--max-model-len", "1024"),
             *("--generation-config", str(folder), "--tool-strict-level", "parameter"),
             *("--override-generation-config", '{"temperature": 0.2}'),
@@ -172,7 +176,7 @@ class TestOneEngine:
     @pytest.mark.parametrize("stream", [False, True])
     def test_a_damaged_builtin_call_goes_into_the_next_prompt_repaired(self, rigged, stream):
         code = "<|channel|>comment to=python<|channel|>analysis code<|message|>print(1)<|call|>"
-        reply = self.loop(rigged, stream, replay(code, ANSWER, harmony_guard="repair"))
+        reply = self.loop(rigged, stream, replay(code, ANSWER, force=True))
         assert reply["harmony_guard"]["faults"] == ["bad_header"]
         call, result, *_ = reply["output_messages"]
         assert (call["channel"], call["recipient"]) == ("analysis", "python")
@@ -207,13 +211,45 @@ class TestOneEngine:
         assert [item["type"] for item in reply["output"]] == ["reasoning", "reasoning", "message"]
         assert reply["harmony_guard"]["interventions"][0]["kind"] == "unknown_function"
 
-    def test_a_follow_up_reports_what_its_stored_prompt_cannot_show(self, rigged):
-        first = rigged.json("/v1/responses", input="Hi", vllm_xargs=replay(ANSWER))
-        more = {"reasoning": {"effort": "xhigh"}, "tools": [{"type": "function", "name": "new"}]}
-        more |= {"previous_response_id": first["id"], "vllm_xargs": replay(ANSWER)}
-        assert rigged.json("/v1/responses", input="Again", **more)["harmony_guard"]["prompt"] == [
-            {"kind": kind, "fixed": False} for kind in ("ignored_effort", "hidden_schema")
-        ]
+    @pytest.mark.parametrize("case", [c for c in CASES if "before" in c], ids=lambda c: c["id"])
+    def test_a_known_case_of_a_follow_up(self, rigged, case, tmp_path):
+        first = rigged.json("/v1/responses", **case["before"], vllm_xargs=replay(ANSWER))
+        check_case(rigged, case, tmp_path, previous_response_id=first["id"])
+
+    def follow_up(self, rigged, folder, previous, mode="guard", **body):
+        """Returns the reply, and its prompt."""
+        record = folder / uuid4().hex
+        xargs = replay(ANSWER, record_prompt=str(record), harmony_guard=mode)
+        body = {"input": "Hi", "previous_response_id": previous and previous["id"]} | body
+        reply = rigged.json("/v1/responses", **body, vllm_xargs=xargs)
+        return reply, text(json.loads(record.read_text()))
+
+    def test_a_follow_up_has_its_own_instructions_effort_and_tools(self, rigged, tmp_path):
+        send = partial(self.follow_up, rigged, tmp_path)
+        history = [{"role": "developer", "content": "Rule."}, *QUESTION]
+        reply, _ = send(None, input=history, tools=[{"type": "function", "name": "old"}])
+        new = {"instructions": "Welsh.", "tools": [{"type": "function", "name": "new"}]}
+        reported, prompt = send(reply, "repair", **new)
+        assert "type old" in prompt and "Welsh." not in prompt
+        stale = {"kind": "stale_instructions", "fixed": False}
+        assert reported["harmony_guard"]["prompt"] == [stale]
+
+        reply, prompt = send(reply, reasoning={"effort": "xhigh"}, **new)
+        assert all(each in prompt for each in ("Reasoning: high", "Welsh.", "type new", "Paris"))
+        assert "type old" not in prompt and prompt.count("Rule.") == 1
+        reply, prompt = send(reply)
+        assert "Reasoning: medium" in prompt and "Welsh." not in prompt and "type new" in prompt
+        reply, prompt = send(reply, tools=[])
+        assert "type new" not in prompt and prompt.count("Rule.") == 1
+        assert prompt.count("It is sunny.") == 3
+
+    def test_a_reference_to_a_stored_item_is_looked_up(self, rigged, tmp_path):
+        def prompt_after(store):
+            first, _ = self.follow_up(rigged, tmp_path, None, store=store)
+            items = [{"type": "item_reference", "id": item["id"]} for item in first["output"]]
+            return self.follow_up(rigged, tmp_path, None, input=[*QUESTION, *items, *QUESTION])[1]
+
+        assert "It is sunny." in prompt_after(True) and "It is sunny." not in prompt_after(False)
 
     def test_a_cut_call_is_incomplete_for_a_client_that_comes_back_for_it(self, rigged):
         tokens = script(CALL_HEADER + '{"city":"Somewhere very far away from here')

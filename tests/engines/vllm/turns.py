@@ -111,9 +111,7 @@ def _messages(send, stream, functions, max_tokens, body):
 
 
 def _joined(texts):
-    """vLLM makes its blocks of chat's deltas, so in its streams they begin with the line break."""
-    first, *later = [*filter(None, texts)] or [""]
-    return "\n".join([first, *(text.removeprefix("\n") for text in later)])
+    return "\n".join(filter(None, texts))
 
 
 def _assemble_message(events):

@@ -9,7 +9,7 @@ from openai.types.responses import (
 from openai.types.shared import Reasoning
 from vllm import envs
 from vllm.engine.protocol import EngineClient
-from vllm.entrypoints.anthropic.api_router import router as anthropic_router
+from vllm.entrypoints.anthropic import api_router as anthropic_routes
 from vllm.entrypoints.anthropic.protocol import AnthropicMessagesResponse
 from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
 from vllm.entrypoints.generate.base.protocol import (
@@ -22,10 +22,8 @@ from vllm.entrypoints.mcp.tool_server import ToolServer
 from vllm.entrypoints.openai.chat_completion.api_router import router as chat_router
 from vllm.entrypoints.openai.chat_completion.protocol import (
     ChatCompletionRequest,
-    ChatCompletionResponse,
-    ChatCompletionResponseChoice,
+    ChatCompletionStreamResponse,
     ChatCompletionToolsParam,
-    ChatMessage,
 )
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
@@ -35,16 +33,16 @@ from vllm.entrypoints.openai.responses.api_router import router as responses_rou
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest, ResponsesResponse
 from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.entrypoints.openai.responses.utils import extract_tool_types
-from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.serve.engine.protocol import ErrorInfo, ErrorResponse
 from vllm.inputs import EngineInput, TokensPrompt, tokens_input
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.parser.harmony import ChunkResult, HarmonyParser, Segment
+from vllm.parser.parser_manager import ParserManager
 from vllm.renderers.base import BaseRenderer
 from vllm.renderers.chat_utils import make_tool_call_id
 from vllm.renderers.online_renderer import OnlineRenderer, ResponsesRenderResult
 from vllm.renderers.params import TokenizeParams
 from vllm.sampling_params import BeamSearchParams, RequestOutputKind
-from vllm.tool_parsers.gptoss_tool_parser import GptOssToolParser
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 from vllm.utils.async_utils import merge_async_iterators
 from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
@@ -59,28 +57,31 @@ ApiRequest = ChatCompletionRequest | ResponsesRequest | CompletionRequest
 
 _SERVING = "engine_client input_processor default_sampling_params beam_search(prompt,request_id) "
 _REQUEST = "vllm_xargs kv_transfer_params extract_structured_outputs "
+_OUTPUTS = "(request,result_generator,request_id,model_name)"
 USED = {
     OpenAIServingChat: _SERVING + "_create_chat_completion(request,raw_request) parser_cls "
     "enable_auto_tools online_renderer render_chat_request(request) "
-    "chat_completion_stream_generator_raw(request) chat_completion_full_generator(request)",
-    OpenAIServingResponses: _SERVING + "_create_responses(request,raw_request) parser msg_store "
-    "tool_server online_renderer responses_full_generator(request) "
+    f"chat_completion_stream_generator{_OUTPUTS} chat_completion_stream_generator_raw{_OUTPUTS} "
+    f"chat_completion_full_generator{_OUTPUTS}",
+    OpenAIServingResponses: _SERVING + "_create_responses(request,raw_request) parser "
+    "response_store tool_server online_renderer responses_full_generator(request) "
     "responses_stream_generator(request)",
     OpenAIServingCompletion: _SERVING + "_create_completion(request,raw_request) "
     "render_completion_request(request)",
-    AnthropicServingMessages: "messages_full_converter(generator) "
-    "count_tokens(request,raw_request) _merge_inline_system",
+    AnthropicServingMessages: "count_tokens(request,raw_request) _merge_inline_system",
+    anthropic_routes: "router JSONResponse",
+    ParserManager: "get_parser(tool_parser_name,reasoning_parser_name,enable_auto_tools)",
     ChatCompletionRequest: _REQUEST + "tools tool_choice include_reasoning max_tokens "
     "max_completion_tokens messages reasoning_effort cache_salt stream parallel_tool_calls",
-    ResponsesRequest: _REQUEST + "tools tool_choice previous_response_id max_output_tokens "
+    ResponsesRequest: _REQUEST + "tools tool_choice store max_output_tokens "
     "model stream input instructions reasoning previous_input_messages cache_salt "
     "parallel_tool_calls build_tok_params(model_config)",
     CompletionRequest: _REQUEST + "max_tokens logprobs prompt_logprobs",
-    ResponsesResponse: "output tools",
-    ChatCompletionResponse: "choices",
-    ChatCompletionResponseChoice: "message finish_reason",
+    ResponsesResponse: "output tools instructions status incomplete_details",
+    ChatCompletionStreamResponse: "usage",
+    ErrorResponse: "error",
+    ErrorInfo: "code message",
     ChatCompletionToolsParam: "function",
-    ChatMessage: "tool_calls",
     OnlineRenderer: "parser renderer model_config adjust_harmony_request(request) "
     "render_chat(request) render_responses(request) "
     "_make_request_with_harmony(request,should_include_tools) "
@@ -93,13 +94,12 @@ USED = {
     BeamSearchParams: "beam_width",
     RequestOutputKind: "DELTA",
     RequestOutput: "request_id outputs finished",
-    CompletionOutput: "index token_ids logprobs finish_reason stop_reason",
+    CompletionOutput: "index token_ids logprobs finish_reason stop_reason routed_experts",
     OutputProcessor: "process_outputs(engine_core_outputs) request_states",
     RequestState: "from_new_request(tokenizer,request) request_index detokenizer",
     BaseIncrementalDetokenizer: "update(new_token_ids,stop_terminated) stop output_text",
     HarmonyParser: "parse(model_output,request) parse_delta(delta_text,delta_token_ids,request) "
-    "process_chunk(token_ids) flush count_reasoning_tokens(token_ids) tool_parser_cls "
-    "tool_strict_level",
+    "process_chunk(token_ids) flush count_reasoning_tokens(token_ids) tool_strict_level",
     DeltaMessage: "reasoning content tool_calls",
     DeltaToolCall: "function",
     DeltaFunctionCall: "name arguments",

@@ -17,6 +17,7 @@ from vllm.config import (
 from vllm.exceptions import VLLMClientError, VLLMValidationError
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, SchedulerOutput
 from vllm.v1.core.sched.request_queue import RequestQueue
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -51,7 +52,7 @@ USED = {
     SamplingParams: "n max_tokens min_tokens stop stop_token_ids include_stop_str_in_output "
     "skip_special_tokens ignore_eos allowed_token_ids bad_words num_logprobs prompt_logprobs "
     "structured_outputs thinking_token_budget extra_args _all_stop_token_ids "
-    "seed output_kind temperature prompt_logprob_token_ids "
+    "seed output_kind temperature prompt_logprob_token_ids routed_experts_prompt_start "
     + ("_stop_token_ids_set" if _SINCE_035 else ""),
     StructuredOutputsParams: "json json_object regex choice grammar structural_tag _backend",
     InputProcessor: "__init__(vllm_config) process_inputs(request_id,prompt,params) vllm_config "
@@ -62,7 +63,7 @@ USED = {
     EngineCoreOutputs: "outputs",
     Scheduler: "update_from_output(scheduler_output,model_runner_output) requests waiting "
     "schedule kv_cache_manager _free_request_blocks(request) "
-    "_handle_blocked_waiting_request(request) "
+    "_handle_blocked_waiting_request(request) connector ec_connector aux_output_connector "
     "_preempt_request(request,timestamp,drop_stale_output)",
     RequestQueue: "remove_request(request)",
     KVCacheManager: "get_block_ids(request_id)",
