@@ -40,7 +40,7 @@ def read(body: Mapping[str, Any], history: History) -> Request:
         tools=toolbox.functions,
         tool_choice=toolbox.choice(options.pop("tool_choice", None)),
         response_format=common.take_format(options, options.pop("response_format", None)),
-        **common.take_system(options, instructions, options.pop("reasoning_effort", None), fixes),
+        **common.take_system(options, instructions, options.pop("reasoning_effort", None), history),
         is_open=is_open and fixes.apply(PromptFault.IGNORED_PREFILL),
         aliases=toolbox.aliases,
     )
@@ -296,7 +296,12 @@ class ChatWriter(Writer):
     def _choice(
         self, index: int, tokens: Sequence[int], ending: Finish | None, **body: Json
     ) -> Json:
-        choice = {"index": index, **body, "finish_reason": ending and ending.reason.value}
+        reason = ending and ending.reason
+        if reason is FinishReason.TOOL_CALLS and common.member(
+            self.head.conversation.tool_choice, "function"
+        ):
+            reason = FinishReason.STOP  # As OpenAI and vLLM have it for a named tool.
+        choice = {"index": index, **body, "finish_reason": reason and reason.value}
         if ending and ending.reason is not FinishReason.LENGTH:
             choice["stop_reason"] = ending.stop_string
         return choice | ({"token_ids": tokens} if self.head.return_token_ids else {})

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from harmony_guard.apis.request import Json
+from harmony_guard.apis.request import Json, member, reasoning_in
 from harmony_guard.apis.tools import Toolbox
 from harmony_guard.prompting.history import History
 from harmony_guard.protocol.conversation import PastMessage, Role
@@ -43,6 +43,17 @@ def referred_id(item: Json) -> str | None:
     return str(item["id"]) if is_reference and "id" in item else None
 
 
+def is_hosted(item: Any) -> bool:
+    """Whether it belongs to one of OpenAI's own tools."""
+    kind = str(member(item, "type"))
+    is_of_a_tool = kind.endswith(("_call", "_output")) or kind in _NOT_FOR_THE_MODEL
+    return is_of_a_tool and not kind.startswith(("function_", "custom_"))
+
+
+def is_thought(part: Any) -> bool:
+    return reasoning_in(part) is not None
+
+
 def read_item(item: Json, history: History, toolbox: Toolbox) -> None:
     fixes = history.fixes
     match item:
@@ -63,6 +74,11 @@ def read_item(item: Json, history: History, toolbox: Toolbox) -> None:
             _read_reasoning(item, history)
         case {"role": "assistant", "content": content}:
             phase = item.get("phase")
+            if isinstance(content, list) and (thoughts := list(filter(is_thought, content))):
+                fixes.apply(PromptFault.GARBLED_TEXT, stock_refuses=True)
+                history.add_turn(history.thought(reasoning_in(each)) for each in thoughts)
+                if not (content := [part for part in content if not is_thought(part)]):
+                    return
             is_preamble = phase == "commentary" and fixes.apply(PromptFault.MISPLACED_PREAMBLE)
             said = history.said(content, Channel.COMMENTARY if is_preamble else Channel.FINAL)
             history.add(said, may_be_preamble=phase is None)
@@ -74,7 +90,7 @@ def read_item(item: Json, history: History, toolbox: Toolbox) -> None:
         case _ if referred_id(item) or item.get("type") in _NOT_FOR_THE_MODEL:
             fixes.cannot(PromptFault.MISSING_ITEM, stock_refuses=True)
             history.lose()
-        case {"type": str(kind)} if kind.endswith(("_call", "_output")):
+        case {"type": str(kind)} if is_hosted(item):
             with fixes.forced(stock_refuses=True):
                 fixes.apply(PromptFault.GARBLED_TEXT)
                 _read_hosted(kind, item, history)
@@ -111,7 +127,7 @@ def _read_hosted(kind: str, item: Json, history: History) -> None:
         arguments = item.get("arguments") or {k: item[k] for k in _ARGUMENTS if item.get(k)}
         name = item.get("name") or kind.removesuffix("_call")
         history.add(history.call(name, _as_text(arguments), call_id))
-    if kind.endswith("_output") or not item.get("call_id"):
+    if kind.endswith("_output") or not (item.get("call_id") or kind == "tool_search_call"):
         result = next(filter(None, map(item.get, _RESULTS)), "")
         history.result(
             history.text([result] if _is_screenshot(result) else _as_text(result)), call_id

@@ -23,10 +23,11 @@ from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.forms import FUNCTION_PREFIX, Channel
 from harmony_guard.protocol.prompt_faults import PromptFault
 
-_BILLING = "x-anthropic-billing-header"
+_BILLING = re.compile(r"x-anthropic-billing-header(?::(?: *[\w-]+=[^;\s]*;?)+|.*)\s*")
 """Claude Code's first system line. It changes with each request, and would spoil every cache."""
 _TELLS_OF_ERROR = re.compile(r"\s*(<tool_use_)?error\b", re.IGNORECASE)
 _CHANGES_OF_TOOLS = ("tool_addition", "tool_removal")
+_HOSTED_CALLS = ("server_tool_use", "mcp_tool_use")
 _ERRORS = {
     401: "authentication_error",
     404: "not_found_error",
@@ -53,8 +54,8 @@ def read(body: Mapping[str, Any], history: History) -> Request:
     if not (messages := objects(options.pop("messages", None), "messages")):
         raise SpecError("`messages` must hold at least one message")
     system = options.pop("system", None)
-    if isinstance(system, str) and system.startswith(_BILLING):  # Stock looks only in blocks.
-        system = system.partition("\n")[2] if fixes.apply(PromptFault.GARBLED_TEXT) else system
+    if isinstance(system, str) and (line := _BILLING.match(system)):  # Stock looks in blocks.
+        system = system[line.end() :] if fixes.apply(PromptFault.GARBLED_TEXT) else system
     instructions = history.text(system) if isinstance(system, str) else _system(system, history)
     if not instructions and messages[0].get("role") == "system":
         instructions = _system(messages.pop(0).get("content"), history)
@@ -84,7 +85,7 @@ def read(body: Mapping[str, Any], history: History) -> Request:
         tools=toolbox.functions,
         tool_choice=common.read_choice(choice),
         response_format=common.take_format(options, shape),
-        **common.take_system(options, instructions or None, effort, fixes),
+        **common.take_system(options, instructions or None, effort, history),
         is_open=is_open and fixes.apply(PromptFault.IGNORED_PREFILL),
     )
     return Request(conversation, options)
@@ -98,6 +99,28 @@ def taking_an_object(tool: Json) -> Json:
     return tool | {"input_schema": {"type": "object", **members}}
 
 
+def is_foreign(block: Any) -> bool:
+    """Whether it is of a hosted tool, or reasoning in another API's shape. Stock refuses those."""
+    kinds = (*_HOSTED_CALLS, "reasoning", "reasoning_text")
+    return member(block, "type") in kinds or _is_hosted_result(block)
+
+
+def _is_hosted_result(block: Any) -> bool:
+    return str(member(block, "type")).endswith("_tool_result")
+
+
+def _hosted_text(content: Any) -> str:
+    """Only Anthropic can read the pages that a search has found."""
+    if isinstance(content, str):
+        return content
+    found = content if isinstance(content, list) else [content or {}]
+    shown = (
+        {k: v for k, v in each.items() if k != "encrypted_content"}
+        for each in objects(found, "content")
+    )
+    return "\n".join(json.dumps(each, ensure_ascii=False) for each in shown)
+
+
 def _blocks(content: Any) -> list[Json]:
     blocks = [{"text": content}] if isinstance(content, str) else objects(content, "content")
     if changes := [each["type"] for each in blocks if each.get("type") in _CHANGES_OF_TOOLS]:
@@ -109,11 +132,9 @@ def _system(content: Any, history: History) -> str:
     """Stock drops a block that opens with the billing line, with all that follows the line."""
     blocks = []
     for block in _blocks(content):
-        if not (text := str(block.get("text"))).startswith(_BILLING):
+        if not (line := _BILLING.match(text := str(block.get("text")))):
             blocks.append(block)
-        elif (rest := text.partition("\n")[2]).strip() and history.fixes.apply(
-            PromptFault.GARBLED_TEXT
-        ):
+        elif (rest := text[line.end() :]) and history.fixes.apply(PromptFault.GARBLED_TEXT):
             blocks.append({"text": rest})
     return history.text(blocks)
 
@@ -121,7 +142,13 @@ def _system(content: Any, history: History) -> str:
 def _read_message(message: Json, history: History) -> None:
     role, blocks = message.get("role"), _blocks(message.get("content"))
     if role == "assistant":
-        history.add_turn(_written(block, history) for block in blocks)
+        if any(map(is_foreign, blocks)):
+            history.fixes.apply(PromptFault.GARBLED_TEXT, stock_refuses=True)
+        for are_results, group in groupby(blocks, _is_hosted_result):
+            if not are_results:
+                history.add_turn(_written(block, history) for block in group)
+            for block in group if are_results else ():
+                history.result(_hosted_text(block.get("content")), block.get("tool_use_id"))
     elif role == "user":
         for block in blocks:
             if block.get("type") == "tool_result":
@@ -137,7 +164,7 @@ def _read_message(message: Json, history: History) -> None:
 def _written(block: Json, history: History) -> PastMessage:
     if (thought := common.reasoning_in(block)) is not None:
         return history.thought(thought)
-    if block.get("type") != "tool_use":
+    if block.get("type") not in ("tool_use", *_HOSTED_CALLS):
         return history.said([block])
     value = block.get("input") or {}
     arguments, escaped = json.dumps(value, ensure_ascii=False), json.dumps(value)

@@ -1,12 +1,12 @@
 """What the three APIs have in common on the way in."""
 
-import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from harmony_guard.apis.body import load_json
 from harmony_guard.prompting.fixes import Fixes
+from harmony_guard.prompting.history import History
 from harmony_guard.protocol.conversation import Conversation
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.prompt_faults import PromptFault
@@ -21,8 +21,6 @@ INSTRUCTING = ("system", "developer")
 """The roles whose messages are instructions."""
 
 _NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
-_EFFORT_LINE = re.compile(r"\s*Reasoning: *(low|medium|high)\.? *(?:[\r\n]\s*|\Z)", re.I | re.A)
-"""How gpt-oss's model card says to set the effort: at the start of the system text."""
 _REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_text")
 _OF_A_FUNCTION = ("name", "description", "parameters", "strict")
 
@@ -53,7 +51,8 @@ def reasoning_in(part: Any) -> Any:
     """Its content if it is a part that holds reasoning, in any client's shape, or else None."""
     if member(part, "type") not in _REASONING_PARTS:
         return None
-    return next(filter(None, map(part.get, ("thinking", "reasoning", "text", "summary"))), "")
+    fields = ("thinking", "reasoning", "text", "content", "summary")
+    return next(filter(None, map(part.get, fields)), "")
 
 
 def objects(items: Any, place: str) -> list[Json]:
@@ -134,26 +133,23 @@ def take_format(options: Json, shape: Any) -> Any:
     return read_structured_outputs(structured)
 
 
-def take_system(options: Json, instructions: str | None, effort: Any, fixes: Fixes) -> Json:
+def take_system(options: Json, instructions: str | None, effort: Any, history: History) -> Json:
     """A `Conversation`'s instructions, effort and identity. The API's own `effort` comes first."""
-    template = take_members(options, "chat_template_kwargs", "reasoning_effort", "model_identity")
-    others = (
-        template.get("reasoning_effort"),
-        take_members(options, "reasoning", "effort").get("effort"),
-    )
-    other = next((each for each in others if each in (*EFFORTS, *_NEAREST_EFFORT)), None)
-    if effort is None and other and fixes.apply(PromptFault.IGNORED_EFFORT):
-        effort = other
-    line = _EFFORT_LINE.match(instructions or "")
-    if line and fixes.apply(PromptFault.IGNORED_EFFORT):
-        effort, instructions = effort or line[1].lower(), line.string[line.end() :] or None
-    identity = template.get("model_identity")
-    is_shown = isinstance(identity, str) and fixes.apply(PromptFault.IGNORED_IDENTITY)
-    return {
-        "instructions": instructions,
-        "effort": _nearest_effort(effort, fixes),
-        "identity": escape_surrogates(str(identity)) if is_shown else None,
-    }
+    fixes = history.fixes
+    for name in ("chat_template_kwargs", "reasoning"):
+        take_members(options, name)
+    for name in ("chat_template_kwargs.reasoning_effort", "reasoning.effort"):
+        is_known = options.get(name) in (*EFFORTS, *_NEAREST_EFFORT)
+        if is_known and effort is None and fixes.apply(PromptFault.IGNORED_EFFORT):
+            effort = options[name]
+        if is_known and options[name] == effort:
+            del options[name]
+    identity, name = None, "chat_template_kwargs.model_identity"
+    if isinstance(options.get(name), str) and fixes.apply(PromptFault.IGNORED_IDENTITY):
+        identity = escape_surrogates(options.pop(name))
+    instructions = instructions and (history.without_effort(instructions) or None)
+    effort = _nearest_effort(effort, fixes) or history.effort
+    return {"instructions": instructions, "effort": effort, "identity": identity}
 
 
 def write_options(request: Request) -> Json:

@@ -52,7 +52,7 @@ def read(body: Mapping[str, Any], history: History) -> Request:
         tools=toolbox.functions,
         tool_choice=toolbox.choice(options.pop("tool_choice", None)),
         response_format=common.take_format(options, shape),
-        **common.take_system(options, instructions, effort, fixes),
+        **common.take_system(options, instructions, effort, history),
         aliases=toolbox.aliases,
     )
     return Request(conversation, options)

@@ -33,6 +33,8 @@ _LONGEST_TURN = 1 << 20
 """In characters. gpt-oss has no room to write as many."""
 _UNKNOWN_TOOL = FUNCTION_PREFIX + "unknown"
 _THINK, _END_THINK = re.compile(r"\s{0,8}<think>"), "</think>"
+_EFFORT_LINE = re.compile(r"\s*Reasoning: *(low|medium|high)\.? *(?:[\r\n]\s*|\Z)", re.I | re.A)
+"""How gpt-oss's model card says to set the effort: at the start of the system text."""
 _LOST_REPLY = "The assistant's reply at this point cannot be shown."
 
 
@@ -62,6 +64,10 @@ class History:
         self._answered: dict[int, int] = {}
         """The rank of each result's call, by the result's place."""
         self._lost_at: int | None = None
+        self._tagged: PastMessage | None = None
+        """The latest reasoning that came in `<think>` tags."""
+        self.effort: str | None = None
+        """What a system text has asked for."""
         self._faults_of_reasoning: list[tuple[int, PromptFault]] = []
         """They count only if no answer follows, since that drops the reasoning anyway."""
 
@@ -84,7 +90,17 @@ class History:
     def text(self, content: Any, joint: str = "") -> str:
         return "".join(self.parts(content, joint))
 
+    def without_effort(self, text: str) -> str:
+        """A system text, less the line that sets `effort`."""
+        line = _EFFORT_LINE.match(text)
+        if not (line and self.fixes.apply(PromptFault.IGNORED_EFFORT)):
+            return text
+        self.effort = line[1].lower()
+        return text[line.end() :]
+
     def instruct(self, text: str) -> None:
+        if text and not self._messages and not (text := self.without_effort(text)):
+            return
         self._add_input(PastMessage(Role.DEVELOPER, (text,)))
 
     def lose(self) -> None:
@@ -214,18 +230,20 @@ class History:
 
     def _after_think_tags(self, message: PastMessage) -> PastMessage | None:
         """Adds the reasoning that a client has put at the start of an answer, if it has."""
-        if not (start := _THINK.match(text := message.text)):
-            return None
-        thought, end, rest = text[start.end() :].partition(_END_THINK)
+        text, thoughts, at = message.text, [], 0
+        while (start := _THINK.match(text, at)) and (end := text.find(_END_THINK, at)) > 0:
+            thoughts.append(text[start.end() : end].strip())
+            at = end + len(_END_THINK)
         last = self._messages[-1] if self._messages else message
-        known = last.text if last.channel is Channel.ANALYSIS else None
-        if not end or (known and unspaced(known) != unspaced(thought)):
+        known = last.text if last.channel is Channel.ANALYSIS and last is not self._tagged else ""
+        if not thoughts or (known and unspaced(known) != unspaced("".join(thoughts))):
             return None  # Beside other reasoning, the tags are what the model said.
         if not self.fixes.apply(PromptFault.MARKERS_IN_HISTORY):
             return None
-        if thought.strip() and not known:
-            self._messages.append(self.thought(thought.strip()))
-        return message._replace(parts=(rest.lstrip(),))
+        for thought in () if known else filter(None, thoughts):
+            self._tagged = self.thought(thought)
+            self._messages.append(self._tagged)
+        return message._replace(parts=(text[at:].lstrip(),))
 
     def _part(self, part: Any) -> str:
         match part:

@@ -33,6 +33,8 @@ _CONDITIONS = (
     *("additionalItems", "unevaluatedItems", "unevaluatedProperties", _ALSO),
 )
 """They can name keys and values, and no form of type says what they do."""
+_ROUNDED = re.compile(r"(?:^|[\[ ])(?:\d{20}|-\d{19})")
+"""An integer that may not fit the library's 64 bits."""
 _REPLACEABLE = {"type", "title", "default", "examples", "$defs", "$schema", "$id", "$comment"}
 _CLASH = object()
 _INDENT = "    "
@@ -84,6 +86,8 @@ class _Writer:
         if not isinstance(schema, dict):
             self.library_hides |= schema is False
             return _Type(["never" if schema is False else "any"], [])
+        if isinstance(default := schema.get("default"), int | list | dict):
+            self.library_hides |= bool(_ROUNDED.search(_json(default)))
         if "$ref" in schema:
             return self._referred(schema, indent, within)
         own, within = id(schema), (*within, id(schema))

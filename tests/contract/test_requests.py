@@ -169,6 +169,43 @@ def test_encrypted_content_brings_the_reasoning_back(host, asks):
         assert "analysis<|message|>Think first." in text(shown(RESPONSES, {"input": items}).tokens)
 
 
+def test_a_named_tool_ends_alike(host):
+    choice = {"type": "function", "function": {"name": "get_weather"}}
+    reply = final(host, CHAT, False, tool_choice=choice, vllm_xargs=replay(CALL))
+    assert ending(reply)[0] == "stop" and reply["choices"][0]["message"]["tool_calls"]
+
+
+THOUGHT_PART = {"type": "reasoning", "reasoning": "So."}
+SEARCH = [
+    {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "jars"}},
+    {
+        "type": "web_search_tool_result",
+        "tool_use_id": "s",
+        "content": [{"type": "web_search_result", "title": "Nine", "encrypted_content": "AAAA"}],
+    },
+]
+FOREIGN = {
+    RESPONSES: {
+        "input": [
+            *QUESTION,
+            {"role": "assistant", "content": [THOUGHT_PART]},
+            {"type": "web_search_call", "action": {"query": "jars"}},
+            {"type": "mcp_call", "name": "count", "arguments": "{}", "output": "Nine"},
+        ]
+    },
+    MESSAGES: {"messages": [*QUESTION, {"role": "assistant", "content": [THOUGHT_PART, *SEARCH]}]},
+}
+
+
+@pytest.mark.parametrize("mode", ["guard", "repair"])
+@pytest.mark.parametrize("path", FOREIGN)
+def test_a_history_that_another_server_wrote_goes_on(host, path, mode, tmp_path):
+    shows = ["analysis<|message|>So.", "to=functions.web_search", "jars", "Nine"]
+    expect = {"status": 200, "prompt_order": shows, "prompt_lacks": ["AAAA", "attachment"]}
+    body = FOREIGN[path] | {"vllm_xargs": {"harmony_guard": mode}}
+    check_case(host, {"path": path, "body": body, "expect": expect}, tmp_path)
+
+
 def places(value, path=()):
     """Of each string, but for those that name a kind."""
     if isinstance(value, dict | list):
@@ -197,6 +234,7 @@ EVERYWHERE = {
         ],
         "tools": [{"type": "function", "function": TOOL | {"parameters": SCHEMA}}],
         "user": "u",
+        "stop": ["End"],
     },
     RESPONSES: {
         "instructions": "Be brief.",

@@ -71,9 +71,25 @@ def test_the_identity_opens_the_system_message():
         assert "You are ChatGPT" in text(prompt.unfixed().tokens)
 
 
+def test_so_does_one_that_opens_the_input_beside_instructions():
+    items = [{"role": "system", "content": "Reasoning: high"}, HELLO]
+    prompt = shown(RESPONSES, {"instructions": "Be brief.", "input": items})
+    assert prompt.conversation.effort == "high" and text(prompt.tokens).count("Reasoning:") == 1
+
+
+@pytest.mark.parametrize("default", [2**64 + 1, -(2**63) - 1, [1, 10**30 + 1]])
+def test_a_long_default_keeps_its_digits(default):
+    tool = {
+        "name": "f",
+        "parameters": {"type": "object", "properties": {"a": {"default": default}}},
+    }
+    assert f"default: {default}" in text(prompt_of([HELLO], [tool]).tokens)
+
+
+@pytest.mark.parametrize("joint", ["\n", " "])
 @pytest.mark.parametrize("wrap", [str, lambda line: [{"type": "text", "text": line}]])
-def test_only_the_billing_line_is_dropped(wrap):
-    body = {"system": wrap(f"{BILLING}\nBe brief."), "messages": [HELLO]}
+def test_only_the_billing_line_is_dropped(wrap, joint):
+    body = {"system": wrap(f"{BILLING}{joint}Be brief."), "messages": [HELLO]}
     assert shown(MESSAGES, body).conversation.instructions == "Be brief."
     assert shown(MESSAGES, body | {"system": wrap(BILLING)}).conversation.instructions is None
 
@@ -113,6 +129,8 @@ def test_a_format_is_shown_unless_its_schema_is_under_the_heading(written, times
         {"content": "<think>\nSo.\n</think>\n\nNow."},
         {"content": "<think>So.</think>Now.", "reasoning": "So."},
         {"content": [{"type": "reasoning", "reasoning": "So."}, {"type": "text", "text": "Now."}]},
+        {"content": "<think></think>\n<think>So.</think>Now."},
+        {"content": [{"type": "reasoning", "content": [{"text": "So."}]}, {"text": "Now."}]},
         {"content": [{"type": "reasoning", "text": "So."}, {"type": "text", "text": "Now."}]},
     ],
 )
@@ -126,8 +144,9 @@ def test_reasoning_inside_the_content_is_shown_as_reasoning(fields):
 
 def test_think_tags_are_read_on_every_api_unless_the_model_said_them():
     said = {"role": "assistant", "content": "<think>So.</think>Now."}
+    first = said | {"content": "<think>Well.</think>"}
     for path, field in ((RESPONSES, "input"), (MESSAGES, "messages")):
-        prompt = text(shown(path, {field: [HELLO, said, HELLO]}).tokens)
+        prompt = text(shown(path, {field: [HELLO, first, said, HELLO]}).tokens)
         assert "final<|message|>Now." in prompt and "So." not in prompt
     for kept in (said | {"reasoning": "Other."}, said | {"content": "<think>So. Now."}):
         assert kept["content"] in text(prompt_of([HELLO, kept, HELLO]).tokens)

@@ -1,4 +1,4 @@
-"""Before vLLM validates a body, it gets what is stored, and loses the tools that it would refuse.
+"""Before vLLM validates a body, it gets what is stored, and loses what it would refuse.
 
 The prompt is made from the body's own bytes, which stay as they were.
 """
@@ -6,12 +6,15 @@ The prompt is made from the body's own bytes, which stay as they were.
 import copy
 import json
 import re
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from itertools import filterfalse
+from typing import Any, NamedTuple
 
 from fastapi import Depends, Request
 
-from harmony_guard.apis.messages import taking_an_object
+from harmony_guard.apis import items
+from harmony_guard.apis.messages import is_foreign, taking_an_object
 from harmony_guard.apis.request import Json, member, objects
 from harmony_guard.apis.routes import CHAT, MESSAGES, RESPONSES, api_at
 from harmony_guard.apis.tools import Toolbox, fields_of
@@ -21,6 +24,7 @@ from harmony_guard.engines.vllm.stored import Stored
 from harmony_guard.serving.settings import NAME, Mode, with_mode_flag
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_STOPS = ("stop", "stop_sequences")
 _MAY_RUN = ("mcp", *api.BUILTIN_TOOL_TO_MCP_SERVER_LABEL.values())
 
 
@@ -33,39 +37,68 @@ def attach() -> None:
             route.dependencies.append(Depends(_admit))
 
 
-def changes(request: Request) -> tuple[Json, Stored]:
-    """The `tools` and the `tool_choice` if they were set aside, and what was looked up."""
-    return getattr(request.state, NAME, ({}, Stored()))
+class Changes(NamedTuple):
+    """How the body that vLLM gets differs from the client's."""
+
+    set_aside: Mapping[str, Any] = {}
+    """The `tools` and the `tool_choice`, if vLLM was given others."""
+    stored: Stored = Stored()
+    is_abridged: bool = False
+    """It lacks some of the history, so vLLM must not render it."""
+
+
+def changes(request: Request) -> Changes:
+    return getattr(request.state, NAME, Changes())
 
 
 async def _admit(request: Request) -> None:
-    processor = getattr(request.app.state.engine_client, "input_processor", None)
-    host: Host | None = getattr(processor, NAME, None)
+    state = request.app.state
+    host: Host | None = getattr(getattr(state.engine_client, "input_processor", None), NAME, None)
     with suppress(ValueError, TypeError, AttributeError):  # vLLM will say what is wrong with it.
         body = await request.json()  # FastAPI is about to validate this very object.
         flags = with_mode_flag(body.get("vllm_xargs"), body)
-        if host and host.settings.for_request(flags).mode is not Mode.OFF:
-            found, (offer, stored) = api_at(request.url.path), changes(request)
-            if found is RESPONSES:
-                stored = Stored.find(request.app.state.openai_serving_responses, body)
-                body |= copy.deepcopy(
-                    dict(stored.fields)
-                )  # vLLM changes a body as it validates it.
-                _escape_surrogates(body)
-            elif found is CHAT:
-                _replace_calls(body)
-            elif found is MESSAGES and body.get("tools"):
+        if not host or host.settings.for_request(flags).mode is Mode.OFF:
+            return
+        offer: Json = {}
+        found, stored, is_abridged = api_at(request.url.path), Stored(), False
+        _escape_surrogates(body, body.keys() - {"input"} if found is RESPONSES else _STOPS)
+        if found is RESPONSES:
+            stored = Stored.find(state.openai_serving_responses, body)
+            body |= copy.deepcopy(dict(stored.fields))  # vLLM changes what it validates.
+            is_abridged = _leave_out(body, "input", items.is_hosted)
+            is_abridged |= _leave_out_parts(body.get("input"), items.is_thought)
+        elif found is CHAT:
+            _replace_calls(body)
+        elif found is MESSAGES:
+            is_abridged = _leave_out_parts(body.get("messages"), is_foreign)
+            if body.get("tools"):
                 body["tools"] = list(map(taking_an_object, objects(body["tools"], "tools")))
-            setattr(request.state, NAME, (offer, stored))
-            if not all(map(_is_function, objects(body.get("tools"), "tools"))):
-                offer |= {name: body.pop(name, None) for name in ("tools", "tool_choice")}
-                body |= _valid(offer) if found is RESPONSES else _functions(offer, found is CHAT)
+        setattr(request.state, NAME, Changes(offer, stored, is_abridged))
+        if not all(map(_is_function, objects(body.get("tools"), "tools"))):
+            offer |= {name: body.pop(name, None) for name in ("tools", "tool_choice")}
+            body |= _valid(offer) if found is RESPONSES else _functions(offer, found is CHAT)
 
 
-def _escape_surrogates(body: Json) -> None:
-    """A response repeats these fields, and vLLM cannot write half a UTF-16 pair."""
-    echoed = json.dumps({k: v for k, v in body.items() if k != "input"}, ensure_ascii=False)
-    escaped, count = _SURROGATE.subn(lambda found: rf"\\u{ord(found[0]):x}", echoed)
+def _leave_out(fields: Json, name: str, is_refused: Callable[[Any], bool]) -> bool:
+    """True if the list of this name had any."""
+    given = fields.get(name)
+    if not isinstance(given, list) or not any(map(is_refused, given)):
+        return False
+    fields[name] = list(filterfalse(is_refused, given))
+    return True
+
+
+def _leave_out_parts(messages: Any, is_refused: Callable[[Any], bool]) -> bool:
+    turns = (
+        (m for m in messages if member(m, "role") == "assistant") if type(messages) is list else ()
+    )
+    return sum(_leave_out(turn, "content", is_refused) for turn in turns) > 0
+
+
+def _escape_surrogates(body: Json, names: Iterable[str]) -> None:
+    """vLLM cannot write half a UTF-16 pair, to its engine or to a response that repeats it."""
+    fields = json.dumps({name: body[name] for name in names if name in body}, ensure_ascii=False)
+    escaped, count = _SURROGATE.subn(lambda found: rf"\\u{ord(found[0]):x}", fields)
     body |= json.loads(escaped) if count else {}
 
 

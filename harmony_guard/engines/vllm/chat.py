@@ -28,7 +28,7 @@ async def serve(
         request.tool_choice = "auto"
     tools = [endpoints.function_fields(tool.function) for tool in request.tools or ()]
     arguments = {"tools": tools, "tool_choice": endpoints.plain_choice(request.tool_choice)}
-    others = OtherTools(**host.source.set_aside if host.source else {})
+    others = OtherTools(**host.source.changes.set_aside if host.source else {})
     limit = request.max_completion_tokens or request.max_tokens
     served, client, plan = await endpoints.serve_messages(
         host, settings, serving, request, limit, arguments | others.arguments, repeat

@@ -107,7 +107,7 @@ async def source_of(serving: api.Serving, raw_request: Any) -> Source | None:
         isinstance(serving, api.AnthropicServingMessages) and serving._merge_inline_system
     )
     body, fields = await raw_request.body(), await raw_request.json()
-    return Source(found, body, fields, moves_system, *admission.changes(raw_request))
+    return Source(found, body, fields, moves_system, admission.changes(raw_request))
 
 
 async def plan_request(

@@ -18,8 +18,8 @@ from harmony_guard.apis.request import EFFORTS, Json
 from harmony_guard.apis.routes import Api
 from harmony_guard.apis.tools import Toolbox
 from harmony_guard.engines.vllm import compat
+from harmony_guard.engines.vllm.admission import Changes
 from harmony_guard.engines.vllm.compat import api as vllm
-from harmony_guard.engines.vllm.stored import Stored, keep_date
 from harmony_guard.prompting.fixes import Fixes
 from harmony_guard.prompting.messages import developer_messages, past_message, with_identity
 from harmony_guard.prompting.tokens import to_tokens
@@ -39,9 +39,7 @@ class Source(NamedTuple):
     """The body as vLLM has left it, with the fields that it does not know."""
     moves_system: bool
     """vLLM glues later system messages to the first, as it does under some chat templates."""
-    set_aside: Json
-    """The `tools` and the `tool_choice`, if vLLM was given others."""
-    stored: Stored
+    changes: Changes
 
 
 class _VllmAnswersError(Exception):
@@ -150,8 +148,9 @@ class PromptHooks:
         self, system: Message, stored: Sequence[Message], conversation: Conversation, fixes: Fixes
     ) -> list[Message]:
         """The stored messages, under the system and developer messages of the new request."""
-        old, kept = self._source.stored.split(stored)
-        keep_date(system, old[0])
+        earlier = self._source.changes.stored
+        old, kept = earlier.split(stored)
+        earlier.carry_over(old[0], system, has_effort=conversation.effort is not None)
         shown = conversation._replace(instructions=conversation.instructions or kept)
         new = [system, *self._developer(shown, fixes)]
         if kept and conversation.instructions:
@@ -164,10 +163,11 @@ class PromptHooks:
         self, compose: Compose, max_tokens: int | None, calls: dict[str, str] | None = None
     ) -> Prompt | None:
         """None leaves it to vLLM."""
-        api, body, stored = self._source.api, self._source.body, self._source.stored.fields
+        api, body, changes = self._source.api, self._source.body, self._source.changes
         try:
             with metrics.contained("prompt", _VllmAnswersError):
-                prompt = Prompt(api, json.loads(body) | stored, self._fix, (), compose, calls)
+                fields = json.loads(body) | changes.stored.fields
+                prompt = Prompt(api, fields, self._fix, (), compose, calls)
                 # If vLLM renders, only a long body is worth measuring. A token has a byte or more.
                 if _is_ours(prompt) or len(body) >= self._context:
                     prompt = self._fitted(prompt, max_tokens or 1)
@@ -176,7 +176,11 @@ class PromptHooks:
         except ContextError:
             raise
         except SpecError:
+            if changes.is_abridged:
+                raise
             log.warn("prompt", "a request cannot be read, so vLLM renders or refuses it by itself")
+        if changes.is_abridged:
+            raise RuntimeError("harmony-guard failed to render this; the server's log says where")
         return None
 
     def _fitted(self, prompt: Prompt, room: int) -> Prompt:

@@ -30,8 +30,8 @@ async def serve(
     serving: api.OpenAIServingResponses,
     request: api.ResponsesRequest,
 ) -> api.OpenAIServingResponses:
-    offer, fields = (host.source.set_aside, host.source.fields) if host.source else ({}, {})
-    reasoning = _Reasoning(fields)
+    offer = dict(host.source.changes.set_aside) if host.source else {}
+    reasoning = _Reasoning(host.source.fields if host.source else {})
     others = _keep_what_vllm_serves(request, offer, serving.tool_server)
     arguments = _arguments(request, serving.tool_server) | others.arguments
     served, client, _ = await endpoints.serve_messages(

@@ -25,8 +25,8 @@ def index(response: api.ResponsesResponse) -> None:
 class Stored(NamedTuple):
     fields: Mapping[str, Any] = {}
     """Those of the body that come out otherwise with what is stored."""
-    instructions: str | None = None
-    """The previous request's."""
+    chain: Sequence[api.ResponsesResponse] = ()
+    """The responses before this one, from the latest."""
 
     @classmethod
     def find(cls, serving: api.OpenAIServingResponses, body: Json) -> "Stored":
@@ -34,10 +34,15 @@ class Stored(NamedTuple):
         if _items and isinstance(items, list) and any(map(referred_id, items)):
             found = (_items.get(referred_id(item) or "", item) for item in items)
             fields["input"] = list(map(_plain, found))
-        previous = serving.response_store.get(body.get("previous_response_id") or "")
-        if previous and previous.tools and body.get("tools") is None:
-            fields["tools"] = list(map(_plain, previous.tools))
-        return cls(fields, previous.instructions if previous else None)
+        chain: dict[str, api.ResponsesResponse] = {}
+        name = body.get("previous_response_id") or ""
+        while name in serving.response_store and name not in chain:  # A client may choose ids.
+            previous = chain[name] = serving.response_store[name]
+            name = previous.previous_response_id or ""
+        responses = list(chain.values())
+        if responses and responses[0].tools and body.get("tools") is None:
+            fields["tools"] = list(map(_plain, responses[0].tools))
+        return cls(fields, responses)
 
     def split(self, messages: Sequence[Message]) -> tuple[Sequence[Message], str | None]:
         """What a stored conversation opens with, and the text in that which is to be kept.
@@ -47,15 +52,17 @@ class Stored(NamedTuple):
         if messages[1:] and messages[1].author.role is Role.DEVELOPER:
             content = messages[1].content[0]
             text = content.instructions if isinstance(content, DeveloperContent) else None
-            return messages[:2], None if (self.instructions or "").endswith(text or "") else text
+            sent = (each.instructions or "" for each in self.chain)
+            return messages[:2], None if any(each.endswith(text or "") for each in sent) else text
         return messages[:1], None
 
-
-def keep_date(system: Message, stored: Message) -> None:
-    """It is that of the conversation's start."""
-    now, then = system.content[0], stored.content[0]
-    assert isinstance(now, SystemContent) and isinstance(then, SystemContent)
-    now.conversation_start_date = then.conversation_start_date
+    def carry_over(self, old: Message, new: Message, has_effort: bool) -> None:
+        """Between system messages: the conversation's date, and an effort that its history set."""
+        then, now = old.content[0], new.content[0]
+        assert isinstance(now, SystemContent) and isinstance(then, SystemContent)
+        now.conversation_start_date = then.conversation_start_date
+        if not (has_effort or any(each.instructions or each.reasoning for each in self.chain)):
+            now.reasoning_effort = then.reasoning_effort
 
 
 def _plain(value: Any) -> Any:

@@ -243,6 +243,17 @@ class TestOneEngine:
         assert "type new" not in prompt and prompt.count("Rule.") == 1
         assert prompt.count("It is sunny.") == 3
 
+    def test_what_mode_repair_left_in_a_chain_is_no_history(self, rigged, tmp_path):
+        reply = None
+        for mode, word in (("repair", "Old."), ("repair", "Later."), ("guard", "New.")):
+            reply, prompt = self.follow_up(rigged, tmp_path, reply, mode, instructions=word)
+        assert "New." in prompt and "Old." not in prompt
+
+    def test_an_effort_in_the_history_lasts(self, rigged, tmp_path):
+        items = [{"role": "system", "content": "Reasoning: high"}, *QUESTION]
+        first, _ = self.follow_up(rigged, tmp_path, None, input=items)
+        assert "Reasoning: high" in self.follow_up(rigged, tmp_path, first)[1]
+
     def test_a_reference_to_a_stored_item_is_looked_up(self, rigged, tmp_path):
         def prompt_after(store):
             first, _ = self.follow_up(rigged, tmp_path, None, store=store)

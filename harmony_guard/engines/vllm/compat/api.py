@@ -77,7 +77,8 @@ USED = {
     "model stream input instructions reasoning previous_input_messages cache_salt "
     "parallel_tool_calls build_tok_params(model_config)",
     CompletionRequest: _REQUEST + "max_tokens logprobs prompt_logprobs",
-    ResponsesResponse: "output tools instructions status incomplete_details",
+    ResponsesResponse: "output tools instructions reasoning previous_response_id status "
+    "incomplete_details",
     ChatCompletionStreamResponse: "usage",
     ErrorResponse: "error",
     ErrorInfo: "code message",
