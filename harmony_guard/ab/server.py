@@ -49,15 +49,15 @@ def find_model(server: Connection, name: str | None) -> tuple[str, str]:
 class RemoteModel:
     def __init__(self, server: Connection, settings: Settings) -> None:
         self._server, self._settings = server, settings
+        self._upstream = server.engine_behind_gateway()
         # Without a salt, later arms would find each prompt in the prefix cache, and seem faster.
         # But several salts would cost llama.cpp's other clients their cache, also after the run.
-        is_salted = server.engine_behind_gateway() != "llama.cpp"
-        self._salt = secrets.token_hex(8) if is_salted else None
+        self._salt = None if self._upstream == "llama.cpp" else secrets.token_hex(8)
         self._is_checked = False
 
     def engine(self) -> str | None:
-        if name := self._server.engine_behind_gateway():
-            return f"{name} behind the gateway"
+        if self._upstream:
+            return f"{self._upstream} behind the gateway"
         with suppress(UnusableServerError, LookupError):
             return f"vLLM {self._server.json(self._server.send('/version'))['version']}"
         return None

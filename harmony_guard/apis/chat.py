@@ -93,7 +93,7 @@ def _id(given: Any) -> str | None:
 def _written(message: Json, content: Any, history: History) -> list[PastMessage]:
     """The reasoning and the text. Stock reads no `thinking`, and takes any `text` for speech."""
     parts = content if isinstance(content, list) else []
-    thoughts = [part for part in parts if common.reasoning_in(part) is not None]
+    thoughts = list(filter(common.is_thought, parts))
     text = message.get("reasoning") or message.get("reasoning_content")
     other = message.get("thinking") or [
         each for part in thoughts if (each := history.text(common.reasoning_in(part)))
@@ -104,7 +104,7 @@ def _written(message: Json, content: Any, history: History) -> list[PastMessage]
         content = [
             part
             for part in parts
-            if common.reasoning_in(part) is None or ("text" in part and not is_fixed)
+            if not common.is_thought(part) or ("text" in part and not is_fixed)
         ]
     return [history.thought(text or (other if is_fixed else None)), history.said(content)]
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from harmony_guard.apis.request import Json, member, reasoning_in
+from harmony_guard.apis.request import Json, is_thought, member, reasoning_in
 from harmony_guard.apis.tools import Toolbox
 from harmony_guard.prompting.history import History
 from harmony_guard.protocol.conversation import PastMessage, Role
@@ -48,10 +48,6 @@ def is_hosted(item: Any) -> bool:
     kind = str(member(item, "type"))
     is_of_a_tool = kind.endswith(("_call", "_output")) or kind in _NOT_FOR_THE_MODEL
     return is_of_a_tool and not kind.startswith(("function_", "custom_"))
-
-
-def is_thought(part: Any) -> bool:
-    return reasoning_in(part) is not None
 
 
 def read_item(item: Json, history: History, toolbox: Toolbox) -> None:

@@ -145,10 +145,11 @@ def _read_message(message: Json, history: History) -> None:
         if any(map(is_foreign, blocks)):
             history.fixes.apply(PromptFault.GARBLED_TEXT, stock_refuses=True)
         for are_results, group in groupby(blocks, _is_hosted_result):
-            if not are_results:
+            if are_results:
+                for block in group:
+                    history.result(_hosted_text(block.get("content")), block.get("tool_use_id"))
+            else:
                 history.add_turn(_written(block, history) for block in group)
-            for block in group if are_results else ():
-                history.result(_hosted_text(block.get("content")), block.get("tool_use_id"))
     elif role == "user":
         for block in blocks:
             if block.get("type") == "tool_result":
@@ -162,8 +163,8 @@ def _read_message(message: Json, history: History) -> None:
 
 
 def _written(block: Json, history: History) -> PastMessage:
-    if (thought := common.reasoning_in(block)) is not None:
-        return history.thought(thought)
+    if common.is_thought(block):
+        return history.thought(common.reasoning_in(block))
     if block.get("type") not in ("tool_use", *_HOSTED_CALLS):
         return history.said([block])
     value = block.get("input") or {}

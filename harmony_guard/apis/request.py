@@ -47,10 +47,12 @@ def take_members(options: Json, name: str, *known: str) -> Json:
     return {key: members[key] for key in known if key in members}
 
 
-def reasoning_in(part: Any) -> Any:
-    """Its content if it is a part that holds reasoning, in any client's shape, or else None."""
-    if member(part, "type") not in _REASONING_PARTS:
-        return None
+def is_thought(part: Any) -> bool:
+    """Whether it is a part that holds reasoning, in any client's shape."""
+    return member(part, "type") in _REASONING_PARTS
+
+
+def reasoning_in(part: Json) -> Any:
     fields = ("thinking", "reasoning", "text", "content", "summary")
     return next(filter(None, map(part.get, fields)), "")
 

@@ -13,7 +13,6 @@ from tests.prompting.cases import check_expectation, shown, text
 from tests.servers import replay, script
 
 CASES = list(map(json.loads, (Path(__file__).parents[1] / "request_cases.jsonl").open("rb")))
-NEXT = "<|end|><|start|>assistant"
 FUNCTION = {"name": "get_weather", "parameters": {"type": "object"}}
 BODIES = {
     CHAT: {"messages": QUESTION, "tools": [{"type": "function", "function": FUNCTION}]},

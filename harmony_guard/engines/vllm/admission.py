@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from fastapi import Depends, Request
 
-from harmony_guard.apis import items
+from harmony_guard.apis.items import is_hosted
 from harmony_guard.apis.messages import is_foreign, taking_an_object
-from harmony_guard.apis.request import Json, member, objects
+from harmony_guard.apis.request import Json, is_thought, member, objects
 from harmony_guard.apis.routes import CHAT, MESSAGES, RESPONSES, api_at
 from harmony_guard.apis.tools import Toolbox, fields_of
 from harmony_guard.engines.vllm.compat import api
@@ -65,8 +65,8 @@ async def _admit(request: Request) -> None:
         if found is RESPONSES:
             stored = Stored.find(state.openai_serving_responses, body)
             body |= copy.deepcopy(dict(stored.fields))  # vLLM changes what it validates.
-            is_abridged = _leave_out(body, "input", items.is_hosted)
-            is_abridged |= _leave_out_parts(body.get("input"), items.is_thought)
+            is_abridged = _leave_out(body, "input", is_hosted)
+            is_abridged |= _leave_out_parts(body.get("input"), is_thought)
         elif found is CHAT:
             _replace_calls(body)
         elif found is MESSAGES:
@@ -111,8 +111,8 @@ def _functions(offer: Json, is_chat: bool) -> Json:
     choice = toolbox.choice(offer["tool_choice"]) if is_chat else offer["tool_choice"]
     chat = [{"type": "function", "function": function} for function in toolbox.functions]
     tools = chat if is_chat else list(filter(_is_function, offer["tools"]))
-    is_hosted = member(choice, "type") in [tool["type"] for tool in toolbox.hosted]
-    return {"tools": tools, "tool_choice": None if is_hosted else choice} if tools else {}
+    names_hosted = member(choice, "type") in [tool["type"] for tool in toolbox.hosted]
+    return {"tools": tools, "tool_choice": None if names_hosted else choice} if tools else {}
 
 
 def _valid(offer: Json) -> Json:

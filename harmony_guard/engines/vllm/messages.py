@@ -13,7 +13,7 @@ from fastapi import Response
 from harmony_guard.apis.body import dump
 from harmony_guard.apis.messages import MessagesWriter
 from harmony_guard.apis.reply import Failure, Finish, Head, Update
-from harmony_guard.apis.request import given_fields
+from harmony_guard.apis.request import Json, given_fields
 from harmony_guard.engines.vllm import compat, endpoints
 from harmony_guard.engines.vllm.channels import ReadTokens
 from harmony_guard.engines.vllm.client import GuardedClient
@@ -55,8 +55,8 @@ def write_replies(served: api.OpenAIServingChat, client: GuardedClient, head: He
                     return
                 usage = chunk.usage
                 if events := tap.write():
-                    yield events
-        yield tap.write(usage)
+                    yield tap.writer.frame(events)
+        yield tap.writer.frame(tap.write(usage))
 
     compat.wrap(served, "chat_completion_full_generator", whole)
     vars(served).update(chat_completion_stream_generator=streamed)
@@ -81,11 +81,11 @@ class _Tap:
                 self._events += self._last.token_ids.events
                 yield output
 
-    def write(self, usage: Any = None) -> bytes:
+    def write(self, usage: Any = None) -> list[Json]:
         """What has come since the last call. With chat's final `usage`, also the ending."""
         events, self._events = self._events, []
         ending = usage and self._ending(usage)
-        return self.writer.frame(self.writer.write(Update(0, events, (), ending)))
+        return self.writer.write(Update(0, events, (), ending))
 
     def _ending(self, usage: Any) -> Finish:
         client, stop = self._client, self._last.stop_reason
@@ -122,7 +122,7 @@ async def count_tokens(
     host: Host | None = getattr(serving.input_processor, NAME, None)
     if host and (source := await endpoints.source_of(serving, raw_request)):
         with suppress(SpecError):
-            settings = host.settings.for_request((await raw_request.json()).get("vllm_xargs"))
+            settings = host.settings.for_request(source.fields.get("vllm_xargs"))
             if settings.mode is not Mode.OFF:
                 serving = copy.copy(serving)
                 renderer = serving.online_renderer = copy.copy(serving.online_renderer)

@@ -31,7 +31,8 @@ async def serve(
     request: api.ResponsesRequest,
 ) -> api.OpenAIServingResponses:
     offer = dict(host.source.changes.set_aside) if host.source else {}
-    reasoning = _Reasoning(host.source.fields if host.source else {})
+    fields = host.source.fields if host.source else {}  # For gpt-oss, vLLM heeds neither of these.
+    is_hidden, is_sealed = fields.get("include_reasoning") is False, wants_sealed(fields)
     others = _keep_what_vllm_serves(request, offer, serving.tool_server)
     arguments = _arguments(request, serving.tool_server) | others.arguments
     served, client, _ = await endpoints.serve_messages(
@@ -49,7 +50,11 @@ async def serve(
         messages: list[Any] = [item for item in response.output if item.type == "message"]
         for item, phase in zip(messages, client.phases, strict=False):
             item.phase = phase
-        response.output = list(map(others.item, filter(reasoning.keeps, response.output)))
+        shown = (item for item in response.output if not (is_hidden and item.type == "reasoning"))
+        response.output = list(map(others.item, shown))
+        if is_sealed:
+            for item in response.output:
+                _add_encrypted_content(item)
         if request.store:
             stored.index(response)
         if others.arguments:
@@ -58,7 +63,8 @@ async def serve(
 
     def streamed(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
         events = type(served).responses_stream_generator(served, *args, **kwargs)
-        return _stream(reasoning.in_stream(events), client, others)
+        shown = _without_reasoning(events) if is_hidden else events
+        return _stream(shown, client, others, is_sealed)
 
     vars(served).update(responses_full_generator=whole, responses_stream_generator=streamed)
     return served
@@ -109,40 +115,28 @@ def _arguments(request: api.ResponsesRequest, tools: api.ToolServer | None) -> d
     }
 
 
-class _Reasoning:
-    """What a request asks for its reasoning items. For gpt-oss, vLLM does neither."""
+def _add_encrypted_content(item: Any) -> None:
+    if item.type == "reasoning" and item.content:
+        item.encrypted_content = seal("\n".join(part.text for part in item.content))
 
-    def __init__(self, fields: Json) -> None:
-        self._is_hidden = fields.get("include_reasoning") is False
-        self._is_sealed = wants_sealed(fields)
 
-    def keeps(self, item: Any) -> bool:
-        """An item that is kept also gets its `encrypted_content` here."""
-        if item.type != "reasoning":
-            return True
-        if self._is_sealed and item.content:
-            item.encrypted_content = seal("\n".join(part.text for part in item.content))
-        return not self._is_hidden
-
-    async def in_stream(self, events: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
-        """The events and the items that stay are numbered without gaps."""
-        numbers, places, hidden = count(), dict[int, int](), None
-        async with aclosing(events):
-            async for event in events:
-                if (place := getattr(event, "output_index", None)) is not None:
-                    if hasattr(event, "item") and not self.keeps(event.item):
-                        hidden = place
-                    if place == hidden:
-                        continue
-                    if self._is_hidden:
-                        event.output_index = places.setdefault(place, len(places))
-                if self._is_hidden:
-                    event.sequence_number = next(numbers)
-                yield event
+async def _without_reasoning(events: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+    """The events and the items that stay are numbered without gaps."""
+    numbers, places, hidden = count(), dict[int, int](), None
+    async with aclosing(events):
+        async for event in events:
+            if (place := getattr(event, "output_index", None)) is not None:
+                if hasattr(event, "item") and event.item.type == "reasoning":
+                    hidden = place
+                if place == hidden:
+                    continue
+                event.output_index = places.setdefault(place, len(places))
+            event.sequence_number = next(numbers)
+            yield event
 
 
 async def _stream(
-    events: AsyncGenerator[Any, None], client: GuardedClient, others: OtherTools
+    events: AsyncGenerator[Any, None], client: GuardedClient, others: OtherTools, is_sealed: bool
 ) -> AsyncGenerator[Any, None]:
     """In a stream vLLM calls every item `completed`, even one that was cut, and has no phases."""
     ending, numbers = [], dict[str, int]()
@@ -152,6 +146,8 @@ async def _stream(
             if (item := getattr(event, "item", None)) and item.type == "message":
                 number = numbers.setdefault(item.id, len(numbers))
                 item.phase = next(iter(client.phases[number:]), None)
+            elif item and is_sealed:
+                _add_encrypted_content(item)
             if client.was_cut:
                 ending.append(event)
             else:
