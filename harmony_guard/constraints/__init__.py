@@ -14,7 +14,7 @@ from typing import Any
 
 from cachetools import LRUCache, cached
 
-from harmony_guard.constraints import export, grammar, lark, nodes, patterns, plain, schema, sets
+from harmony_guard.constraints import export, grammar, lark, nodes, patterns, schema, sets
 from harmony_guard.constraints.counting import WithMarks
 from harmony_guard.constraints.guidance import Program
 from harmony_guard.constraints.interface import Compiled, Matcher
@@ -44,7 +44,6 @@ __all__ = [
     "compile_constraint",
     "compile_quickly",
     "export_schema",
-    "is_plain",
     "unenforced",
 ]
 
@@ -96,11 +95,6 @@ def check_size(constraint: Constraint, owner: str) -> None:
         raise LimitError(f"{owner}: {reason}")
 
 
-def is_plain(constraint: Constraint) -> bool:
-    """True only for a schema that compiles exactly, and quickly. Nothing is translated."""
-    return constraint.is_schema and plain.is_plain(constraint)
-
-
 def export_schema(constraint: Constraint) -> dict[str, Any] | None:
     """A schema for which xgrammar's converter yields only valid instances, if there is one."""
     if not constraint.is_schema:
@@ -124,10 +118,11 @@ _Outcome = tuple[Compiled | str, int]
 """The program or the reason for refusing it, and the bytes that it takes up in the cache."""
 
 _cache: LRUCache[tuple[object, ...], _Outcome] = LRUCache(CACHE_BYTES, lambda entry: entry[1])
-_lock = threading.Lock()
+_lock = threading.Condition()
+"""Threads that need the same constraint wait for the one that is compiling it."""
 
 
-@cached(_cache, key=lambda *arguments: arguments, lock=_lock)
+@cached(_cache, key=lambda *arguments: arguments, lock=_lock, condition=_lock)
 def _outcome(constraint: Constraint, lenient: bool, limits: CostLimits) -> _Outcome:
     size = sys.getsizeof(constraint.source) + 2000
     try:

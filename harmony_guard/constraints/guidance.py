@@ -1,17 +1,20 @@
 """llguidance, set up for the Harmony vocabulary. Nothing else here imports it."""
 
 import random
+import sys
 import threading
 from array import array
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from harmony_guard.constraints import lark
-from harmony_guard.constraints.limits import cpu_seconds
+from harmony_guard.constraints.limits import LEXER_CACHE_BYTES, cpu_seconds
 from harmony_guard.constraints.refusal import Fuel, Refusal
 from harmony_guard.constraints.terms import NOTHING, Term
 from harmony_guard.protocol import rows
@@ -36,13 +39,16 @@ _TOKENS_PER_MASK, _TOKENS_PER_REPLAYED_MASK = 64, 512
 _SECONDS_PER_TOKEN = 0.02
 _MAX_SECONDS = 1.0
 
-_LEXER_FUEL, _LEXER_STATES = 500_000, 100_000
+_LEXER_FUEL = 500_000
+_FIRST_STATES, _GROWTH, _LEXER_STATES = 500, 6, 100_000
+_STATE_BYTES = 2000
+"""The most that was measured, with all of ASCII told apart. A third of it is usual."""
 
 _SCRATCH = rows.blank()
 """For the masks that are computed only for their side effect."""
 
 _T = TypeVar("_T")
-_tokenizer_lock = threading.Lock()
+_lock, _tokenizer_lock = threading.Lock(), threading.Lock()
 
 
 class _Vocabulary:
@@ -68,36 +74,55 @@ def _byte_tokens() -> dict[int, int]:
     return {text[0]: token for token, text in enumerate(ordinary_tokens()[:256])}
 
 
-class Program:
-    """A compiled grammar, left at its start.
+class _Lexer(NamedTuple):
+    start: LLMatcher
+    states: int
+    """The most that it may build."""
+    size: int
 
-    Matchers are copies of it, but copies share their lexer. That builds its states as they are
-    needed, and fails for all of them once it is past a limit. They then move to a new one.
+
+_lexers: LRUCache["Program", _Lexer] = LRUCache(LEXER_CACHE_BYTES, lambda lexer: lexer.size)
+
+
+class Program:
+    """A grammar's text. Its matchers share a lexer, which is a hundred times as large.
+
+    A lexer builds its states as they are needed, and cannot tell how many it has. So the cache
+    counts all that it may build. Once it is past that limit, its matchers move to a larger one.
     """
 
     def __init__(self, start: lark.Symbol, fuel: Fuel, margin: int = 1) -> None:
         self._source, self.limits, self._margin = lark.write(start, fuel), fuel.limits, margin
         # Encoding also raises on a lone surrogate, which llguidance would report obscurely.
-        self.size = 60_000 + 100 * len(self._source.encode())
-        if self.renew().is_error():
-            raise Refusal(_failure(self.start))
+        self.size = max(len(self._source.encode()), sys.getsizeof(self._source))
 
-    def renew(self, text_bytes: int = 0) -> LLMatcher:
-        """Start a new lexer. Its limits cap the work for each token, and its memory."""
+    def lexer(self) -> _Lexer:
+        with _lock:
+            known = _lexers.get(self)
+        return known or self.renew(_FIRST_STATES + self.size // 16)
+
+    def renew(self, states: int, text_bytes: int = 0) -> _Lexer:
+        states = min(states, _LEXER_STATES)
+        states += self.limits.states_per_byte * text_bytes
+        lexer = _Lexer(self._start(states), states, 100 * self.size + _STATE_BYTES * states)
+        with _lock, suppress(ValueError):  # It may be too large to keep.
+            _lexers[self] = lexer
+        return lexer
+
+    def _start(self, states: int) -> LLMatcher:
         lexer_fuel = _LEXER_FUEL * self.limits.token_factor
         limits = LLParserLimits(
             max_items_in_row=20_000,
             step_max_items=200_000,
             initial_lexer_fuel=2 * lexer_fuel,
             step_lexer_fuel=lexer_fuel // self._margin,
-            max_lexer_states=_LEXER_STATES + self.limits.states_per_byte * text_bytes,
+            max_lexer_states=states,
             precompute_large_lexemes=False,
             verbose_errors=False,
         )
         with _tokenizer_lock:
             tokenizer = _tokenizer()
-        self.start = LLMatcher(tokenizer, self._source, log_level=0, limits=limits)
-        return self.start
+        return LLMatcher(tokenizer, self._source, log_level=0, limits=limits)
 
     def matcher(self) -> "_Matcher":
         return _Matcher(self)
@@ -112,7 +137,7 @@ class Program:
 
         Returns whether it matches any text that is not empty.
         """
-        engine, row, choices = self.start.deep_copy(), rows.blank(), random.Random(0)
+        engine, row, choices = self._start(_LEXER_STATES), rows.blank(), random.Random(0)
         for step in range(steps):
             engine.unsafe_compute_mask_ptr(row.ctypes.data, row.nbytes)
             if engine.is_error() and not engine.get_error().startswith("NoExtension"):
@@ -143,8 +168,8 @@ def _failure(engine: LLMatcher) -> str:
 
 class _Matcher:
     def __init__(self, program: Program) -> None:
-        self._program, self._start = program, program.start
-        self._engine = self._start.deep_copy()
+        self._program, self._lexer = program, program.lexer()
+        self._engine = self._lexer.start.deep_copy()
         self._tokens, self._starts = array("I"), array("I")
         self._mask_due_in = _TOKENS_PER_MASK
         self._seconds_left = _MAX_SECONDS
@@ -185,15 +210,17 @@ class _Matcher:
 
     def _run(self, step: Callable[[_T], bool], argument: _T) -> bool:
         """Take one step. If the lexer is exhausted, retry with a newer one."""
-        started, is_new = cpu_seconds(), False
+        started, is_last = cpu_seconds(), False
         answer = step(argument)
         while self._engine.is_error():
-            if is_new or self._seconds_left < 0 or "lexer error" not in self._engine.get_error():
+            if is_last or self._seconds_left < 0 or "lexer error" not in self._engine.get_error():
                 self._seconds_left = -1
                 raise RuntimeError(_failure(self._engine))
-            is_new = self._start is self._program.start
-            size = sum(map(len, map(token_bytes, self._tokens)))
-            self._start = self._program.renew(size) if is_new else self._program.start
+            spent, self._lexer = self._lexer, self._program.lexer()
+            if self._lexer is spent or self._lexer.states < spent.states:
+                size = sum(map(len, map(token_bytes, self._tokens)))
+                self._lexer = self._program.renew(_GROWTH * spent.states, size)
+                is_last = _GROWTH * spent.states >= _LEXER_STATES
             self._replay()
             answer = step(argument)
         self._seconds_left -= (cpu_seconds() - started) / self._program.limits.token_factor
@@ -203,7 +230,7 @@ class _Matcher:
 
     def _replay(self) -> None:
         """The text alone needs far fewer lexer states than its masks did."""
-        self._engine = self._start.deep_copy()
+        self._engine = self._lexer.start.deep_copy()
         for index in range(0, len(self._tokens), _TOKENS_PER_REPLAYED_MASK):
             tokens = self._tokens[index : index + _TOKENS_PER_REPLAYED_MASK].tolist()
             is_taken = self._engine.try_consume_tokens(tokens) == len(tokens)

@@ -41,8 +41,8 @@ MAX_DECIMALS = 20
 BASE_STEPS = 30_000
 """The fuel for compiling the smallest constraint."""
 
-CACHE_BYTES = 2**29
-"""The memory that compiled constraints may keep."""
+CACHE_BYTES, LEXER_CACHE_BYTES = 64 * 2**20, 192 * 2**20
+"""The memory that compiled constraints may keep, and the lexers of those that were used last."""
 
 MAX_COMPILE_SECONDS = 20
 """The CPU time for all of one turn's new schemas. 1,024 ordinary ones take a quarter of it."""

@@ -6,13 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from harmony_guard import cancellation
-from harmony_guard.constraints import (
-    Compiled,
-    check_size,
-    compile_constraint,
-    compile_quickly,
-    is_plain,
-)
+from harmony_guard.constraints import check_size, compile_constraint, compile_quickly
 from harmony_guard.constraints.limits import MAX_COMPILE_SECONDS, MAX_WHITESPACE, cpu_seconds
 from harmony_guard.decoding.constrained import ConstrainedPhase
 from harmony_guard.decoding.either import Either
@@ -38,24 +32,20 @@ class Strict(NamedTuple):
     recipient: str | None
     name: str
     constraint: Constraint
-
-    @property
-    def owner(self) -> str:
-        return f"tool {self.name!r}" if self.recipient else self.name
+    owner: str
+    """What a message calls it."""
 
 
 class Bodies:
-    """The bodies of one spec.
-
-    A turn calls few tools, so a plain schema is compiled only when its body begins. Any other is
-    compiled now, since it may be refused or take long.
-    """
+    """The bodies of one spec. Its constraints are compiled now, since any may be refused."""
 
     def __init__(self, spec: TurnSpec, policy: Policy) -> None:
         check_names(spec)
         self._spec, self._policy = spec, policy
-        self._strict = {each.recipient: each for each in constraints_of(spec)}
-        self._compiled = dict(compile_costly(spec, policy.is_lenient))
+        self._strict = {
+            recipient: (each, compile_constraint(each, owner, policy.is_lenient))
+            for recipient, _, each, owner in to_compile(spec)
+        }
         answer = spec.answer_constraint
         self._answer_is_object = answer is not None and answer.kind is ConstraintKind.JSON_OBJECT
 
@@ -63,21 +53,19 @@ class Bodies:
         """Whether this is a call that no client will see."""
         if self._policy.unoffered is not Unoffered.RETRY or not header.recipient:
             return False
-        return not self._spec.may_call.admits(self._spec._addressed(header.recipient))
+        return not self._spec.may_call.admits(self._spec.addressed(header.recipient))
 
     def phase(self, header: forms.Header) -> TextPhase | JsonObjectPhase | ConstrainedPhase:
         closer, recipient = forms.CLOSERS[header.kind], header.recipient
         if header.kind is forms.Kind.ASIDE or self.is_withheld(header):
             return TextPhase(closer, may_be_empty=True)
-        recipient = recipient and self._spec._addressed(recipient)
+        recipient = recipient and self._spec.addressed(recipient)
         takes_text = (function := self._spec.function_at(recipient or "")) and function.takes_text
-        if strict := self._strict.get(recipient):
-            compiled = self._compiled.get(strict) or _compile(strict, self._policy.is_lenient)
+        if recipient in self._strict:
+            constraint, compiled = self._strict[recipient]
             if takes_text:
-                compiled = Either((compiled, compile_constraint(_WRAPPED, strict.owner)))
-            return ConstrainedPhase(
-                compiled, closer, strict.constraint.is_schema and not takes_text
-            )
+                compiled = Either((compiled, compile_constraint(_WRAPPED, "a tool")))
+            return ConstrainedPhase(compiled, closer, constraint.is_schema and not takes_text)
         if takes_text or (recipient and "." not in recipient):  # Such as `python`.
             return TextPhase(closer, may_be_empty=True)
         if header.kind is forms.Kind.CALL or self._answer_is_object:
@@ -91,7 +79,7 @@ class Bodies:
 
         A server compiles this between two steps, so a costly schema stays free.
         """
-        function = self._spec.function_at(self._spec._addressed(recipient))
+        function = self._spec.function_at(self._spec.addressed(recipient))
         if function and function.parameters:
             with suppress(SpecError, RuntimeError):
                 constraint = Constraint.from_parameters(function.parameters, function.name)
@@ -109,30 +97,25 @@ def validate(spec: TurnSpec) -> None:
 def constraints_of(spec: TurnSpec) -> Iterator[Strict]:
     for recipient in spec.may_call.names:
         if (function := spec.function_at(recipient)) and function.constraint:
-            yield Strict(recipient, function.name, function.constraint)
+            yield Strict(recipient, function.name, function.constraint, f"tool {function.name!r}")
     answer = spec.answer_constraint
     if answer and spec.may_answer and answer.kind is not ConstraintKind.JSON_OBJECT:
-        yield Strict(None, "response_format", answer)
+        yield Strict(None, "response_format", answer, "response_format")
 
 
-def compile_costly(spec: TurnSpec, lenient: bool) -> Iterator[tuple[Strict, Compiled]]:
-    """Compile all that is not a plain schema. Raises SpecError."""
-    costly = [each for each in constraints_of(spec) if not is_plain(each.constraint)]
-    for each in costly:
+def to_compile(spec: TurnSpec) -> Iterator[Strict]:
+    """Its constraints, for the caller to compile. Raises LimitError if that takes too long."""
+    for each in constraints_of(spec):
         check_size(each.constraint, each.owner)
     deadline = cpu_seconds() + MAX_COMPILE_SECONDS
-    for each in costly:
+    for each in constraints_of(spec):
         cancellation.check()
         if cpu_seconds() > deadline:
             raise LimitError(
                 f"{each.owner}: the strict schemas before it used up the limit of "
                 f"{MAX_COMPILE_SECONDS} s for compiling; make fewer tools strict"
             )
-        yield each, _compile(each, lenient)
-
-
-def _compile(strict: Strict, lenient: bool) -> Compiled:
-    return compile_constraint(strict.constraint, strict.owner, lenient)
+        yield each
 
 
 def check_names(spec: TurnSpec) -> None:

@@ -71,9 +71,3 @@ class ConstrainedPhase:
     def pop(self, count: int) -> None:
         self._matcher.rollback(count)
         del self._states[-count:], self.tokens[-count:]
-
-    def fork(self) -> "ConstrainedPhase":
-        twin = ConstrainedPhase(self.constraint, self.closer, self._is_json)
-        for token in self.tokens:
-            twin.push(token)
-        return twin

@@ -7,16 +7,18 @@ from harmony_guard.decoding import strays
 from harmony_guard.decoding.guard import (
     Guard,
     current_row,
-    header_start,
+    current_stage,
     note_mended,
     runs_free,
     skip,
 )
+from harmony_guard.decoding.header import HeaderPhase
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import Marker
 
 _T = TypeVar("_T")
 _Ts = TypeVarTuple("_Ts")
+_Warn = Callable[[str, Exception | None], None]
 _STOP = rows.only(Marker.RETURN.value)
 
 
@@ -30,14 +32,15 @@ class Follower:
             error's own message may quote the output.
     """
 
-    def __init__(self, guard: Guard | None, warn: Callable[[str, Exception | None], None]) -> None:
-        self._guard = guard
-        self._warn: Callable[[str, Exception | None], None] | None = warn
+    def __init__(
+        self, guard: Guard | None = None, warn: _Warn | None = None, failure: str | None = None
+    ) -> None:
+        self._guard, self._warn = guard, warn
         self._refused = 0
         """How many tokens `append` has had since, and with, one that the guard refused."""
         self.length = 0
-        self.failure: str | None = None
-        """`refused_token`, or the step in which the guard raised."""
+        self.failure = failure
+        """Why the mask is off: as given, `refused_token`, or the step in which the guard raised."""
 
     @property
     def is_over(self) -> bool:
@@ -59,8 +62,8 @@ class Follower:
         self._ask("accept", note_mended)
 
     def is_in_header_since(self, position: int) -> bool:
-        start = self._ask("accept", header_start)
-        return start is not None and start <= position
+        stage = self._ask("accept", current_stage)
+        return bool(stage and isinstance(stage.phase, HeaderPhase) and stage.start <= position)
 
     def runs_free(self, count: int) -> bool:
         """Whether so many tokens of whole characters may pass unchecked, for `skip` to take."""

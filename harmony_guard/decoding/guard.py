@@ -13,7 +13,6 @@ first that no call has there leaves only the stop token, and the gate drops what
 `fractions` has the other place where a gate is used so.
 """
 
-import copy
 import math
 import operator
 from array import array
@@ -44,7 +43,6 @@ _SHAPE, _INT32 = (rows.WORDS,), np.dtype(np.int32)
 _OPENING = to_tokens(OPENING)
 _LONG_NAME, _MAX_OPEN_HEADER = 64, 1024
 """In tokens. An open recipient has no end of its own."""
-_RUN = 1024
 _FAR = 2**29
 """As a position. Python compares small integers faster than an integer with infinity."""
 _NO_BUDGET = Budget(TurnSpec())
@@ -73,12 +71,12 @@ class Guard:
         *,
         prompt: Sequence[int] | None = None,
         open_recipient: bool = False,
-        _policy: Policy = NO_POLICY,
+        policy: Policy = NO_POLICY,
     ):
-        spec = self._spec = spec or TurnSpec()
-        self._bodies, self._policy = Bodies(spec, _policy), _policy
-        self._withholds = _policy.unoffered is Unoffered.RETRY
-        is_open = open_recipient or _policy.opens_recipient
+        spec = self.spec = spec or TurnSpec()
+        self._bodies, self._policy = Bodies(spec, policy), policy
+        self._withholds = policy.unoffered is Unoffered.RETRY
+        is_open = open_recipient or policy.opens_recipient
         self._closed = headers(spec.may_answer, spec.may_call)
         self._open = headers(spec.may_answer, spec.may_call.opened()) if is_open else None
         json_object.prepare()
@@ -97,10 +95,10 @@ class Guard:
         budget = Budget(spec)
         is_fresh = len(written) <= len(_OPENING)
         first = self._headers(not is_fresh or budget.fits_reasoning(0, 0))
-        phase, messages = HeaderPhase(first, prompt is None), _policy.earlier_messages
-        self._stages = [Stage(phase, self._position, messages, is_mended=_policy.is_mended)]
+        phase, messages = HeaderPhase(first, prompt is None), policy.earlier_messages
+        self._stages = [Stage(phase, self._position, messages, is_mended=policy.is_mended)]
         self._enter()
-        if not self._follow(written):
+        if not all(map(self.accept, written)):
             raise PromptError("the prompt ends in a message that the grammar does not allow")
         self._budget = budget
         self._enter()
@@ -165,23 +163,9 @@ class Guard:
         self._position = target
         self._enter()
 
-    def _follow(self, written: Sequence[int]) -> bool:
-        """Take a prompt's open message. Runs of plain text need no check of each token."""
-        try:
-            tokens = array("I", written)
-        except OverflowError:
-            return False
-        for at in range(0, len(tokens), _RUN):
-            run = tokens[at : at + _RUN]
-            if runs_free(self, len(run)) and utf8.is_plain_text(run):
-                skip(self, run)
-            elif not all(map(self.accept, run)):
-                return False
-        return True
-
     def _headers(self, may_reason: bool) -> Headers:
         """With reasoning over and no tool on offer, the room that is left is the answer's."""
-        is_futile = self._withholds and not (may_reason or self._spec.may_call)
+        is_futile = self._withholds and not (may_reason or self.spec.may_call)
         return self._open if self._open and not is_futile else self._closed
 
     @property
@@ -221,7 +205,7 @@ class Guard:
     def _body_after(self, header: Header, start: int) -> Stage:
         stage, is_withheld = self._stages[-1], self._bodies.is_withheld(header)
         if stage.stop and (
-            not header.recipient or (is_withheld and not may_retry(self._spec, stage.stop))
+            not header.recipient or (is_withheld and not may_retry(self.spec, stage.stop))
         ):
             return Stage(StopPhase(stage.stop, is_whole=True), start)
         body = self._bodies.phase(header)
@@ -238,7 +222,7 @@ class Guard:
         )
 
     def _other_closer(self, header: Header) -> Marker | None:
-        spec, policy = self._spec, self._policy
+        spec, policy = self.spec, self._policy
         if header.kind is not Kind.ASIDE:
             may_call = spec.may_call and (header.kind is Kind.ANSWER or policy.parallel_calls)
             return Marker.END if may_call else None
@@ -289,7 +273,7 @@ class Guard:
         reasoning_is_over = not self._budget.fits_reasoning(
             self._position - 1, self._stages[-1].spent
         )
-        if reasoning_is_over and self._spec.may_answer:
+        if reasoning_is_over and self.spec.may_answer:
             # A model that writes `analysis` most likely means to reason on. Only a call could
             # follow it now, and the mask must not make one up.
             return self._phase.without_analysis(row)
@@ -301,14 +285,6 @@ def warm_up() -> None:
     current_row(
         Guard(TurnSpec(response_format={"type": "choice", "choice": ["warm"]}, max_tokens=8))
     )
-
-
-def fork(guard: Guard) -> Guard:
-    """A copy of a guard that has taken only its prompt, so that its earlier stages are final."""
-    twin, stage = copy.copy(guard), guard._stages[-1]
-    twin._stages = [*guard._stages[:-1], stage._replace(phase=stage.phase.fork())]
-    twin._phase, twin._same_row_until = twin._stages[-1].phase, -_FAR
-    return twin
 
 
 def current_row(guard: Guard) -> rows.Bitmask:
@@ -342,9 +318,8 @@ def skip(guard: Guard, tokens: Sequence[int]) -> None:
     guard._row = None
 
 
-def header_start(guard: Guard) -> int | None:
-    """Where the header in hand began. None in a body."""
-    return guard._stages[-1].start if isinstance(guard._phase, HeaderPhase) else None
+def current_stage(guard: Guard) -> Stage:
+    return guard._stages[-1]
 
 
 def fill_row(row: rows.Bitmask, mask: rows.Bitmask) -> None:

@@ -103,11 +103,6 @@ class HeaderPhase:
     def pop(self, count: int) -> None:
         del self._states[-count:], self._tokens[-count:]
 
-    def fork(self) -> "HeaderPhase":
-        twin = HeaderPhase(self.headers, opened=False)
-        twin._states, twin._tokens = self._states[:], self._tokens[:]
-        return twin
-
     def row_within(self, room: HeaderEnds) -> rows.Bitmask:
         """Only the tokens after which the header can be finished in the room that it has.
 

@@ -66,11 +66,6 @@ class JsonObjectPhase:
     def pop(self, count: int) -> None:
         del self._skeletons[-count:], self.tokens[-count:]
 
-    def fork(self) -> "JsonObjectPhase":
-        twin = JsonObjectPhase(self.closer)
-        twin._skeletons, twin.tokens = self._skeletons[:], self.tokens[:]
-        return twin
-
 
 def prepare() -> None:
     """Compile the grammar now, so that the first call of the first turn does not wait for it."""

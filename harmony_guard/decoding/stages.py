@@ -14,7 +14,6 @@ class Phase(Protocol):
     def row(self) -> rows.Bitmask: ...
     def push(self, token: int) -> bool: ...
     def pop(self, count: int) -> None: ...
-    def fork(self) -> "Phase": ...
 
 
 class StopPhase(NamedTuple):
@@ -31,9 +30,6 @@ class StopPhase(NamedTuple):
 
     def pop(self, count: int) -> None:
         raise AssertionError("this phase holds no token of its own")
-
-    def fork(self) -> "StopPhase":
-        return self
 
 
 class Stage(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from harmony_guard.decoding.constrained import ConstrainedPhase
 from harmony_guard.decoding.either import Either
-from harmony_guard.decoding.guard import Guard
+from harmony_guard.decoding.guard import Guard, current_stage
 from harmony_guard.decoding.header import HeaderPhase, extend
 from harmony_guard.decoding.header_masks import HeaderMasks
 from harmony_guard.decoding.json_object import JsonObjectPhase
@@ -33,7 +33,7 @@ class Stray(NamedTuple):
 
 def due_closer(guard: Guard) -> int | None:
     """The closer, if the body in hand may end here."""
-    phase = guard._phase
+    phase = current_stage(guard).phase
     return phase.closer.value if isinstance(phase, _Body) and phase.is_whole else None
 
 
@@ -44,11 +44,11 @@ def meant_as(closer: int) -> tuple[int, ...]:
 
 def diagnose(guard: Guard, token: int) -> Stray:
     """`token` is one that the guard has just refused."""
-    phase = guard._phase
+    stage = current_stage(guard)
+    phase = stage.phase
     if isinstance(phase, HeaderPhase):
         if not (phase.is_whole if token == Marker.MESSAGE else phase.after(token)):
-            return Stray(_header_fault(guard._spec, phase, token))
-        stage = guard._stages[-1]
+            return Stray(_header_fault(guard.spec, phase, token))
         if stage.messages >= forms.MAX_ASIDES:
             return Stray(FaultKind.TOO_MANY_ASIDES)
         return Stray(FaultKind.LOOP if stage.spent == math.inf else BUDGET)

@@ -1,6 +1,5 @@
 """The free-text phase, where most tokens are: a precomputed row and a few bytes of history each."""
 
-import copy
 from functools import cache
 
 from harmony_guard.decoding import utf8
@@ -77,12 +76,6 @@ class TextPhase:
         self._watch.pop(count)
         while self._unfinished and next(reversed(self._unfinished)) > len(self.tokens):
             self._unfinished.popitem()
-
-    def fork(self) -> "TextPhase":
-        twin = copy.copy(self)
-        twin._unfinished, twin._watch = self._unfinished.copy(), copy.deepcopy(self._watch)
-        twin.tokens = twin._watch.tokens
-        return twin
 
     def closing_row(self) -> rows.Bitmask:
         """Only what ends the text: the rest of an open character, or else the closer."""

@@ -5,7 +5,6 @@ state is named by the shortest bytes that lead to it: empty at a character bound
 otherwise a lead byte that needs the same continuation.
 """
 
-from array import array
 from functools import cache
 from typing import NamedTuple
 
@@ -83,14 +82,6 @@ def tables() -> Tables:
         valid=tuple(rows.frozen(rows.pack(flags)) for flags in valid),
         finishing=tuple(rows.frozen(rows.pack(flags & only_continues)) for flags in valid),
     )
-
-
-def is_plain_text(tokens: "array[int]") -> bool:
-    """Whether each of these is an ordinary token of whole characters."""
-    ids, following = np.frombuffer(tokens, np.uint32), tables().following[BOUNDARY]
-    if ids.max() >= FIRST_SPECIAL:
-        return False
-    return bool((np.frombuffer(following, np.uint8)[ids] == BOUNDARY).all())
 
 
 @cache

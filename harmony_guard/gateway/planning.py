@@ -11,10 +11,9 @@ from harmony_guard.gateway.options import Options
 from harmony_guard.gateway.startup import Engine
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.serving import background
-from harmony_guard.serving.plan import TurnRequest
+from harmony_guard.serving.planner import TurnRequest, plan_async
 from harmony_guard.serving.report import Recorder, Report
 from harmony_guard.serving.retry import Generation
-from harmony_guard.serving.review import decide
 from harmony_guard.serving.settings import GuardSettings
 from harmony_guard.serving.showing import Prompt
 
@@ -65,6 +64,8 @@ async def prepare(
     request = TurnRequest(
         settings,
         conversation.offer,
+        tokens,
+        room,
         thinking_budget=options.thinking_budget,
         sampling=options.chosen_sampling,
         sampling_defaults=adapter.sampling_defaults,
@@ -72,7 +73,7 @@ async def prepare(
         can_retry=True,
         parallel_calls=options.parallel_tool_calls,
     )
-    plan = (await decide(request, size)).for_prompt(tokens, room)
+    plan = await plan_async(request, size)
     report = Report(settings.mode, recorder)
     report.add_plan(plan)
     report.add_prompt_faults(prompt.fixes)

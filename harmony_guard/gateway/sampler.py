@@ -6,22 +6,19 @@ for again under a `logit_bias` that does the mask's work, and a new stream goes 
 
 import math
 import random
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from functools import partial
 
 import numpy as np
 
 from harmony_guard.decoding.follower import Follower
-from harmony_guard.decoding.guard import Guard
 from harmony_guard.decoding.sampling import Change
 from harmony_guard.gateway.adapters.base import Adapter, Draw
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, STOP_TOKENS, TOKENIZER_SIZE
-from harmony_guard.serving import background, log
+from harmony_guard.serving import background, guards
 from harmony_guard.serving.checker import Note, TurnChecker
-from harmony_guard.serving.guards import GuardFactory
-from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.retry import Generation
 from harmony_guard.serving.settings import MaskPolicy
 
@@ -36,8 +33,7 @@ class Sampler:
     """Draws one turn. `draw` has the client's sampling, to which it adds prompts and masks."""
 
     def __init__(self, adapter: Adapter, draw: Draw, request_id: str) -> None:
-        self._adapter, self._draw = adapter, draw
-        self._warn = partial(log.warn_of_lost_mask, request_id)
+        self._adapter, self._draw, self._request_id = adapter, draw, request_id
         self._requests = 0
         self.cached: int | None = None
         """How much of the prompt its first request found cached, if the engine has told."""
@@ -51,9 +47,10 @@ class Sampler:
     async def generate(self, generation: Generation) -> AsyncGenerator[list[int], None]:
         """The tokens that may stand, up to a stop token or the end of the room."""
         plan, prompt, room = generation
-        guard, failure = await _new_guard(plan, prompt)
-        follower = Follower(guard, self._warn)
-        follower.failure = failure
+        follower = Follower()
+        if spec := plan.guarded_spec:
+            build = partial(guards.new_guard, spec, plan.policy, prompt, self._request_id)
+            follower = await background.run(build) if guards.is_slow(spec, prompt) else build()
         checker = TurnChecker(follower, always=False, may_stay_on=False)
         self._checker, tokens = checker, list(prompt)
         end, stray = len(prompt) + room, None
@@ -131,13 +128,6 @@ class Sampler:
 
     def _note_cached(self, count: int) -> None:
         self.cached = count
-
-
-async def _new_guard(plan: Plan, prompt: Sequence[int]) -> tuple[Guard | None, str | None]:
-    if (spec := plan.guarded_spec) is None:
-        return None, None
-    guards = GuardFactory(spec, plan.policy, prompt)
-    return await background.run(guards.new_guard) if guards.is_slow else guards.new_guard()
 
 
 def _within_turn(step: list[int], tokens: list[int], end: int) -> int:

@@ -7,6 +7,7 @@ are decoded.
 import re
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import compress
 
 from harmony_guard.protocol import forms
@@ -60,7 +61,12 @@ def offered_tools(prompt: Sequence[int]) -> tuple[list[str], list[str]]:
     if the system or the developer declares it or writes how to address it, or if the assistant
     has addressed it. Unless the functions are declared, any function is offered, or none.
     """
-    messages = dict.fromkeys(_as_string(prompt).split(_START)[1:])
+    return _offered_in(_USERS_TEXT.sub("", _as_string(prompt)))
+
+
+@lru_cache(maxsize=16)  # The prompts of a batch often differ only in the user's text.
+def _offered_in(prompt: str) -> tuple[list[str], list[str]]:
+    messages = dict.fromkeys(prompt.split(_START)[1:])
     headers = _decode(message.partition(_MESSAGE)[0] for message in messages)
     instructs = (header.startswith(("system", "developer")) for header in headers)
     text = "\n".join(_decode(compress(messages, instructs)))
@@ -75,11 +81,6 @@ def offered_tools(prompt: Sequence[int]) -> tuple[list[str], list[str]]:
         list(dict.fromkeys(functions)),
         [name for name in dict.fromkeys(builtins) if name not in unwanted],
     )
-
-
-def outline(prompt: Sequence[int]) -> str:
-    """Prompts with the same outline differ only in the user's text, which nothing here reads."""
-    return _USERS_TEXT.sub("", _as_string(prompt))
 
 
 def _function_blocks(text: str) -> Iterator[str]:

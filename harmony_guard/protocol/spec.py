@@ -164,38 +164,22 @@ class TurnSpec:
         ]
         return self.to_dict() | {"tools": tools}
 
-    def _addressed(self, recipient: str) -> str:
+    def addressed(self, recipient: str) -> str:
         """The bare name of a function means that function."""
         is_bare = recipient in self.functions and not self.may_call.admits(recipient)
         return FUNCTION_PREFIX + recipient if is_bare else recipient
 
-    def _without_constraint(self, name: str) -> "TurnSpec":
+    def replace(self, **attributes: Any) -> "TurnSpec":
+        """A copy with these changes, of which only a `tool_choice` is checked."""
         spec = copy.copy(self)
-        spec.functions = self.functions | {name: self.functions[name]._replace(constraint=None)}
+        vars(spec).update(attributes)
+        if "tool_choice" in attributes:
+            spec.may_answer, spec.may_call = spec._apply_tool_choice()
         return spec
 
-    def _with_room(self, max_tokens: int, answer_reserve: int | None) -> "TurnSpec":
-        spec = copy.copy(self)
-        spec.max_tokens, spec.answer_reserve = max_tokens, answer_reserve
-        return spec
-
-    def _with_choice(self, tool_choice: str | Mapping[str, Any] | None) -> "TurnSpec":
-        spec = copy.copy(self)
-        spec.tool_choice = "auto" if tool_choice is None else tool_choice
-        spec.may_answer, spec.may_call = spec._apply_tool_choice()
-        return spec
-
-    def _after_a_call(self) -> "TurnSpec":
-        """The same offer, with no call required."""
-        choice = self.tool_choice
-        if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
-            return self._with_choice({**choice, "mode": "auto"})
-        return self._with_choice("auto")
-
-    def _with_thinking_budget(self, thinking_budget: int | None) -> "TurnSpec":
-        spec = copy.copy(self)
-        spec.thinking_budget = thinking_budget
-        return spec
+    def without_constraint(self, name: str) -> "TurnSpec":
+        free = self.functions[name]._replace(constraint=None)
+        return self.replace(functions=self.functions | {name: free})
 
     def _apply_tool_choice(self) -> tuple[bool, Recipients]:
         match self.tool_choice:
@@ -208,7 +192,7 @@ class TurnSpec:
             case {"allowed_tools": choice} | ({"type": "allowed_tools"} as choice):
                 may_answer, recipients = self._allowed_tools(choice)
             case {"type": str()} as tool:
-                may_answer, recipients = False, self._chosen([tool])
+                may_answer, recipients = False, self.recipients_of([tool])
             case other:
                 raise SpecError(
                     'tool_choice must be "auto", "none", "required" or a named tool, '
@@ -221,10 +205,10 @@ class TurnSpec:
     def _allowed_tools(self, choice: Any) -> tuple[bool, Recipients]:
         match choice:
             case {"mode": "auto" | "required" as mode, "tools": [*tools]}:
-                return mode == "auto", self._chosen(tools)
+                return mode == "auto", self.recipients_of(tools)
         raise SpecError('allowed_tools needs a `mode`, "auto" or "required", and a `tools` list')
 
-    def _chosen(self, tools: Sequence[Any]) -> Recipients:
+    def recipients_of(self, tools: Sequence[Any]) -> Recipients:
         functions, builtins = _read_tools(tools, "tool_choice")
         unknown = [name for name in functions if not self.offered.admits(FUNCTION_PREFIX + name)]
         members: list[str] = []

@@ -85,8 +85,7 @@ class TurnChecker:
 
     def stand_down(self, reason: str) -> None:
         """Let every token pass from here on."""
-        self.follower = Follower(None, lambda *_: None)
-        self.follower.failure = reason
+        self.follower = Follower(failure=reason)
         self.always, self.wants_mask, self._stray = False, False, None
 
     def note(self) -> Note:

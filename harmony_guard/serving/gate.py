@@ -99,7 +99,7 @@ class Gate:
         if self._stop and not recipient:
             self._is_shut = True
             return []
-        if recipient and self._withholds and not spec.may_call.admits(spec._addressed(recipient)):
+        if recipient and self._withholds and not spec.may_call.admits(spec.addressed(recipient)):
             return self._refuse(recipient, header)
         self._held = self._stop = self._fractions = None
         if read and read.kind is not forms.Kind.ASIDE:

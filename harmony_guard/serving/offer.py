@@ -26,7 +26,8 @@ def read_offer(arguments: Mapping[str, Any]) -> Offer:
     except SpecError as error:
         return Offer(None, (UNREADABLE, error))
     try:
-        return Offer(spec._with_choice(_trim(arguments.get("tool_choice"), spec)), None, ambiguous)
+        choice = _trim(arguments.get("tool_choice"), spec)
+        return Offer(spec if choice is None else spec.replace(tool_choice=choice), None, ambiguous)
     except SpecError as error:
         return Offer(spec, ("tool_choice", error), ambiguous)
 
@@ -35,13 +36,13 @@ def _each_once(tools: Iterable[Any]) -> tuple[list[Any], tuple[str, ...]]:
     kept: dict[object, Any] = {}
     ambiguous: dict[str, None] = {}
     for index, tool in enumerate(tools):
-        fields = _fields(tool)
+        fields = fields_in(tool)
         name = fields.get("name")
         earlier = kept.setdefault(name if isinstance(name, str) else index, tool)
         if earlier is tool:
             continue
-        is_strict = fields.get("strict") or _fields(earlier).get("strict")
-        if fields.get("parameters") != _fields(earlier).get("parameters"):
+        is_strict = fields.get("strict") or fields_in(earlier).get("strict")
+        if fields.get("parameters") != fields_in(earlier).get("parameters"):
             kept[name] = {"name": name}
             ambiguous |= {str(name): None} if is_strict else {}
         elif fields.get("strict"):
@@ -49,7 +50,7 @@ def _each_once(tools: Iterable[Any]) -> tuple[list[Any], tuple[str, ...]]:
     return list(kept.values()), tuple(ambiguous)
 
 
-def _fields(tool: Any) -> Mapping[str, Any]:
+def fields_in(tool: Any) -> Mapping[str, Any]:
     fields = tool.get("function", tool) if isinstance(tool, dict) else None
     return fields if isinstance(fields, dict) else {}
 
@@ -63,7 +64,7 @@ def _trim(choice: Any, spec: TurnSpec) -> Any:
             offered = []
             for tool in _each_once(tools)[0]:
                 with suppress(SpecError):
-                    spec._chosen([tool])
+                    spec.recipients_of([tool])
                     offered.append(tool)
             return {"type": "allowed_tools", "mode": subset.get("mode"), "tools": offered}
     return choice

@@ -1,6 +1,6 @@
 """The `harmony_guard` field of a response, and the counters that say the same."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from harmony_guard.decoding.sampling import Change
@@ -51,7 +51,9 @@ class Report:
     def add_plan(self, plan: Plan) -> None:
         """Each thing is counted once, however many generations the request has."""
         self.add_sampling_changes(plan.sampling)
-        self.add_unenforced(plan.unenforced)
+        known = len(self.unenforced)
+        self.unenforced = list(dict.fromkeys([*self.unenforced, *plan.unenforced]))
+        metrics.UNENFORCED.inc(len(self.unenforced) - known)
         if plan.unguardable and not self.unguardable:
             self.unguardable = plan.unguardable
             metrics.UNGUARDABLE.labels(plan.unguardable).inc()
@@ -60,11 +62,6 @@ class Report:
         self.prompt = fixes.to_json()
         for kind, is_fixed in fixes.found:
             metrics.PROMPT_FAULTS.labels(kind, str(is_fixed).lower()).inc()
-
-    def add_unenforced(self, names: Iterable[str]) -> None:
-        known = len(self.unenforced)
-        self.unenforced = list(dict.fromkeys([*self.unenforced, *names]))
-        metrics.UNENFORCED.inc(len(self.unenforced) - known)
 
     def add_unread_turn(self, reason: str | None) -> None:
         self.mode, self.stood_down = Mode.OFF, reason

@@ -57,10 +57,10 @@ def plan_retry(
     settings = settings._replace(reserve=reserve)
     if is_last:
         settings = settings._replace(unoffered=Unoffered.STEER)
-        spec = spec._with_choice("none") if spec.may_answer else spec
+        spec = spec.replace(tool_choice="none") if spec.may_answer else spec
     if not may_reason or spec.thinking_budget is not None:
         left = max(0, (spec.thinking_budget or 0) - sum(lengths)) if may_reason else 0
-        spec = spec._with_thinking_budget(left)
+        spec = spec.replace(thinking_budget=left)
     return _go_on(last.plan._replace(settings=settings, spec=spec), prompt, room, len(lengths))
 
 

@@ -87,7 +87,7 @@ def logic(rng, depth):
     return rng.choice([{"not": a}, {"if": a, "then": b, "else": c}, {"items": a}, *lists])
 
 
-def nearly_plain(rng):
+def flawed(rng):
     """A tool's schema with required parts, some of them malformed or impossible."""
 
     def part(depth):

@@ -1,4 +1,4 @@
-"""What a server asks: is a schema too large, is it plain, and how much of it can be masked?"""
+"""What a server asks: is a schema too large, and how much of it can be masked?"""
 
 import json
 import random
@@ -10,7 +10,6 @@ from harmony_guard.constraints import (
     LimitError,
     check_size,
     compile_constraint,
-    is_plain,
     unenforced,
 )
 from harmony_guard.protocol.constraint import Constraint, ConstraintKind
@@ -18,7 +17,6 @@ from harmony_guard.protocol.errors import SpecError
 from tests.constraints import random_schemas
 from tests.constraints.helpers import accepts, compile_schema
 from tests.constraints.random_schemas import ROUNDS
-from tests.data import load
 
 ARGUMENTS, JSON_SCHEMA = ConstraintKind.ARGUMENTS, ConstraintKind.JSON_SCHEMA
 INTEGER = {"type": "integer"}
@@ -125,19 +123,9 @@ def test_size_limits_hold_even_for_the_lenient(kind, fits, too_much):
 
 
 @pytest.mark.parametrize("seed", range(ROUNDS))
-def test_a_plain_schema_is_exact(seed):
-    rng, verdicts = random.Random(seed), []
-    for _ in range(500):
-        schema = random_schemas.nearly_plain(rng)
-        each = constraint(schema, rng.choice([ARGUMENTS, JSON_SCHEMA]))
-        verdicts.append(is_plain(each))
-        if verdicts[-1]:
-            assert unenforced(each, "it") is None, schema
-        elif rng.random() < 0.2:
-            compile_constraint(each, "it", lenient=True)
-    assert 50 < sum(verdicts) < 450
-
-
-def test_nearly_all_real_tools_are_plain():
-    tools = [constraint(tool["parameters"], ARGUMENTS) for tool in load("tool_schemas")]
-    assert sum(map(is_plain, tools)) >= 860
+def test_a_server_takes_any_schema_however_malformed_or_impossible(seed):
+    rng, gaps = random.Random(seed), []
+    for _ in range(100):
+        each = constraint(random_schemas.flawed(rng), rng.choice([ARGUMENTS, JSON_SCHEMA]))
+        gaps.append(unenforced(each, "it") is not None)
+    assert 10 < sum(gaps) < 90

@@ -3,9 +3,13 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from cachetools import LRUCache
 
+from harmony_guard import constraints
 from harmony_guard.constraints import guidance
+from harmony_guard.constraints.limits import SERVER
 from harmony_guard.protocol import rows
+from harmony_guard.protocol.constraint import Constraint, ConstraintKind
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, LOGITS_WIDTH, encode_text
 from tests.constraints.helpers import accepts, compile_schema, compile_text, follows, pick
 from tests.constraints.random_schemas import token
@@ -61,6 +65,33 @@ def test_a_matcher_is_the_same_as_a_fresh_one_fed_the_same_tokens(kind, source):
         else:
             assert matcher.accept(chosen)
             tokens.append(chosen)
+
+
+@pytest.mark.parametrize(("kind", "source"), CONSTRAINTS)
+def test_matchers_answer_alike_whenever_their_lexer_runs_out(monkeypatch, kind, source):
+    constraint, rng = Constraint(ConstraintKind(kind), source), random.Random(0)
+    roomy, tight = (constraints._compile(constraint, False, SERVER) for _ in range(2))
+    ahead = [roomy.matcher() for _ in range(3)]
+    monkeypatch.setattr(guidance, "_GROWTH", 2)
+    innermost = tight
+    while not isinstance(innermost, guidance.Program):
+        innermost = innermost._program
+    innermost.renew(2)
+    pairs = [(each, tight.matcher()) for each in ahead]
+    for step in range(60):
+        one, other = rng.choice(pairs)
+        assert one.complete == other.complete
+        assert step % 7 or (mask(one) == mask(other)).all()
+        chosen = pick(mask(one), rng, hurry=rng.random() < 0.5)
+        assert chosen is None or (one.accept(chosen) and other.accept(chosen))
+    assert innermost.lexer().states > 2
+
+
+def test_a_lexer_counts_in_the_cache_for_all_that_it_has_built(monkeypatch):
+    monkeypatch.setattr(guidance, "_lexers", LRUCache(20 * 2**20, guidance._lexers.getsizeof))
+    programs = [compile_text("regex", f"[a-z ]{{1,{900 + extra}}}x?") for extra in range(4)]
+    assert all(follows(each, "information " * 75) for each in programs)
+    assert 0 < len(guidance._lexers) < 4 and accepts(programs[0], "again")
 
 
 def test_no_mask_survives_a_rollback():
@@ -136,5 +167,6 @@ def test_a_request_that_fails_leaves_the_others_their_constraint(renewals):
 
 def test_a_body_that_is_only_checked_does_not_wear_out_its_lexer(monkeypatch):
     compiled, rng = compile_text("regex", "(a|b)*a(a|b){14}"), random.Random(0)
+    compiled.renew(guidance._LEXER_STATES)
     monkeypatch.delattr(guidance.Program, "renew")
     assert accepts(compiled, "".join(rng.choices("ab", k=40_000)) + "a" * 15)

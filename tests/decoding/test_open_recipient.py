@@ -59,7 +59,7 @@ def test_hostile_walks_break_nothing_but_the_address(arguments):
 
 
 def withholding(**arguments):
-    return Guard(TurnSpec(**arguments), _policy=Policy(Unoffered.RETRY))
+    return Guard(TurnSpec(**arguments), policy=Policy(Unoffered.RETRY))
 
 
 def test_the_budget_never_cuts_a_name_down_to_an_offered_one():

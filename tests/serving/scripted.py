@@ -3,11 +3,11 @@
 import random
 
 from harmony_guard.decoding.follower import Follower
+from harmony_guard.decoding.guard import Guard
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import STOP_TOKENS
 from harmony_guard.serving.checker import TurnChecker
-from harmony_guard.serving.guards import GuardFactory
-from harmony_guard.serving.plan import TurnRequest, plan
+from harmony_guard.serving.planner import TurnRequest, plan
 from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.retry import Generation
 from harmony_guard.serving.settings import GuardSettings, Mode
@@ -45,7 +45,7 @@ def serve(*turns, settings=None, prompt=PROMPT, room=2000, always=False, seed=0,
 def _guard(generation):
     planned = generation.plan
     spec = planned.guarded_spec
-    return spec and GuardFactory(spec, planned.policy, generation.prompt).new_guard()[0]
+    return spec and Guard(spec, prompt=generation.prompt, policy=planned.policy)
 
 
 def _sample(checker, wanted, rng):

@@ -20,7 +20,7 @@ from harmony_guard.serving import capture, metrics
 from harmony_guard.serving.capture import Capture
 from harmony_guard.serving.captured import files_in
 from harmony_guard.serving.checker import Intervention, Note
-from harmony_guard.serving.plan import TurnRequest, plan
+from harmony_guard.serving.planner import TurnRequest, plan
 from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.report import Report
 from harmony_guard.serving.settings import GuardSettings, Mode

@@ -1,18 +1,19 @@
 """Planning and reading a turn, with no host."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
-from harmony_guard import Guard, SpecError, TurnSpec
+from harmony_guard import Guard, SpecError, TurnSpec, constraints
 from harmony_guard.constraints import guidance
-from harmony_guard.decoding.guard import current_row, fork
+from harmony_guard.decoding.guard import current_row
 from harmony_guard.parsing import bodies, schemas
 from harmony_guard.protocol.prompt import offered_tools
 from harmony_guard.protocol.vocabulary import encode
-from harmony_guard.serving.plan import TurnRequest, plan
+from harmony_guard.serving.planner import TurnRequest, plan
 from harmony_guard.serving.reader import TurnReader
-from harmony_guard.serving.review import review
 from harmony_guard.serving.settings import GuardSettings, Mode
 
 GUARD = GuardSettings(Mode.GUARD)
@@ -34,14 +35,48 @@ def read(planned, prompt, turn, allowance):
     return reader.turn
 
 
-def test_only_the_schema_of_the_tool_that_is_called_is_compiled(monkeypatch):
+def test_a_schema_is_compiled_once_and_only_that_of_a_called_tool_gets_a_lexer(monkeypatch):
     compiled, stock = [], guidance.Program.__init__
     monkeypatch.setattr(guidance.Program, "__init__", lambda *a: compiled.append(stock(*a)))
-    planned = plan(TurnRequest(GUARD, {"tools": strict_tools(100, "lazy")}))
-    guard = Guard(review(planned).spec)
-    assert not compiled
-    assert all(map(guard.accept, encode(HEADER + '{"lazy7":')))
-    assert len(compiled) == 1 and not guard.accept(*encode("true"))
+    guidance._lexers.clear()
+    request = TurnRequest(GUARD, {"tools": strict_tools(20, "once")})
+    with ThreadPoolExecutor(4) as pool:
+        guard = Guard(next(pool.map(plan, [request] * 4)).spec)
+    assert (len(compiled), len(guidance._lexers)) == (20, 0)
+    assert all(map(guard.accept, encode(HEADER + '{"once7":')))
+    assert len(guidance._lexers) == 1 and not guard.accept(*encode("true"))
+
+
+REGEX = {"type": "regex", "regex": "a+b"}
+TEXT_TOOL = {"name": "f", "parameters": {"type": "string"}, "format": REGEX}
+
+
+@pytest.mark.parametrize("compiles_schemas", [True, False])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"arguments": {"tools": [{"name": "f", "parameters": {"type": "object"}}]}},
+        {"arguments": {"tools": strict_tools(1, "a")}},
+        {"arguments": {"tools": [{"type": "function", "function": strict_tools(1, "a")[0]}]}},
+        {"arguments": {"tools": [TEXT_TOOL]}},
+        {"arguments": {"response_format": REGEX}},
+        {"response_format": REGEX},
+        {"response_format": {"type": "json_schema", "schema": {}}},
+    ],
+)
+def test_a_request_is_slow_exactly_if_its_plan_compiles(monkeypatch, fields, compiles_schemas):
+    monkeypatch.setattr(constraints, "_exact", exact := Mock(wraps=constraints._exact))
+    plan(request := TurnRequest(GUARD, **fields, compiles_schemas=compiles_schemas))
+    assert request.is_slow == exact.called
+
+
+def test_a_plan_for_a_prompt_is_finished():
+    prompt = encode(OPENED + "<|channel|>final")
+    gaps = {"name": "g", "strict": True, "parameters": {"unevaluatedProperties": False}}
+    tools = [TEXT_TOOL | {"format": {"type": "regex", "regex": "("}}, gaps]
+    planned = plan(TurnRequest(GUARD, {"tools": tools}, prompt, 99))
+    assert (planned.spec.max_tokens, planned.lead.written) == (99, prompt[-4:])
+    assert planned.unenforced == ("f", "g") and planned.spec.functions["f"].constraint is None
 
 
 @pytest.mark.parametrize(
@@ -54,7 +89,7 @@ def test_only_the_schema_of_the_tool_that_is_called_is_compiled(monkeypatch):
     ],
 )
 def test_what_a_spec_refuses_is_left_to_the_host_unless_it_was_written_for_us(arguments, reason):
-    planned = review(plan(TurnRequest(GUARD, arguments)))
+    planned = plan(TurnRequest(GUARD, arguments))
     assert (planned.settings.mode, planned.stood_down) == (Mode.REPAIR, reason)
     with pytest.raises(SpecError):
         Guard(plan(TurnRequest(GUARD, arguments, is_literal=True)).spec)
@@ -91,19 +126,15 @@ def test_a_long_open_message_is_read_and_guarded_whole(text):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_the_forks_of_a_guard_go_their_own_ways_from_any_prompt(strict):
+def test_a_guard_goes_on_from_any_prompt_as_if_it_had_sampled_it(strict):
     spec = TurnSpec([tool | {"strict": strict} for tool in strict_tools(8, "a")])
-    opened = encode(OPENED)
     turn = encode(f"<|channel|>analysis<|message|>棚🫙<|end|><|start|>assistant{HEADER}")
     turn += encode('{"a7":12}<|call|>')
-    for cut in range(len(turn)):
-        first = Guard(spec, prompt=opened + turn[:cut])
-        for twin in fork(first), fork(first), first:
-            plain = Guard(spec, prompt=opened + turn[:cut])
-            for token in turn[cut:]:
-                assert (current_row(twin) == current_row(plain)).all()
-                assert twin.accept(token) and plain.accept(token)
-            assert twin.finished
+    sampled = Guard(spec)
+    for cut, token in enumerate(turn):
+        prefilled = Guard(spec, prompt=encode(OPENED) + turn[:cut])
+        assert (current_row(prefilled) == current_row(sampled)).all()
+        assert all(map(prefilled.accept, turn[cut:])) and sampled.accept(token)
 
 
 @pytest.mark.parametrize("token", [-1, 2**31, 2**70])

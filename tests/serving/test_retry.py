@@ -5,7 +5,7 @@ import random
 import pytest
 
 from harmony_guard.serving.checker import Note
-from harmony_guard.serving.plan import TurnRequest, plan
+from harmony_guard.serving.planner import TurnRequest, plan
 from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.settings import GuardSettings, Mode
 from tests.engines.vllm.turns import ANSWER, PROMPT, THOUGHT

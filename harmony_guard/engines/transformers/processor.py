@@ -52,7 +52,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         temperature: float = 1.0,
         in_place: bool = True,
         open_recipient: bool | None = None,
-        _policy: Policy = NO_POLICY,
+        policy: Policy = NO_POLICY,
     ) -> None:
         self._specs = list(spec) if isinstance(spec, Sequence) else [spec or TurnSpec()]
         if not self._specs or not all(isinstance(each, TurnSpec) for each in self._specs):
@@ -61,7 +61,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
             validate(each)  # Now, so that a bad spec fails before the model has run.
         self._meter = Meter(temperature) if measure else None
         self._temperature, self._in_place = temperature, in_place
-        self._open_recipient, self._policy = open_recipient, _policy
+        self._open_recipient, self._policy = open_recipient, policy
         self._masker: Masker | None = None
         self._followers: list[Follower] = []
         self._seen: _Tokens = np.empty((0, 0), np.int64)
@@ -104,7 +104,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
     def _new_guard(self, spec: TurnSpec, prompt: list[int] | None = None) -> Guard:
         if (is_open := self._open_recipient) is None:
             is_open = Unoffered.without_retry(spec) is Unoffered.DELIVER
-        return Guard(spec, prompt=prompt, open_recipient=is_open, _policy=self._policy)
+        return Guard(spec, prompt=prompt, open_recipient=is_open, policy=self._policy)
 
     def _follow(self, tokens: _Tokens) -> bool:
         """Bring the guards up to `tokens`, if each row is a token past something seen before."""

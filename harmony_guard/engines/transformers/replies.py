@@ -16,16 +16,13 @@ from harmony_guard.parsing import Turn
 from harmony_guard.prompting.tokens import refusing_bad_input
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.policy import Unoffered
+from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import STOP_TOKENS, TOKENIZER_SIZE, find_mismatch
 from harmony_guard.serving.checker import Intervention, Note
-from harmony_guard.serving.plan import Plan, TurnRequest, plan
+from harmony_guard.serving.plan import Plan
+from harmony_guard.serving.planner import TurnRequest, plan
 from harmony_guard.serving.reader import TurnReader
-from harmony_guard.serving.settings import (
-    GuardSettings,
-    Mode,
-    PromptPolicy,
-    Unenforceable,
-)
+from harmony_guard.serving.settings import GuardSettings, Mode, PromptPolicy, Unenforceable
 from harmony_guard.serving.showing import Prompt
 
 _Messages = Sequence[Mapping[str, Any]]
@@ -104,25 +101,25 @@ def chat(
         raise SpecError(f'unoffered is {unoffered!r}; use "retry", "deliver" or "steer"')
     if prompt not in list(PromptPolicy):
         raise SpecError(f'prompt is {prompt!r}; use "fix" or "report"')
-    arguments: dict[str, Any] = {"tools": tools, "builtin_tools": builtin_tools}
-    arguments |= {
+    arguments: dict[str, Any] = {
+        "tools": tools,
+        "builtin_tools": builtin_tools,
         "tool_choice": tool_choice,
+        "response_format": response_format,
         "max_tokens": max_tokens,
         "answer_reserve": answer_reserve,
+        "thinking_budget": thinking_budget,
     }
-    # With or without the mask, a bad argument is refused and the sampling policy applies.
+    builtins = TurnSpec(**arguments).builtin_tools  # Even with no mask, a bad argument is refused.
     ours = GuardSettings(
-        Mode.GUARD,
+        Mode.GUARD if guard else Mode.REPAIR,
         reserve=answer_reserve,
         unoffered=Unoffered(unoffered),
         unenforceable=Unenforceable.REJECT,
     )
-    request = TurnRequest(ours, arguments, None, response_format, thinking_budget)
-    request = request._replace(can_retry=True, is_literal=True, parallel_calls=parallel_tool_calls)
-    planned = plan(request._replace(min_tokens=generate_kwargs.get("min_new_tokens") or 0))
-    if not guard:
-        planned = planned._replace(settings=ours._replace(mode=Mode.REPAIR))
-    builtins = planned.spec.builtin_tools if planned.spec else ()
+    request = TurnRequest(ours, arguments, can_retry=True, is_literal=True, compiles_schemas=False)
+    least = generate_kwargs.get("min_new_tokens") or 0
+    planned = plan(request._replace(parallel_calls=parallel_tool_calls, min_tokens=least))
     functions = [tool for tool in tools or () if tool.get("type", "function") == "function"]
     with refusing_bad_input():  # As a server would get them: with no tuple, say.
         functions = json.loads(json.dumps(functions, default=dict))
@@ -189,7 +186,7 @@ def _generate(
             measure=measure,
             temperature=settings["temperature"] if settings["do_sample"] else 0,
             open_recipient=False,  # The policy decides.
-            _policy=planned.policy,
+            policy=planned.policy,
         )
         others = settings.get("logits_processor") or ()
         settings = settings | {"logits_processor": LogitsProcessorList([*others, processor])}

@@ -6,12 +6,10 @@ wrong here, one request loses its mask and runs on.
 
 import copy
 import json
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
+from functools import lru_cache
 from typing import cast
-
-from cachetools import LRUCache
 
 from harmony_guard.constraints.limits import stop_clock
 from harmony_guard.decoding.follower import Follower
@@ -34,18 +32,14 @@ from harmony_guard.engines.vllm.compat.engine import (
 )
 from harmony_guard.engines.vllm.grammar import Grammar
 from harmony_guard.engines.vllm.host import Host
-from harmony_guard.engines.vllm.params import params_for, plan_params
+from harmony_guard.engines.vllm.params import params_for, raw_request
 from harmony_guard.engines.vllm.scheduler import SchedulerHooks
 from harmony_guard.protocol.errors import SpecError
-from harmony_guard.protocol.prompt import opens_turn
 from harmony_guard.protocol.spec import TurnSpec
-from harmony_guard.serving import background, log
+from harmony_guard.serving import background, guards, log
 from harmony_guard.serving.checker import TurnChecker
-from harmony_guard.serving.guards import GuardFactory
-from harmony_guard.serving.review import without_obstacles
+from harmony_guard.serving.planner import plan
 from harmony_guard.serving.settings import NAME, MaskPolicy
-
-_MAX_SHARED = 16
 
 
 class Backend:
@@ -56,7 +50,6 @@ class Backend:
         if self._in_lockstep:
             stop_clock()
         self._hooks: SchedulerHooks | None = None
-        self._shared: LRUCache[Hashable, GuardFactory] = LRUCache(_MAX_SHARED)
         self._constraint = StructuredOutputsParams(grammar=NAME)
         """What makes vLLM ask for a request's mask."""
         self._constraint._backend = NAME
@@ -92,20 +85,20 @@ class Backend:
         if (params := request.sampling_params) is None:
             return None
         prompt = () if request.prompt_token_ids is None else request.prompt_token_ids
-        ticket, guards = None, None
+        name, ticket, spec = request.request_id, None, None
         try:
             ticket = Ticket.of(params)
             if ticket is None or ticket.policy is None:  # Such as from the Rust front end.
-                plan = without_obstacles(plan_params(self._host, params, prompt, ticket))
-                request.sampling_params, parent = params_for(plan, params), ticket and ticket.parent
+                settings = self._host.settings_for(params, ticket)
+                planned = plan(raw_request(self._host, settings, params, prompt, waits=False))
+                request.sampling_params = params_for(planned, params)
                 ticket = Ticket.of(request.sampling_params)
-                ticket = ticket and ticket._replace(parent=parent)
             refresh_stop_tokens(request.sampling_params or params)
             if ticket is None or not ticket.spec:
                 return None
-            guards = self._guards(ticket, prompt)
+            spec = _read_spec(ticket.spec)
         except SpecError as error:
-            log.warn("refused", f"refused: {error}", request.request_id)
+            log.warn("refused", f"refused: {error}", name)
             return _failed(error)
         except Exception as error:
             log.warn_of_error("admit", error)
@@ -117,32 +110,24 @@ class Backend:
                 cast(Scheduler, core.scheduler), self._manager, self._config
             )
         always = ticket is not None and ticket.settings.mask is MaskPolicy.ALWAYS
-        is_scored = guards is not None and guards.is_constrained and params.num_logprobs is not None
-        # vLLM takes logprobs after the mask, so they are the odds among the client's options.
+        # vLLM would mask it too, and take logprobs after that: the odds among the client's options.
+        is_constrained = spec and (spec.is_constrained or not spec.may_answer)
+        is_scored = is_constrained and params.num_logprobs is not None
         reason = None if always else "logprobs" if is_scored else self._why_no_redraws(core, params)
 
         def build() -> Grammar:
-            guard, failure = guards.new_guard() if guards else (None, "admit")
-            follower = Follower(guard, partial(log.warn_of_lost_mask, request.request_id))
-            follower.failure = failure
-            checker = TurnChecker(follower, always, reason, params.min_tokens)
+            guard = Follower(failure="admit")
+            if spec and ticket and ticket.policy:
+                guard = guards.new_guard(spec, ticket.policy, prompt, name)
+            checker = TurnChecker(guard, always, reason, params.min_tokens)
             return Grammar(checker, ticket is not None and ticket.number is not None)
 
-        if guards and guards.is_slow:
+        if spec and guards.is_slow(spec, prompt):
             return background.submit(build)
         try:  # Most requests have nothing to compile, and must not queue behind those that do.
             return build()
         except SpecError as error:
             return _failed(error)
-
-    def _guards(self, ticket: Ticket, prompt: Sequence[int]) -> GuardFactory:
-        key = sharing_key(ticket, prompt)
-        if (guards := self._shared.get(key)) is None:
-            assert ticket.policy is not None
-            guards = GuardFactory(TurnSpec(**json.loads(ticket.spec)), ticket.policy, prompt)
-            if key:
-                self._shared[key] = guards
-        return guards
 
     def _why_no_redraws(self, core: EngineCore, params: SamplingParams) -> str | None:
         """Why rewinding this request is not known to be safe."""
@@ -163,9 +148,9 @@ class Backend:
         return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def sharing_key(ticket: Ticket, prompt: Sequence[int]) -> Hashable | None:
-    """The same for new turns that were planned alike, and for the choices of one request."""
-    return (ticket.policy, ticket.spec) if opens_turn(prompt) else ticket.parent
+@lru_cache(maxsize=16)  # The choices of a request, and most of a batch, have the same.
+def _read_spec(arguments: bytes) -> TurnSpec:
+    return TurnSpec(**json.loads(arguments))
 
 
 def _failed(error: SpecError) -> Future[StructuredOutputGrammar]:

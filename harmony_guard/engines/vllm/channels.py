@@ -6,7 +6,6 @@ reader -> parser      events, on the list of token ids: `ReadTokens`
 """
 
 import json
-import secrets
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -34,13 +33,10 @@ class Ticket(NamedTuple):
     """None if the front end has not planned the request."""
     spec: bytes = b""
     """`TurnSpec`'s arguments as JSON, if the turn is to be guarded."""
-    parent: str | None = None
-    """Set if the request has several choices: the same for all of them, and for no other."""
 
     def put_on(self, params: SamplingParams, key: str = BACKEND) -> None:
         """The spec has a line of its own, since it can be long and few readers need it."""
-        head = self._replace(spec=b"", parent=secrets.token_hex() if params.n > 1 else None)
-        data = b"%b\n%b" % (msgspec.json.encode(head), self.spec)
+        data = b"%b\n%b" % (msgspec.json.encode(self._replace(spec=b"")), self.spec)
         params.extra_args = {**(params.extra_args or {}), key: data}
 
     @staticmethod

@@ -30,10 +30,10 @@ from harmony_guard.engines.vllm.parser import TolerantParser
 from harmony_guard.engines.vllm.prompts import PromptHooks, Source
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.vocabulary import Marker
-from harmony_guard.serving import background, metrics
+from harmony_guard.serving import metrics
 from harmony_guard.serving.metrics import TurnOutcome
 from harmony_guard.serving.plan import Plan
-from harmony_guard.serving.review import decide, make_strict_where_possible
+from harmony_guard.serving.planner import plan_async
 from harmony_guard.serving.settings import NAME, GuardSettings, Mode, with_mode_flag
 
 _Serving = TypeVar("_Serving", bound=api.Serving)
@@ -123,7 +123,7 @@ async def plan_request(
     more["is_prefill"] = host.is_prefill(max_tokens, request.kv_transfer_params)
     constraint = request.extract_structured_outputs()
     size = len(host.source.body) if host.source else 0
-    return await decide(turn_request(host, settings, request, constraint, **more), size)
+    return await plan_async(turn_request(host, settings, request, constraint, **more), size)
 
 
 async def serve_messages(
@@ -136,10 +136,9 @@ async def serve_messages(
     passes: Callable[[Plan], Iterator[Plan]],
 ) -> tuple[_WithMessages, GuardedClient, Plan]:
     """`passes` gives the plan of each generation, from that of the first."""
-    unenforced: list[str] = []
     all_strict = TolerantParser.tool_strict_level is api.ToolStrictLevel.PARAMETER
-    if all_strict and settings.mode is Mode.GUARD:
-        unenforced = await background.run(lambda: make_strict_where_possible(arguments["tools"]))
+    for tool in arguments["tools"] if all_strict and settings.mode is Mode.GUARD else ():
+        tool["strict"] = tool["strict"] or tool["parameters"] is not None
     # vLLM's loop for built-in tools runs only the last call of a turn.
     is_parallel = request.parallel_tool_calls is not False and not arguments.get("builtin_tools")
     more = {"arguments": arguments, "can_retry": True, "parallel_calls": is_parallel}
@@ -148,8 +147,6 @@ async def serve_messages(
 
     served = copy.copy(serving)
     client = set_client(served, host, settings, passes(first), raw=False)
-    if first.guarded_spec:
-        client.report.add_unenforced(unenforced)
     renderer = served.online_renderer = copy.copy(serving.online_renderer)
     if first.guarded_spec or _has_whole_turn_tag(request):
         # Without a parser the renderer builds no structural tag of its own around the request's.

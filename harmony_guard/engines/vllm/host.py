@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from harmony_guard.decoding.guard import warm_up
 from harmony_guard.decoding.sampling import RECOMMENDED
-from harmony_guard.engines.vllm.compat.engine import VllmConfig
+from harmony_guard.engines.vllm.channels import Ticket
+from harmony_guard.engines.vllm.compat.engine import SamplingParams, VllmConfig
 from harmony_guard.protocol.vocabulary import TOKENIZER_SIZE, find_mismatch
 from harmony_guard.serving import log
 from harmony_guard.serving.settings import NAME, GuardSettings, Mode
@@ -27,6 +28,9 @@ class Host(NamedTuple):
     recorder: "Recorder | None" = None
     source: "Source | None" = None
     """Each HTTP request gets a copy of the host that has these two."""
+
+    def settings_for(self, params: SamplingParams, ticket: Ticket | None) -> GuardSettings:
+        return ticket.settings if ticket else self.settings.for_request(params.extra_args)
 
     def room(self, prompt: Sequence[int], max_tokens: int | None) -> int:
         left = max(1, self.max_model_len - len(prompt))

@@ -12,9 +12,9 @@ from harmony_guard.engines.vllm.compat.engine import (
     VLLMValidationError,
 )
 from harmony_guard.engines.vllm.host import Host
-from harmony_guard.engines.vllm.params import params_for, plan_params
+from harmony_guard.engines.vllm.params import params_for, raw_request
 from harmony_guard.protocol.errors import SpecError
-from harmony_guard.serving.review import has_grammar, review, without_obstacles
+from harmony_guard.serving.planner import plan
 from harmony_guard.serving.settings import NAME
 
 
@@ -46,15 +46,16 @@ def _planned(host: Host, params: SamplingParams, prompt: list[int] | None) -> Sa
         with contained("input"):
             if Ticket.of(params):
                 return params
-            plan = None if prompt is None else plan_params(host, params, prompt, None)
-            if plan and not _on_event_loop():
-                # The engine's refusal would be just an empty output.
-                return params_for(review(plan), params)
-            if plan and not has_grammar(plan):
-                return params_for(without_obstacles(plan), params)
+            settings = host.settings.for_request(params.extra_args)
+            if prompt is not None:
+                # Offline, wait for the schemas: the engine's refusal would be an empty output.
+                may_wait = not _on_event_loop()
+                request = raw_request(host, settings, params, prompt, may_wait)
+                if may_wait or not request.is_slow:
+                    return params_for(plan(request), params)
             # It is still text, or would hold the loop. The engine plans it, with our settings.
             params = copy.copy(params)
-            Ticket(host.settings.for_request(params.extra_args)).put_on(params)
+            Ticket(settings).put_on(params)
     except SpecError as error:
         raise _BadRequestError(str(error)) from None
     return params

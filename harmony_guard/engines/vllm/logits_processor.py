@@ -25,13 +25,13 @@ from harmony_guard.engines.vllm.compat.worker import (
     LogitsProcRequestState,
 )
 from harmony_guard.engines.vllm.host import Host
-from harmony_guard.engines.vllm.params import plan_params
+from harmony_guard.engines.vllm.params import raw_request
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.rows import Bitmask
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.serving import log
-from harmony_guard.serving.review import review
+from harmony_guard.serving.planner import plan
 from harmony_guard.serving.settings import GuardSettings, Mode
 
 # A processor cannot hold a request back, so the whole batch waits while its schemas compile.
@@ -187,8 +187,7 @@ def _masks_after(follower: Follower, drafts: list[int]) -> list[tuple[Bitmask | 
 
 
 def _wants_mask(host: Host, params: SamplingParams) -> bool:
-    own, backends = Ticket.of(params, PROCESSOR), Ticket.of(params)
-    settings = own.settings if own else host.settings.for_request(params.extra_args)
+    settings, backends = host.settings_for(params, Ticket.of(params, PROCESSOR)), Ticket.of(params)
     if settings.mode is not Mode.GUARD or (backends and backends.settings.mode is not Mode.OFF):
         return False
     if params.structured_outputs is not None:
@@ -198,18 +197,17 @@ def _wants_mask(host: Host, params: SamplingParams) -> bool:
 
 
 def _guard(host: Host, params: SamplingParams, prompt: list[int]) -> Guard | None:
-    plan = plan_params(host, params, prompt, ticket := Ticket.of(params, PROCESSOR))
-    if plan.guarded_spec:
-        _check_compile_cost(plan.guarded_spec)
-        plan = review(plan)
-    if plan.unenforced:
-        log.warn_of_gaps(plan.unenforced)
+    ticket = Ticket.of(params, PROCESSOR)
+    request = raw_request(host, host.settings_for(params, ticket), params, prompt, waits=True)
+    _check_compile_cost(TurnSpec(**request.arguments or {}))
+    planned = plan(request)
+    if planned.unenforced:
+        log.warn_of_gaps(planned.unenforced)
     # vLLM's profiling and warm-up passes have made-up prompts, and come through no front end.
-    if plan.stood_down and (ticket or plan.settings.mode is not Mode.OFF):
-        _log_stand_down(plan.stood_down, plan.stood_down)
-    if (spec := plan.guarded_spec) is None:
-        return None
-    return Guard(spec, prompt=prompt, _policy=plan.policy)
+    if planned.stood_down and (ticket or planned.settings.mode is not Mode.OFF):
+        _log_stand_down(planned.stood_down, planned.stood_down)
+    spec = planned.guarded_spec
+    return Guard(spec, prompt=prompt, policy=planned.policy) if spec else None
 
 
 def _check_compile_cost(spec: TurnSpec) -> None:

@@ -2,25 +2,21 @@
 
 import copy
 import json
-from collections.abc import Hashable, Mapping, Sequence
-from threading import Lock
+from collections.abc import Sequence
 from typing import Any
-
-from cachetools import LRUCache, cached
 
 from harmony_guard.apis.request import CONSTRAINTS, read_structured_outputs
 from harmony_guard.decoding.sampling import RECOMMENDED
 from harmony_guard.engines.vllm.channels import Ticket
 from harmony_guard.engines.vllm.compat.engine import SamplingParams, StructuredOutputsParams
 from harmony_guard.engines.vllm.host import Host
-from harmony_guard.protocol.prompt import outline
 from harmony_guard.protocol.vocabulary import Marker
 from harmony_guard.serving import log
-from harmony_guard.serving.plan import Plan, TurnRequest, given_arguments, plan
+from harmony_guard.serving.plan import Plan
+from harmony_guard.serving.planner import TurnRequest, given_arguments
 from harmony_guard.serving.settings import GuardSettings, Mode
 
 _CONFLICTS = ("use_beam_search", "ignore_eos", "allowed_token_ids")
-_MAX_SHARED = 16
 
 
 def turn_request(
@@ -33,10 +29,11 @@ def turn_request(
     """`fields` is an API request or its `SamplingParams`, which name what they share alike."""
     conflicts = [name.removeprefix("use_") for name in _CONFLICTS if getattr(fields, name, None)]
     has_tag = constraint is not None and constraint.structural_tag is not None
+    given = {kind: getattr(constraint, kind, None) for kind in CONSTRAINTS}
     asked = {name: getattr(fields, name, None) for name in RECOMMENDED}
     return TurnRequest(
         settings,
-        response_format=None if has_tag or constraint is None else _response_format(constraint),
+        response_format=read_structured_outputs(given) if constraint and not has_tag else None,
         thinking_budget=getattr(fields, "thinking_token_budget", None),
         sampling={**host.chosen_sampling, **{k: v for k, v in asked.items() if v is not None}},
         conflict="structural_tag" if has_tag else next(iter(conflicts), None),
@@ -46,46 +43,27 @@ def turn_request(
     )
 
 
-def plan_params(
-    host: Host, params: SamplingParams, prompt: Sequence[int] | None, ticket: Ticket | None
-) -> Plan:
-    """Plan a request that passed no endpoint of ours, short of its `review`. Raises SpecError."""
-    settings = ticket.settings if ticket else host.settings.for_request(params.extra_args)
+def raw_request(
+    host: Host, settings: GuardSettings, params: SamplingParams, prompt: Sequence[int], waits: bool
+) -> TurnRequest:
+    """For one that passed no endpoint of ours. `waits` is `compiles_schemas`. Raises SpecError."""
     if settings.mode is Mode.OFF:
-        return Plan(settings)
-    prompt, extra = () if prompt is None else prompt, params.extra_args or {}
+        return TurnRequest(settings)
+    extra, is_masked = params.extra_args or {}, settings.mode is Mode.GUARD
     has_scores = params.num_logprobs is not None or params.prompt_logprobs is not None
-    request = turn_request(
+    return turn_request(
         host,
         settings,
         params,
-        params.structured_outputs,
+        params.structured_outputs if is_masked else None,
         prompt=prompt,
+        room=host.room(prompt, params.max_tokens),
         arguments=given_arguments(extra),
         is_literal=True,
         wants_scores=params.max_tokens == 1 and has_scores,
         is_prefill=host.is_prefill(params.max_tokens, extra.get("kv_transfer_params")),
+        compiles_schemas=waits and is_masked,
     )
-    has_only_prompt = request.arguments is None and request.response_format is None
-    planned = _plan_from_prompt(request) if has_only_prompt else plan(request)
-    planned = planned.for_prompt(prompt, host.room(prompt, params.max_tokens))
-    return planned._replace(spec=planned.guarded_spec)  # Nothing here parses or reports.
-
-
-def _likeness(request: TurnRequest) -> Hashable:
-    frozen: dict[str, Any] = {
-        "prompt": outline(() if request.prompt is None else request.prompt),
-        "sampling": tuple(request.sampling.items()),
-        "sampling_defaults": tuple(request.sampling_defaults.items()),
-        "bad_words": tuple(request.bad_words),
-    }
-    return request._replace(**frozen)
-
-
-@cached(LRUCache(_MAX_SHARED), key=_likeness, lock=Lock())
-def _plan_from_prompt(request: TurnRequest) -> Plan:
-    """A batch whose prompts differ only in the user's text has its tools read once."""
-    return plan(request)
 
 
 def params_for(plan: Plan, params: SamplingParams, number: int | None = None) -> SamplingParams:
@@ -109,7 +87,3 @@ def params_for(plan: Plan, params: SamplingParams, number: int | None = None) ->
         if number is None:  # There is no report to say it.
             log.warn(name, f"the sampling policy changed {name} from {change.was} to {change.now}")
     return params
-
-
-def _response_format(constraint: StructuredOutputsParams) -> Mapping[str, Any]:
-    return read_structured_outputs({kind: getattr(constraint, kind) for kind in CONSTRAINTS})

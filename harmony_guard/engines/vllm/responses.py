@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from harmony_guard.apis.items import seal, wants_sealed
-from harmony_guard.apis.request import Json
+from harmony_guard.apis.request import Json, member
 from harmony_guard.apis.responses import echoed_tool
 from harmony_guard.engines.vllm import endpoints, stored
 from harmony_guard.engines.vllm.client import GuardedClient
@@ -94,7 +94,9 @@ def _as_vllm_knows_them(tools: Sequence[Json]) -> Iterator[Any]:
 def _passes(first: Plan) -> Iterator[Plan]:
     """A required call is required once. Otherwise a tool loop could never reach its answer."""
     yield first
-    yield from repeat(first._replace(spec=first.spec and first.spec._after_a_call()))
+    choice: Any = first.spec and first.spec.tool_choice
+    later = choice | {"mode": "auto"} if member(choice, "type") == "allowed_tools" else "auto"
+    yield from repeat(first._replace(spec=first.spec and first.spec.replace(tool_choice=later)))
 
 
 def _arguments(request: api.ResponsesRequest, tools: api.ToolServer | None) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def test_the_rows_follow_the_tokens(turns, skipped):
     from harmony_guard.engines.vllm.joining import JoinedOutputs
     from harmony_guard.engines.vllm.outputs import TrackedRequest
     from harmony_guard.serving.checker import Note
-    from harmony_guard.serving.plan import TurnRequest, plan
+    from harmony_guard.serving.planner import TurnRequest, plan
     from harmony_guard.serving.settings import GuardSettings, Mode
 
     scripts, prompt = map(script, turns), script(PROMPT)
