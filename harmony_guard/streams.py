@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 _DECODER = json.JSONDecoder()
+_BETWEEN = re.compile(r"[\s,]*")
 
 
 class Unreadable(NamedTuple):
@@ -15,13 +16,10 @@ class Unreadable(NamedTuple):
     cause: str
 
 
-def json_values(text: str, line: int = 1, between: str = r"[\s,]*") -> Iterator[tuple[int, Any]]:
-    """Each value with its line. The last is an `Unreadable` if the JSON is broken.
-
-    `line` is the number of the first line, and `between` a regex for what separates the values.
-    """
-    text, separator, start, end = text.rstrip(), re.compile(between), 0, 0
-    while (gap := separator.match(text, end)) and gap.end() < len(text):
+def json_values(text: str, line: int = 1) -> Iterator[tuple[int, Any]]:
+    """Each value with its line. The last is an `Unreadable` if the JSON is broken."""
+    text, start, end = text.rstrip(), 0, 0
+    while (gap := _BETWEEN.match(text, end)) and gap.end() < len(text):
         line += text.count("\n", start, gap.end())
         start = gap.end()
         try:

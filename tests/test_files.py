@@ -2,9 +2,13 @@ import gzip
 
 import pytest
 
-from harmony_guard.files import UnreadableFileError, printable, read_text
+from harmony_guard.files import UnreadableFileError, printable, read_lines
 
-TEXT = "…Nine 🫙 jars\ncafé 棚\n"
+TEXT = "Nine… 🫙 jars\ncafé 棚\n"
+
+
+def read_text(path):
+    return "".join(line for _, line in read_lines(path))
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -20,8 +24,9 @@ def test_text_is_read_however_it_was_saved(tmp_path, encoding, bom, newline):
     ("content", "cause"),
     [
         ("ok\ncafé\n".encode("cp1252"), "line 2: not valid UTF-8"),
+        pytest.param(b"ok\r\n" * 9999 + b"\xe9!", "line 10000: not valid UTF-8", id="far down"),
         (TEXT.encode("utf-16")[:-1], "line 2: not valid UTF-16"),
-        (gzip.compress(b"text", mtime=0), "gzip archive"),
+        (gzip.compress(b"text", mtime=0), "uncompressed"),
         (None, "No such file"),
     ],
 )

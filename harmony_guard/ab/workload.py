@@ -11,7 +11,7 @@ from typing import Any
 from harmony_guard.ab.bodies import spec_of, to_chat, unwrap
 from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.records import files_at, json_records
-from harmony_guard.files import display_name, other_format, printable, read_text
+from harmony_guard.files import display_name, printable, read_lines
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import Marker
 from harmony_guard.serving.captured import as_captured
@@ -24,12 +24,8 @@ _SET_BY_THE_RUN = (
     "include_reasoning",  # vLLM withholds the token ids when this is false
 )
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_STARTS_AS_JSON = re.compile(r"""\s*(?:\{\s*["']|\[\s*[\[\]{"])""")
-_HOLDS_REQUEST = re.compile(
-    r'^[ \t]*\{.*"(?:messages|body|request|input|prompt)"\s*:|"messages":\s*\[\s*\{', re.MULTILINE
-)
-_REMARK = re.compile(r"^[ \t]*(?:#|//|```).*", re.MULTILINE)
-"""A comment or a Markdown fence. No line of JSON can start like one."""
+_JSON = re.compile(r"""\A\s*(?:\{\s*["'\\]|\[\s*[\[\]{"])|^\{".*\}$""", re.MULTILINE)
+"""It starts as JSON does, or has an object on a line of its own."""
 _MAX_PROBLEMS_SHOWN = 10
 
 
@@ -99,20 +95,16 @@ def read_workload(path: str, skipped: list[str] | None = None) -> list[Case]:
 
 def _entries(path: str) -> Iterator[tuple[int, Any]]:
     """Each request or prompt, with its line."""
-    text = read_text(path)
-    named_json = Path(path).suffix.lower() in _JSON_SUFFIXES
-    if not named_json and not _STARTS_AS_JSON.match(text) and (kind := other_format(path, text)):
-        raise RunError(
-            f"{display_name(path)} is {kind}; save its requests as JSON Lines, "
-            "or its prompts as plain text in a .txt file, one a line"
-        )
-    if not (named_json or _STARTS_AS_JSON.match(text) or _HOLDS_REQUEST.search(text)):
-        lines = enumerate(map(str.strip, text.split("\n")), 1)
-        yield from ((number, line) for number, line in lines if line)
+    lines = list(read_lines(path))
+    text = "".join(line for _, line in lines)
+    if Path(path).suffix.lower() in _JSON_SUFFIXES or _JSON.search(text):
+        for line, value in json_records(lines):
+            yield from ((line, each) for each in (value if type(value) is list else [value]))
         return
-    numbered = enumerate((line + "\n" for line in _REMARK.sub("", text).split("\n")), 1)
-    for line, value in json_records(numbered):
-        yield from ((line, each) for each in (value if type(value) is list else [value]))
+    prompts = [(number, line.strip()) for number, line in lines if line.strip()]
+    if prompts and all("\t" in prompt for _, prompt in prompts):
+        raise RunError(f"{display_name(path)} has columns; give JSON Lines, or one prompt a line")
+    yield from prompts
 
 
 def _case(value: Any) -> Case:

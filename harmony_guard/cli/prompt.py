@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from harmony_guard.ab.records import files_at, json_records
 from harmony_guard.cli.errors import CommandError
-from harmony_guard.files import STDIN, display_name, other_format, printable, read_text
+from harmony_guard.files import STDIN, display_name, printable, read_lines
 from harmony_guard.streams import Unreadable
 
 if TYPE_CHECKING:
@@ -54,10 +54,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _records(given: str) -> Iterator[tuple[str, Any]]:
     for path in files_at(given):
-        text = read_text(path)
-        if not text.lstrip().startswith(("{", "[")) and (kind := other_format(path, text)):
-            raise CommandError(f"{display_name(path)} is {kind}; save the request as JSON")
-        for line, value in json_records(enumerate((each + "\n" for each in text.split("\n")), 1)):
+        for line, value in json_records(read_lines(path)):
             is_list = isinstance(value, list) and not any(
                 "role" in v for v in value if type(v) is dict
             )

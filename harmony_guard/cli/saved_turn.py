@@ -1,6 +1,6 @@
 """Finding the model's turn in one saved record: among its fields, and after its prompt."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from harmony_guard.parsing import parse
@@ -13,13 +13,8 @@ from harmony_guard.protocol.vocabulary import END_OF_TEXT, LOGITS_WIDTH, Marker,
 from harmony_guard.serving.captured import Captured, as_captured
 from harmony_guard.streams import Unreadable
 
-# In each list, names that say "output" come before those that may also hold the prompt.
-_ID_FIELDS = ("output_token_ids", "completion_token_ids", "output_ids", "token_ids", "tokens")
-_OUTPUT_FIELDS = ("completion", "generated_text", "output", "response")
-_WRAPPER_FIELDS = ("choices", "outputs", "response", "body", "output", "completion")
-FIELDS = (*_ID_FIELDS, *_OUTPUT_FIELDS, "text", *_WRAPPER_FIELDS)
-_INPUT_FIELDS = ("prompt", "input", "instruction", "question")
-
+_FIELDS = ("token_ids", "completion", "generated_text", "output", "response", "text")
+"""The first that holds a turn is read."""
 _ONLY_PROMPT = "this is only a prompt, with no output after it"
 
 
@@ -84,94 +79,49 @@ def from_json(line: int, value: Any) -> Iterator[Found]:
                 yield value
             case str() if not value.isdigit():
                 yield from_text(line, value)
-            case list() if _are_ids(value):
+            case [int() | float(), *_]:
                 yield from_ids(line, value)
             case [_, *_]:
                 pending += reversed(value)
-            case dict() if inner := _wrapped(value):
+            case {"choices": [_, *_] as inner} | {"response": {"body": inner}}:
                 pending.append(inner)
-            case dict() if len(turns := _keyed_turns(line, value)) > 1:
-                yield from turns
             case dict():
                 yield _from_record(line, value)
             case _:
                 yield Unreadable(line, "expected Harmony text, a list of token ids or an object")
 
 
-def _are_ids(items: list[Any]) -> bool:
-    first = items[0] if items else None
-    return isinstance(first, int | float) or (isinstance(first, str) and first.isdigit())
-
-
-def _wrapped(record: dict[str, Any]) -> Any:
-    if record.get("object") == "response":
-        return None
-    has_own_ids = any(_values(record, _ID_FIELDS, list))
-    names = _WRAPPER_FIELDS[:4] if has_own_ids else _WRAPPER_FIELDS
-    inner = _values(record, names, dict | list)
-    return next((each for each in inner if isinstance(each, dict) or not _are_ids(each)), None)
-
-
-def _keyed_turns(line: int, record: dict[str, Any]) -> list[Found]:
-    """Turns under keys of the user's own, as in a column that pandas has saved."""
-    if any(name in record for name in FIELDS):
-        return []
-    names = [name for name in record if name not in _INPUT_FIELDS]
-    texts = [text for text in _values(record, names, str) if is_turn(text)]
-    if len(texts) < 2:
-        return []
-    ending = {name: record.get(name) for name in ("finish_reason", "stop_reason")}
-    found = (_from_record(line, ending | {"text": text}) for text in texts)
-    return [each for each in found if each != Unreadable(line, _ONLY_PROMPT)]
-
-
 def _from_record(line: int, record: dict[str, Any]) -> Found:
-    finish_reason = record.get("finish_reason")
-    if not isinstance(finish_reason, str):
-        finish_reason = None
-    elif isinstance(record.get("stop_reason"), str):
-        finish_reason = "stop_string"  # It cuts the turn, though it is reported as "stop".
-    found = None
-    for output in _outputs(record):
-        is_text = isinstance(output, str)
-        found = (from_text if is_text else from_ids)(line, output, finish_reason)
-        if found != Unreadable(line, _ONLY_PROMPT):
-            return found
-    if found:
-        return found
+    reason = record.get("finish_reason")
+    if isinstance(record.get("stop_reason"), str):
+        reason = "stop_string"  # It cuts the turn, though it is reported as "stop".
+    reason = reason if isinstance(reason, str) else None
+    is_parsed = "index" in record or record.get("object") == "response"
+    values = [record[name] for name in _FIELDS if name in record]
+    for value in values:
+        if value and isinstance(value, list) and not isinstance(value[0], dict):
+            return from_ids(line, value, reason)
+        if isinstance(value, str) and is_turn(value):
+            return from_text(line, value, reason)
     if record.get("error"):
         return Unreadable(line, "this is an error from the server, not model output")
-    if "index" in record or record.get("object") == "response":
+    if is_parsed:
         return Unreadable(
             line,
             "the server has removed the Harmony markers from this response; repeat the request "
             'on /v1/chat/completions or /v1/completions with "return_token_ids": true',
         )
-    return Unreadable(line, "expected model output in a `token_ids`, `completion` or `text` field")
-
-
-def _outputs(record: dict[str, Any]) -> Iterator[Any]:
-    """What may be the model's output, the likeliest first."""
-    yield from filter(_are_ids, _values(record, _OUTPUT_FIELDS, list))
-    yield from _values(record, _ID_FIELDS, list)
-    others = [name for name in record if name not in (*FIELDS, *_INPUT_FIELDS)]
-    yield from filter(is_turn, _values(record, (*_OUTPUT_FIELDS, "text", *others), str))
-    if "index" not in record:  # A server's own text has been through its parser.
-        names = [name for name in _OUTPUT_FIELDS if name in record] or ["text"]
-        yield from (record[name] for name in names if isinstance(record.get(name), str))
-
-
-def _values(record: dict[str, Any], names: Iterable[str], kind: Any) -> Iterator[Any]:
-    return (record[name] for name in names if record.get(name) and isinstance(record[name], kind))
+    others = (str(value) for name, value in record.items() if name != "prompt")
+    if values and isinstance(values[0], str) and not any("<|" in each for each in others):
+        return from_text(line, values[0], reason)
+    return Unreadable(line, f"expected model output in one of the fields {', '.join(_FIELDS)}")
 
 
 def _bad_id(line: int, ids: list[Any]) -> Unreadable | None:
     for index, token in enumerate(ids):
         if type(token) not in (int, float) or not 0 <= token < LOGITS_WIDTH or token % 1:
-            return Unreadable(
-                line,
-                f"item {index} is not a token id: a whole number below {LOGITS_WIDTH}, unquoted",
-            )
+            wanted = f"a whole number below {LOGITS_WIDTH}, unquoted"
+            return Unreadable(line, f"item {index} is not a token id: {wanted}")
     return None
 
 

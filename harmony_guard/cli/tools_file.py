@@ -4,7 +4,7 @@ from typing import Any
 
 from harmony_guard.ab.bodies import spec_of, unwrap
 from harmony_guard.cli.errors import CommandError
-from harmony_guard.files import display_name, other_format, printable, read_text
+from harmony_guard.files import display_name, printable, read_lines
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.streams import Unreadable, json_values
 
@@ -21,11 +21,10 @@ def read_spec(path: str) -> TurnSpec:
         UnreadableFileError: the file cannot be read.
         CommandError: it holds no valid tools or request.
     """
-    name, text = display_name(path), read_text(path)
+    name, text = display_name(path), "".join(line for _, line in read_lines(path))
     match [value for _, value in json_values(text)]:
         case [*_, Unreadable(cause=cause)]:
-            kind = other_format(path, text)
-            raise CommandError(f"{name} is {kind}; save it as JSON" if kind else f"{name}: {cause}")
+            raise CommandError(f"{name}: {cause}")
         case [document]:
             try:
                 return _spec(unwrap(document))

@@ -1,5 +1,4 @@
 import json
-import textwrap
 from collections import Counter
 
 import pytest
@@ -8,6 +7,7 @@ from harmony_guard.ab.builtin import builtin_workload
 from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.plan import Arm, Run, Settings, one_pass
 from harmony_guard.ab.workload import Case, ask, read_workload
+from harmony_guard.files import UnreadableFileError
 
 PROMPTS = ["[urgent] Weather in Zürich?", "# of jars\u2028on the shelf?"]
 REQUESTS = [ask(prompt) for prompt in PROMPTS]
@@ -27,7 +27,6 @@ LAYOUTS = {
     "documents.json": "\n".join(json.dumps(request, indent=2) for request in REQUESTS),
     "responses.jsonl": lines({"input": prompt, "store": False} for prompt in PROMPTS),
     "strings.json": json.dumps(PROMPTS),
-    "pasted.jsonl": f"```json\n// exported today\n{lines(REQUESTS)}```\n",
     "batch.jsonl": lines({"custom_id": "a", "body": r | {"model": "m"}} for r in REQUESTS),
     "prompts.jsonl": lines({"prompt": prompt} for prompt in PROMPTS),
     "prompts.txt": "\n\n".join(PROMPTS),
@@ -87,18 +86,13 @@ def test_a_bad_line_is_named(read, line, cause):
     assert cause in str(error.value)
 
 
-@pytest.mark.parametrize("name", ["lines.jsonl", "array.json"])
 @pytest.mark.parametrize("place", range(3))
-def test_bad_lines_can_be_skipped_and_hide_no_other(tmp_path, name, place):
-    indent = 2 if name == "array.json" else None
-    records = [json.dumps(request, indent=indent) for request in REQUESTS]
+def test_bad_lines_can_be_skipped_and_hide_no_other(tmp_path, place):
+    records = list(map(json.dumps, REQUESTS))
     records.insert(place, records[0][:40])
-    text = "\n".join(records)
-    if indent:
-        text = "[\n" + textwrap.indent(",\n".join(records), "  ") + "\n]"
-    (tmp_path / name).write_text(text)
+    (tmp_path / "lines").write_text("\n".join(records))
     skipped = []
-    assert read_workload(str(tmp_path / name), skipped) == [Case(r) for r in REQUESTS]
+    assert read_workload(str(tmp_path / "lines"), skipped) == [Case(r) for r in REQUESTS]
     assert len(skipped) == 1
 
 
@@ -110,38 +104,29 @@ def test_all_bad_lines_are_named_at_once(read):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("w.json", f"[{GOOD},\n{GOOD},", "line 2: the array is not closed"),
+        ("w.json", f"[{GOOD},\n{GOOD},", "line 1: not valid JSON"),
+        ("w.json", json.dumps(PROMPTS, indent=2)[:-2], "not valid JSON at line 3"),
         ("w.txt", f"requests\n{GOOD}", "line 1: not valid JSON"),
-        ("w.csv", "id,prompt\n1,Hi", "is a table"),
-        ("w.txt", "id;prompt\n1;Hi", "is a table"),
-        ("w.txt", 'First line,Right reply (if any)\n"Hi, you",Hello', "is a table"),
-        ("w.txt", '"What to ask"\t"Max. tokens"\nHi\t9', "is a table"),
-        ("w.txt", "id, user prompt\n1, Hi", "is a table"),
-        ("w.txt", "id,What did they ask?\n7a,Hi", "is a table"),
-        ("w.txt", "User prompt\nHi\nBye", "is a table"),
-        ("w.txt", "1,How are you?\n2,Why?", "is a table"),
-        ("w.txt", "Customer's message,Q&A topic\nHi there,greeting\nWhy?,other", "is a table"),
-        ("w.txt", "2024 ticket;Cost [€]\nHi, you;3", "is a table"),
-        ("w.txt", "What's the weather?\tget_weather\nTell a joke.\tnone", "is a table"),
-        ("w.txt", "Exported today\n\nref,body\nA,Hi\nB,Bye", "is a table"),
-        ("w.txt", "# Mine\nprompts:\n  - Hi", "is YAML"),
-        ("w.yaml", "- Hi\n- Bye", "is YAML"),
-        ("w.txt", "prompts:\n  - Hi\n  - Bye", "is YAML"),
-        ("w.rtf", "{\\rtf1\\ansi\nHi\\par}", "is RTF"),
-        ("w", "{\\rtf1\\ansi\nHi\\par}", "is RTF"),
-        ("w.txt", "<!DOCTYPE html>\n<p>Hi</p>", "is HTML"),
-        ("w.md", "# Prompts\n\n1. Hi", "a marked-up document"),
+        ("w.jsonl", f"```json\n{GOOD}\n```", "line 1: not valid JSON"),
+        ("w.csv", "id,prompt\n1,Hi", "is a .csv file"),
+        ("w.txt", '"What to ask"\t"Max. tokens"\nHi\t9', "has columns"),
+        ("w.yaml", "- Hi\n- Bye", "is a .yaml file"),
+        ("w.RTF", "{\\rtf1\\ansi\nHi\\par}", "is a .rtf file"),
+        ("w", "{\\rtf1\\ansi\nHi\\par}", "not valid JSON"),
+        ("w.md", "# Prompts\n\n1. Hi", "is a .md file"),
         ("w.txt", "\n \n", "holds no requests"),
     ],
 )
 def test_a_file_that_would_be_misread_is_refused(read, name, text, cause):
-    with pytest.raises(RunError, match=cause):
+    with pytest.raises((RunError, UnreadableFileError), match=cause):
         read(text, name)
 
 
 @pytest.mark.parametrize(
     "text",
     [
+        "Sort 3,1,2\nSort 9,7,8",
+        "Align a\tb\nWhy?",
         "Hello, world\nGood morning, Oslo",
         "Compute gcd(12,18)\nCompute gcd(4,6)",
         "Double 1,000\nHalve 2,000",

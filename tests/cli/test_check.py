@@ -64,7 +64,6 @@ LAYOUTS = {
     "record": json.dumps({"completion": BAD}) + "\n\n",
     "prompt and response": json.dumps({"prompt": "Jars?", "response": BAD}),
     "prompt in text": json.dumps({"text": "Jars?", "output": BAD}),
-    "raw prompt in text": json.dumps({"text": f"{PROMPT}<|start|>assistant", "generation": BAD}),
     "prompt in tokens": json.dumps(
         {"tokens": encode(f"{PROMPT}<|start|>assistant"), "output": BAD}
     ),
@@ -102,16 +101,8 @@ def test_turns_on_separate_lines_are_totalled(check, write):
     }
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        json.dumps({"prompt": {"0": "Jars?", "1": "Lids?"}, "output": {"0": GOOD, "1": BAD}}),
-        json.dumps({"raw": f"{PROMPT}<|start|>assistant", "first": GOOD, "second": BAD}),
-        "".join(f"{PADDING}{PROMPT}<|start|>assistant{turn}{PADDING}\n" for turn in (GOOD, BAD)),
-    ],
-    ids=["pandas", "own keys", "padded batch"],
-)
-def test_a_clean_turn_does_not_hide_the_next(check, content):
+def test_a_clean_turn_of_a_padded_batch_does_not_hide_the_next(check):
+    content = "".join(f"{PADDING}{PROMPT}<|start|>assistant{t}{PADDING}\n" for t in (GOOD, BAD))
     totals = json.loads(check(content, "--json")[1])["totals"]
     assert (totals["turns"], totals["faults"]) == (2, {"missing_message_marker": 1})
 
@@ -136,9 +127,7 @@ def test_a_prompt_without_markers_is_skipped(check, prompt, write):
     assert found["totals"]["faults"] == {"markers_stripped": 2}
 
 
-@pytest.mark.parametrize(
-    "divider", ["---", "\n* * *\n", "=" * 80, "=== Turn 2 ===", "# turn 2", "\nSample 2:"]
-)
+@pytest.mark.parametrize("divider", ["---", "\n* * *\n", "=" * 80])
 @pytest.mark.parametrize("remove", ["", r"<\|(return|call)\|>", r"<\|\w+\|>"])
 def test_a_divider_is_part_of_no_turn(check, divider, remove):
     text = re.sub(remove, "", f"\n{divider}\n".join([GOOD, CALL, GOOD, ""]))
@@ -147,8 +136,8 @@ def test_a_divider_is_part_of_no_turn(check, divider, remove):
     assert set(found["totals"]["faults"]) <= {"markers_stripped"}
 
 
-def test_a_label_may_come_first_and_an_answer_keeps_its_own_headings(check):
-    text = "# turn 1\nanalysisTally.assistantfinalNine.\n## Step 2\n"
+def test_an_answer_keeps_its_own_headings(check):
+    text = "analysisTally.assistantfinalNine.\n## Step 2\n"
     [turn] = json.loads(check(text, "--json")[1])["turns"]
     assert turn["content"] == "Nine.\n## Step 2"
 
@@ -204,29 +193,33 @@ def test_a_missing_stop_token_is_a_cut_unless_it_was_stripped(check):
         ('{"completion": ', "not valid JSON"),
         ("[" * 100_000, "nested too deeply"),
         ('{"prompt": "Jars?"}', "expected model output"),
-        ('["200005"]', "unquoted"),
-        ('"200005","17196"', "expected Harmony text"),
+        ('{"token_ids": ["200005"]}', "unquoted"),
+        ('"200005","17196"', "no Harmony markers"),
         ("[1, -2]", "item 1 is not a token id"),
         ("200005 17196\nthe end", "line 2: expected only token ids"),
-        (f"ids: {IDS}", "mixed with other text"),
+        (f"ids: {IDS}", "no Harmony markers"),
         ("Dear diary,\nnine jars.", "no Harmony markers"),
-        (f'id,completion\n1,"{GOOD}"', "is a table"),
-        (f"output\n{CALL}", "is a table"),
-        ("id;text\n1;analysisTally.assistantfinalNine.", "is a table"),
-        (f'"Run (n)";"Raw turn"\n1;"{GOOD}"', "is a table"),
-        ("Run,The turn\n1,analysisTally.assistantfinalNine.", "is a table"),
-        (f"1\t{CALL}\n2\t{CALL}", "is a table"),
+        (f'id,completion\n1,"{GOOD}"', "other columns"),
+        (f"output\n{CALL}", "other columns"),
+        ("id;text\n1;analysisTally.assistantfinalNine.", "other columns"),
+        (f'"Run (n)";"Raw turn"\n1;"{GOOD}"', "other columns"),
+        ("Run,The turn\n1,analysisTally.assistantfinalNine.", "other columns"),
+        (f"1\t{CALL}\n2\t{CALL}", "other columns"),
         (f"1\t{CALL}", "other columns"),
         ("First run\nanalysisTally.assistantfinalNine.", "labels"),
         ("systemYou are ChatGPT.userJars?assistant\n", "only a prompt"),
         (f"{CALL},stop\n{CALL},stop", "other columns"),
-        ("1,analysisA.assistantfinalB.\n2,analysisC.assistantfinalD.", "is a table"),
+        ("1,analysisA.assistantfinalB.\n2,analysisC.assistantfinalD.", "other columns"),
         ("Output: analysisTally.assistantfinalNine.", "labels"),
         (f"INFO generated: {CALL}", "labels"),
-        (f"turns:\n  - {CALL}", "is YAML"),
+        (f"turns:\n  - {CALL}", "labels"),
         (f"{PROMPT}<|start|>assistant", "only a prompt"),
         (json.dumps({"text": f"{PROMPT}<|start|>assistant"}), "only a prompt"),
         (json.dumps({"text": "Jars?", "output": None}), "expected model output"),
+        (json.dumps({"text": "Jars?", "generation": BAD}), "in one of the fields"),
+        (json.dumps({"output": {"0": GOOD, "1": BAD}}), "in one of the fields"),
+        (f"# turn 1\n{GOOD}", "labels"),
+        ("{\\rtf1\\ansi " + GOOD + "}", "not valid JSON"),
         (json.dumps(response(message={"content": "Nine jars."})), "return_token_ids"),
         (json.dumps(response(text="Nine jars.")), "return_token_ids"),
         ('{"error": {"message": "no"}}', "an error from the server"),
@@ -247,8 +240,8 @@ def test_a_line_that_is_cut_at_either_end_does_not_hide_the_others(tmp_path, pla
         for cut in (good[:at], good[at:]):
             lines = [good, good]
             lines.insert(place, cut)
-            (tmp_path / "saved").write_text("\n".join(lines))
-            found = list(read_saved(str(tmp_path / "saved")))
+            (tmp_path / "saved.jsonl").write_text("\n".join(lines))
+            found = list(read_saved(str(tmp_path / "saved.jsonl")))
             assert [each.line for each in found if isinstance(each, Saved)] == [2 - place, 3], cut
             assert len(found) == 3, cut
 
