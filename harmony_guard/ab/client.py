@@ -46,9 +46,8 @@ async def send_once(
         async with server.stream(http, path, body) as response:
             await _read(server, response, reply, start)
     except NoReplyError as error:
-        cut = reply.started and not isinstance(error.__cause__, TimeoutError)
+        cut = reply.started and not reply.finished and not isinstance(error.__cause__, TimeoutError)
         return Received(Outcome(error=str(error)), always_cut=cut)
-    reply.outcome = reply.outcome.unless_outage()
     return reply
 
 
@@ -73,6 +72,8 @@ async def _read(
             reply.outcome.first_token_seconds = round(time.perf_counter() - start, 5)
     if not reply.finished:
         raise NoReplyError("the reply stopped before its end")
+    if reply.outcome.finish_reason in ("abort", "error") and reply.outcome.error is None:
+        raise NoReplyError("the server aborted the request")
     if (error := reply.outcome.error) is not None:
         reply.outcome = Outcome(error=server.redact(error), status=status)
     reply.outcome.seconds = round(time.perf_counter() - start, 5)

@@ -6,13 +6,6 @@ from typing import Any
 STOP_STRING = "stop_string"
 """The `finish_reason` of a turn that a stop string cut, which a server reports as `stop`."""
 
-_ABORTED = ("abort", "error")
-_ENGINE_DIED = (
-    "EngineCore encountered an issue",
-    "The server had an error while processing your request",
-)
-"""What vLLM answers once its engine is dead, in older and in newer releases."""
-
 
 @dataclass
 class Outcome:
@@ -58,14 +51,6 @@ class Outcome:
     def undelivered(self) -> bool:
         """No reply came, so this says nothing about the model."""
         return self.error is not None and self.status is None
-
-    def unless_outage(self) -> "Outcome":
-        """Itself, or no reply at all if it shows that the engine died or was shutting down."""
-        if self.error is None and self.finish_reason in _ABORTED:
-            return Outcome(error="the server aborted the request", retries=self.retries)
-        if any(message in (self.error or "") for message in _ENGINE_DIED):
-            return Outcome(error=self.error, retries=self.retries)
-        return self
 
 
 def holds(text: str, part: str) -> bool:

@@ -12,7 +12,7 @@ from harmony_guard.ab.grading import Grade, Measure, changes, grade, made_up_cal
 from harmony_guard.ab.plan import Arm, Run, Trial
 from harmony_guard.ab.stats import Difference, Mean, Rate
 from harmony_guard.ab.store import FORMAT, Outcomes
-from harmony_guard.protocol.faults import BUDGET, UNOFFERED, FaultKind
+from harmony_guard.protocol.faults import UNOFFERED, FaultKind
 
 FACTORS: dict[str, Callable[[Trial], Any]] = {
     "temperature": lambda trial: trial.request.get("temperature"),
@@ -145,13 +145,9 @@ class Results:
             if o.error is not None
         )
         errors.update(f"In the replay, {o.replay_error}" for o in outcomes if o.replay_error)
-        rates = {m: found for m in Measure if (found := _rate(grades, m))}
-        if not interventions.keys() - {BUDGET, FaultKind.LOOP}:
-            # A mask that is always on, as in the first release, reports none however many it made.
-            rates.pop(Measure.PREVENTED, None)
         return Figures(
             requests=len(grades),
-            rates=rates,
+            rates={m: found for m in Measure if (found := _rate(grades, m))},
             against_baseline={
                 m: change
                 for m in Measure

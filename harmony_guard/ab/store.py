@@ -109,7 +109,7 @@ class Store:
             with suppress(*_DAMAGE):
                 fields = _unversioned(json.loads(line), self._outcomes)
                 key = Arm(fields.pop("arm")), fields.pop("trial")
-                outcome = _OUTCOME.validate_python(fields).unless_outage()
+                outcome = _OUTCOME.validate_python(fields)
                 if earlier := outcomes.get(key):
                     outcome.retries += earlier.retries + 1
                 outcomes[key] = outcome

@@ -104,7 +104,7 @@ def table(results: Results) -> dict[str, list[TableRow]]:
             ),
         ],
         "Where the guard stepped in": [
-            rates("Malformed if left alone", Measure.PREVENTED),
+            rates("Faults seen and prevented", Measure.PREVENTED),
             *(
                 values(f"Stepped in: {kind}", partial(_interventions, kind), "{:,}".format)
                 for kind in dict.fromkeys(kind for f in arms for kind in f.interventions)
@@ -165,7 +165,7 @@ def findings(results: Results) -> Iterator[str]:
         )
     elif arm is baseline:
         yield f"Malformed turns: {percent(rate.rate)} in {arm} (95% interval {interval(rate)})."
-    if saved := after.rates.get(Measure.PREVENTED):
+    if (saved := after.rates.get(Measure.PREVENTED)) and saved.count:
         yield (
             f"By the guard's own reports, {saved.count:,} of {saved.total:,} turns in {arm} "
             f"({percent(saved.rate)}) would have been malformed without it."

@@ -44,7 +44,7 @@ def test_interventions_are_counted_by_kind_and_marked_in_the_turn():
 
 def test_a_mask_that_reports_nothing_is_not_said_to_have_prevented_nothing():
     results = compare((outcome(BAD_CHANNEL), guarded(ANSWER, "budget")))
-    assert Measure.PREVENTED not in results.arms[Arm.GUARD].rates
+    assert "would have been malformed" not in " ".join(summary.findings(results))
 
 
 def test_a_steered_call_is_made_up_and_one_after_a_retry_is_not():

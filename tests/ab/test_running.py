@@ -117,10 +117,10 @@ def test_an_outage_is_no_arms_fault(out, capsys, outage, is_brief):
     assert (guard["graded"], guard["broken"], guard["errors"]) == (10, 0, {})
 
 
-def test_a_run_of_the_first_release_resumes_with_its_own_prompts_and_without_its_outage(out):
+def test_a_run_of_the_first_release_resumes_with_its_own_prompts(out):
     run = json.loads((STORED / "run.json").read_text())
     records = list(map(json.loads, (STORED / "outcomes.jsonl").read_text().splitlines()))
-    records[-1] |= {"token_ids": None, "error": DIED, "status": 500}
+    del records[-1]
     out.mkdir()
     (out / "outcomes.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     with fake.serve(obedient) as server:
