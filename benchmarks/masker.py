@@ -19,7 +19,7 @@ from harmony_guard import Guard, TurnSpec
 from harmony_guard.decoding.compiler import compiler
 from harmony_guard.decoding.export import Export
 from harmony_guard.decoding.follower import Follower
-from harmony_guard.decoding.masker import masker_for
+from harmony_guard.decoding.masker import Masker
 from harmony_guard.engines.transformers import HarmonyLogitsProcessor
 from harmony_guard.protocol.vocabulary import LOGITS_WIDTH, encode
 
@@ -53,7 +53,7 @@ def baseline(batch, device):
 
 def masker(batch, device):
     followers = [Follower(Guard(SPEC), print) for _ in range(batch)]
-    masker = masker_for(LOGITS_WIDTH, device)
+    masker = Masker(LOGITS_WIDTH, device)
 
     def step(input_ids, logits):
         for follower, token in zip(followers, masker.read(input_ids[:, -1]).tolist(), strict=True):

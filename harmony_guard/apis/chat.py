@@ -246,15 +246,15 @@ class ChatWriter(Writer):
     def __init__(self, head: Head) -> None:
         super().__init__(head)
         self._created = int(time.time())
-        self._steps: list[list[Update]] = [[] for _ in range(head.n)]
-        self._deltas = [self._new_deltas() for _ in range(head.n)]
+        self._deltas = [
+            Deltas(head.include_reasoning, head.parallel_tool_calls) for _ in range(head.n)
+        ]
         self._custom = CustomCalls(head.conversation.aliases)
         self._begun = -1
         """The last choice that has had a chunk."""
 
     def write(self, step: Update) -> list[Json]:
         head, (index, events, tokens, ending) = self.head, step
-        self._steps[index].append(step)
         delta = _under_both_names(self._custom.apply(self._deltas[index].write(events)))
         if index > self._begun:
             delta = {"role": "assistant"} | delta
@@ -270,14 +270,15 @@ class ChatWriter(Writer):
             chunks[-1][REPORT] = ending.report
         return chunks
 
-    def reply(self) -> Json:
+    def reply(self, steps: Sequence[Update]) -> Json:
         choices = []
-        for index, steps in enumerate(self._steps):
+        for index, group in groupby(steps, lambda step: step.choice):
+            own = list(group)
             message = {"role": "assistant", "content": None, "reasoning": None}
-            whole = self._new_deltas().write(event for step in steps for event in step.events)
+            whole = self._deltas[index].write(event for step in own for event in step.events)
             for call in self._custom.apply(whole).get("tool_calls", ()):
                 del call["index"]
-            tokens, ending = [token for step in steps for token in step.tokens], steps[-1].ending
+            tokens, ending = [token for step in own for token in step.tokens], own[-1].ending
             choices.append(
                 self._choice(index, tokens, ending, message=_under_both_names(message | whole))
             )
@@ -289,9 +290,6 @@ class ChatWriter(Writer):
     def error(failure: Failure) -> Json:
         kind = "invalid_request_error" if failure.status < 500 else "server_error"
         return {"error": {"message": failure.message, "type": kind, "code": failure.status}}
-
-    def _new_deltas(self) -> Deltas:
-        return Deltas(self.head.include_reasoning, self.head.parallel_tool_calls)
 
     def _choice(
         self, index: int, tokens: Sequence[int], ending: Finish | None, **body: Json

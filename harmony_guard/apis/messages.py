@@ -3,7 +3,7 @@
 import json
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -11,7 +11,16 @@ from simplejson import RawJSON
 
 from harmony_guard.apis import request as common
 from harmony_guard.apis.body import load_json
-from harmony_guard.apis.reply import REPORT, Failure, Finish, Head, Update, Writer, new_id
+from harmony_guard.apis.reply import (
+    REPORT,
+    Failure,
+    Finish,
+    Head,
+    Update,
+    Writer,
+    messages_in,
+    new_id,
+)
 from harmony_guard.apis.request import Json, Request, given_fields, member, objects
 from harmony_guard.apis.tools import Toolbox
 from harmony_guard.parsing.bodies import is_json_object
@@ -237,52 +246,57 @@ class MessagesWriter(Writer):
 
     def __init__(self, head: Head) -> None:
         super().__init__(head)
-        self._content: list[Json] = []
         self._blocks = self._calls = 0
         self._opened: Opened | None = None
-        self._block: Json | None = None
-        """That of the open message, from its first text on."""
-        self._texts: list[str] = []
-        """What it has been given. A message that was prefilled holds more."""
-        self._ending: Finish | None = None
-        self._has_begun = False
+        self._has_begun = self._is_in_block = self._has_call = False
 
     def write(self, step: Update) -> list[Json]:
         events = [] if self._has_begun else [{"type": "message_start", "message": self._message()}]
         self._has_begun = True
         for event in step.events:
             if isinstance(event, Opened):
-                self._calls += event.part is Part.CALL
-                is_extra = event.recipient and self._calls > 1 and not self.head.parallel_tool_calls
-                self._opened = event if self.shows(event) and not is_extra else None
+                self._opened = event if self.shows(event) else None
                 events += [self._start(event)] if self._opened and event.recipient else ()
             elif isinstance(event, Delta) and event.text and (opened := self._opened):
-                events += () if self._block else [self._start(opened)]
-                self._texts.append(event.text)
+                events += () if self._is_in_block else [self._start(opened)]
                 kind, field = _DELTAS[opened.part]
                 events.append(self._event("delta", delta={"type": kind, field: event.text}))
-            elif isinstance(event, Closed) and self._block:
-                if self._block["type"] == "thinking":
-                    # It proves nothing, but SDKs send no reasoning back as such without one.
-                    signed = {"signature": new_id("")}
-                    self._block = self._block | signed
-                    events.append(self._event("delta", delta={"type": "signature_delta", **signed}))
-                self._content += _finished(self._block, event.message, "".join(self._texts))
+            elif isinstance(event, Closed) and self._is_in_block:
+                if event.message.part is Part.REASONING:
+                    events.append(
+                        self._event("delta", delta={"type": "signature_delta", **_sign()})
+                    )
                 events.append(self._event("stop"))
-                self._block, self._texts, self._blocks = None, [], self._blocks + 1
+                self._is_in_block, self._blocks = False, self._blocks + 1
+                self._has_call |= _is_usable_call(event.message)
         if ending := step.ending:
-            self._ending = ending
             change = {"delta": self._why_stopped(ending), "usage": self._usage(ending)}
             events += [{"type": "message_delta", **change}]
             events += [{"type": "message_stop", REPORT: ending.report}]
         return events
 
-    def reply(self) -> Json:
-        ending = self._ending
+    def reply(self, steps: Sequence[Update]) -> Json:
+        """It can hold only a call whose arguments are an object. The report has the rest."""
+        blocks, ending = [], steps[-1].ending
         assert ending is not None
-        content = self._content or [{"type": "text", "text": ""}]  # Clients read `content[0]`.
+        for message in filter(self.shows, messages_in(steps)):
+            if message.part is not Part.CALL:
+                signed = _sign() if message.part is Part.REASONING else {}
+                blocks.append(
+                    _new_block(message) | {_DELTAS[message.part][1]: message.text} | signed
+                )
+            elif _is_usable_call(message):
+                self._has_call = True  # As raw JSON, none of its numbers is rounded on the way.
+                blocks.append(_new_block(message) | {"input": RawJSON(message.text)})
+        content = blocks or [{"type": "text", "text": ""}]  # Clients read `content[0]`.
         whole = {"content": content, "usage": self._usage(ending)}
         return self._message() | self._why_stopped(ending) | whole | {REPORT: ending.report}
+
+    def shows(self, opened: Opened | Message) -> bool:
+        """Ask once for each message."""
+        self._calls += opened.part is Part.CALL
+        is_extra = opened.recipient and self._calls > 1 and not self.head.parallel_tool_calls
+        return super().shows(opened) and not is_extra
 
     @staticmethod
     def error(failure: Failure) -> Json:
@@ -293,14 +307,8 @@ class MessagesWriter(Writer):
         return {"type": "error", "error": {"type": kind, "message": message}}
 
     def _start(self, opened: Opened) -> Json:
-        if opened.recipient:
-            name = opened.recipient.removeprefix(FUNCTION_PREFIX)
-            self._block = {"type": "tool_use", "id": new_id("toolu_"), "name": name, "input": {}}
-        elif opened.part is Part.REASONING:
-            self._block = {"type": "thinking", "thinking": "", "signature": ""}
-        else:
-            self._block = {"type": "text", "text": ""}
-        return self._event("start", content_block=self._block)
+        self._is_in_block = True
+        return self._event("start", content_block=_new_block(opened))
 
     def _event(self, stage: str, **fields: Any) -> Json:
         return {"type": f"content_block_{stage}", "index": self._blocks, **fields}
@@ -320,14 +328,24 @@ class MessagesWriter(Writer):
         reason = "stop_sequence" if ending.stop_string else "end_turn"
         if ending.reason is FinishReason.LENGTH:
             reason = "max_tokens"
-        elif any(block["type"] == "tool_use" for block in self._content):
+        elif self._has_call:
             reason = "tool_use"
         return {"stop_reason": reason, "stop_sequence": ending.stop_string}
 
 
-def _finished(block: Json, message: Message, text: str) -> Iterator[Json]:
-    """A whole reply can hold only a call whose arguments are an object. The report has the rest."""
-    if message.part is not Part.CALL:
-        yield block | {_DELTAS[message.part][1]: text}
-    elif message.complete and is_json_object(message.text):
-        yield block | {"input": RawJSON(message.text)}  # No number is rounded on the way.
+def _new_block(opened: Opened | Message) -> Json:
+    if opened.recipient:
+        name = opened.recipient.removeprefix(FUNCTION_PREFIX)
+        return {"type": "tool_use", "id": new_id("toolu_"), "name": name, "input": {}}
+    if opened.part is Part.REASONING:
+        return {"type": "thinking", "thinking": "", "signature": ""}
+    return {"type": "text", "text": ""}
+
+
+def _sign() -> Json:
+    """It proves nothing, but SDKs send no reasoning back as such without one."""
+    return {"signature": new_id("")}
+
+
+def _is_usable_call(message: Message) -> bool:
+    return message.part is Part.CALL and message.complete and is_json_object(message.text)

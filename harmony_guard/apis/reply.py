@@ -2,13 +2,14 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 from harmony_guard.apis.body import dump
 from harmony_guard.apis.request import Json
-from harmony_guard.parsing.events import Delta, Event, Opened
-from harmony_guard.parsing.turn import FinishReason, Part
+from harmony_guard.parsing.events import Closed, Delta, Event, Opened
+from harmony_guard.parsing.turn import FinishReason, Message, Part
 from harmony_guard.protocol.conversation import Conversation
 from harmony_guard.protocol.errors import ContextError, SpecError
 
@@ -80,7 +81,7 @@ class Failure(NamedTuple):
 
 
 class Writer(ABC):
-    """For one request. Give it every step, and then send either the events or the `reply`."""
+    """For one request. Either `write` each step to a stream, or give them all to `reply`."""
 
     id_prefix: ClassVar[str]
     names_events: ClassVar[bool] = True
@@ -94,7 +95,7 @@ class Writer(ABC):
         """The events of a stream."""
 
     @abstractmethod
-    def reply(self) -> Json:
+    def reply(self, steps: Sequence[Update]) -> Json:
         """All of it at once, for `body.dump` to write."""
 
     @staticmethod
@@ -111,12 +112,24 @@ class Writer(ABC):
             for name, event in zip(names, events, strict=True)
         )
 
-    def shows(self, opened: Opened) -> bool:
+    def shows(self, opened: Opened | Message) -> bool:
         return self.head.include_reasoning or opened.part is not Part.REASONING
 
     def fail(self, failure: Failure) -> list[Json]:
         """The events that end a stream."""
         return [self.error(failure)]
+
+
+def messages_in(steps: Sequence[Update]) -> Iterator[Message]:
+    """Each call, and each message that has new text. What a prompt has prefilled is left out."""
+    texts = []
+    for event in (event for step in steps for event in step.events):
+        if isinstance(event, Delta):
+            texts.append(event.text)
+        elif isinstance(event, Closed):
+            text, texts = "".join(texts), []
+            if text or event.message.recipient:
+                yield replace(event.message, text=text)
 
 
 def new_id(prefix: str) -> str:

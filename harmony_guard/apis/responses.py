@@ -1,14 +1,23 @@
 """OpenAI's Responses."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any
 
 from harmony_guard.apis import request as common
 from harmony_guard.apis.chat import ChatWriter
 from harmony_guard.apis.items import INCLUDE_SEALED, read_item, seal, wants_sealed
-from harmony_guard.apis.reply import REPORT, Failure, Finish, Head, Update, Writer, new_id
+from harmony_guard.apis.reply import (
+    REPORT,
+    Failure,
+    Finish,
+    Head,
+    Update,
+    Writer,
+    messages_in,
+    new_id,
+)
 from harmony_guard.apis.request import INSTRUCTING, Json, Request, given_fields, member, objects
 from harmony_guard.apis.tools import Toolbox, call_item
 from harmony_guard.parsing.events import Closed, Delta, Event, Opened
@@ -126,7 +135,6 @@ class ResponsesWriter(Writer):
         self._item: Json | None = None
         """That of the open message, from its first text on."""
         self._is_custom = False
-        self._ending: Finish | None = None
         self._has_begun = False
 
     def write(self, step: Update) -> list[Json]:
@@ -141,14 +149,17 @@ class ResponsesWriter(Writer):
             elif isinstance(event, Closed) and self._item:
                 events += self._close_item(self._item, event.message)
         if step.ending:
-            self._ending = step.ending
-            response = self.reply()
+            response = self._ended(step.ending)
             events.append(self._event(response["status"], response=response))
         return events
 
-    def reply(self) -> Json:
-        ending = self._ending
-        assert ending is not None
+    def reply(self, steps: Sequence[Update]) -> Json:
+        shown = filter(self.shows, messages_in(steps))
+        self._output = [self._finished(_new_item(message), message) for message in shown]
+        assert steps[-1].ending is not None
+        return self._ended(steps[-1].ending)
+
+    def _ended(self, ending: Finish) -> Json:
         is_cut, prompt = ending.reason is FinishReason.LENGTH, len(self.head.prompt)
         usage = {
             "input_tokens": prompt,
@@ -179,16 +190,7 @@ class ResponsesWriter(Writer):
         return [self._event(kind, response=self._response("in_progress")) for kind in kinds]
 
     def _add_item(self, opened: Opened) -> Iterator[Json]:
-        if opened.recipient:
-            name = opened.recipient.removeprefix(FUNCTION_PREFIX)
-            item: Json = {"type": "function_call", "id": new_id("fc_"), "call_id": new_id("call_")}
-            item |= {"name": name, "arguments": ""}
-        elif opened.part is Part.REASONING:
-            item = {"type": "reasoning", "id": new_id("rs_"), "summary": [], "content": []}
-        else:
-            item = {"type": "message", "id": new_id("msg_"), "role": "assistant", "content": []}
-            item["phase"] = _PHASES[opened.channel is Channel.FINAL]
-        self._item = item | {"status": "in_progress"}
+        self._item = _new_item(opened) | {"status": "in_progress"}
         added = call_item(self._item, self.head.conversation.aliases)
         self._is_custom = added["type"] == "custom_tool_call"
         yield self._event("output_item.added", output_index=len(self._output), item=added)
@@ -196,25 +198,29 @@ class ResponsesWriter(Writer):
             yield self._part_event("added", opened.part, "")
 
     def _close_item(self, item: Json, message: Message) -> Iterator[Json]:
-        part, text = message.part, message.text
-        item = item | {"status": "completed" if message.complete else "incomplete"}
+        part, text, item = message.part, message.text, self._finished(item, message)
         if part is Part.CALL:
-            item = call_item(item | {"arguments": text}, self.head.conversation.aliases)
             whole = (
                 {"input": text} if self._is_custom else {"arguments": text, "name": item["name"]}
             )
             yield self._text_event(part, "done", **whole)
         else:
-            item["content"] = [_part(part, text)]
-            if part is Part.CONTENT:
-                item["phase"] = _PHASES[message.kind is Kind.ANSWER]
-            elif wants_sealed(self.head.body):
-                item["encrypted_content"] = seal(text)
             yield self._text_event(part, "done", text=text)
             yield self._part_event("done", part, text)
         yield self._event("output_item.done", output_index=len(self._output), item=item)
         self._output.append(item)
         self._item = None
+
+    def _finished(self, item: Json, message: Message) -> Json:
+        item = item | {"status": "completed" if message.complete else "incomplete"}
+        if message.part is Part.CALL:
+            return call_item(item | {"arguments": message.text}, self.head.conversation.aliases)
+        item["content"] = [_part(message.part, message.text)]
+        if message.part is Part.CONTENT:
+            item["phase"] = _PHASES[message.kind is Kind.ANSWER]
+        elif wants_sealed(self.head.body):
+            item["encrypted_content"] = seal(message.text)
+        return item
 
     def _text_event(self, part: Part, stage: str, **fields: Any) -> Json:
         if part is Part.CALL:
@@ -254,6 +260,16 @@ class ResponsesWriter(Writer):
             "tool_choice": asked.get("tool_choice", "auto"),
             "parallel_tool_calls": self.head.parallel_tool_calls,
         }
+
+
+def _new_item(opened: Opened | Message) -> Json:
+    if opened.recipient:
+        call = {"name": opened.recipient.removeprefix(FUNCTION_PREFIX), "arguments": ""}
+        return {"type": "function_call", "id": new_id("fc_"), "call_id": new_id("call_"), **call}
+    if opened.part is Part.REASONING:
+        return {"type": "reasoning", "id": new_id("rs_"), "summary": [], "content": []}
+    item: Json = {"type": "message", "id": new_id("msg_"), "role": "assistant", "content": []}
+    return item | {"phase": _PHASES[opened.channel is Channel.FINAL]}
 
 
 def _thought(text: str) -> Json:

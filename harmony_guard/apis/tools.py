@@ -42,8 +42,9 @@ class Toolbox:
 
     @classmethod
     def take(cls, options: Json, fixes: Fixes, has_namespaces: bool = False) -> Self:
-        """Of the `tools` in `options`, where only the hosted ones stay."""
-        toolbox = cls(objects(options.pop("tools", None), "tools"), has_namespaces)
+        """Of the `tools` in `options`, which may be a `Toolbox`. Only hosted ones stay there."""
+        if not isinstance(toolbox := options.pop("tools", None), cls):
+            toolbox = cls(objects(toolbox, "tools"), has_namespaces)
         options.pop(HOSTED_TOOLS, None)
         if toolbox.hosted:
             options[HOSTED_TOOLS] = toolbox.hosted

@@ -1,6 +1,7 @@
 """llguidance, set up for the Harmony vocabulary. Nothing else here imports it."""
 
 import random
+import re
 import sys
 import threading
 from array import array
@@ -14,6 +15,7 @@ from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from harmony_guard.constraints import lark
+from harmony_guard.constraints.lengths import LONG, STRIDE
 from harmony_guard.constraints.limits import LEXER_CACHE_BYTES, cpu_seconds
 from harmony_guard.constraints.refusal import Fuel, Refusal
 from harmony_guard.constraints.terms import NOTHING, Term
@@ -40,7 +42,10 @@ _SECONDS_PER_TOKEN = 0.02
 _MAX_SECONDS = 1.0
 
 _LEXER_FUEL = 500_000
-_FIRST_STATES, _GROWTH, _LEXER_STATES = 500, 6, 100_000
+_GROWTH, _LEXER_STATES = 6, 100_000
+_STATES_PER_COUNT = 12
+"""A first lexer has room to count a string's characters up to `LONG`, with all their escapes."""
+_COUNT = re.compile(r"(?<=T)\d+\{\d+,(\d+)")
 _STATE_BYTES = 2000
 """The most that was measured, with all of ASCII told apart. A third of it is usual."""
 
@@ -99,7 +104,10 @@ class Program:
     def lexer(self) -> _Lexer:
         with _lock:
             known = _lexers.get(self)
-        return known or self.renew(_FIRST_STATES + self.size // 16)
+        if known:
+            return known
+        count = min(max([STRIDE, *map(int, _COUNT.findall(self._source))]), LONG)
+        return self.renew(_STATES_PER_COUNT * count + self.size // 16)
 
     def renew(self, states: int, text_bytes: int = 0) -> _Lexer:
         states = min(states, _LEXER_STATES)

@@ -5,15 +5,14 @@ leave the sampler nothing, so it is left as it was, and reported.
 """
 
 import math
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import torch
 import xgrammar as xgr
+from cachetools import LRUCache, cachedmethod
 
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import TOKENIZER_SIZE
@@ -24,18 +23,10 @@ Masks = Sequence[rows.Bitmask | None]
 _CACHED_ROWS = 1024
 _TRIAL_ROWS = 64
 """Bounds the copy in which stuck rows are found: 51 MB of float32."""
-_FEW = 8192
-"""Up to this many ids, writing them by index beats xgrammar's CPU kernel."""
-
-_Form = TypeVar("_Form")
-
-
-def masker_for(width: int, device: torch.device) -> "Masker":
-    return (CpuMasker if device.type == "cpu" else Masker)(width, device)
 
 
 class Masker:
-    """The general way: xgrammar's kernel over the batch, with no wait for the device.
+    """Runs xgrammar's kernel over the batch, with no wait for the device.
 
     Shared rows, which all of free text has, are uploaded once. Use it from one thread.
     """
@@ -48,7 +39,7 @@ class Masker:
             )
         self.width, self.device = width, device
         self._anything = torch.full((-(-width // 32),), -1, dtype=torch.int32, device=device)
-        self._uploaded = _SharedRows(lambda row: self._upload([row])[0])
+        self._shared = LRUCache[int, object](_CACHED_ROWS)
         self._unread: list[tuple[torch.Tensor, Masks, Callable[[int], None]]] = []
 
     def read(self, tokens: torch.Tensor) -> npt.NDArray[Any]:
@@ -70,13 +61,17 @@ class Masker:
         def on_device(mask: rows.Bitmask | None) -> torch.Tensor:
             if mask is None:
                 return self._anything
-            return next(fresh) if mask.flags.writeable else self._uploaded[mask]
+            return next(fresh) if mask.flags.writeable else self._upload_once(mask)[0]
 
         bitmask = torch.stack([on_device(mask) for mask in masks])
         parts = zip(logits.split(_TRIAL_ROWS), bitmask.split(_TRIAL_ROWS), strict=True)
         self._unread.append(
             (torch.cat([_mask_unless_stuck(*part) for part in parts]), masks, on_stuck)
         )
+
+    @cachedmethod(lambda self: self._shared, key=lambda _, row: id(row))
+    def _upload_once(self, row: rows.Bitmask) -> tuple[torch.Tensor, rows.Bitmask]:
+        return self._upload([row])[0], row  # While it is held, no other row can have its id.
 
     def _upload(self, masks: Sequence[rows.Bitmask]) -> torch.Tensor:
         """The rows, cut or filled out to the model's width, in one transfer."""
@@ -86,116 +81,11 @@ class Masker:
         return torch.from_numpy(bitmask).to(self.device)
 
 
-class CpuMasker(Masker):
-    """The same result from few reads and writes, since on the CPU a pass over a row is costly.
-
-    Free text forbids few tokens and a header allows few, so only those are touched. One legal
-    token with a finite logit proves that a row is not stuck.
-    """
-
-    def __init__(self, width: int, device: torch.device) -> None:
-        super().__init__(width, device)
-        self._stencils = _SharedRows(self._stencil)
-
-    def read(self, tokens: torch.Tensor) -> npt.NDArray[Any]:
-        return tokens.cpu().numpy().copy()
-
-    def apply(self, logits: torch.Tensor, masks: Masks, on_stuck: Callable[[int], None]) -> None:
-        integer, minus_infinity, exponent = _bit_patterns(logits.dtype)
-        values, last = logits.view(integer).numpy(), None  # numpy has no bfloat16
-        for index, (row, mask) in enumerate(zip(values, masks, strict=True)):
-            if mask is None:
-                continue
-            if mask is not last:
-                stencil = self._stencil(mask) if mask.flags.writeable else self._stencils[mask]
-                (bitmask, witness, allowed, forbidden, end), last = stencil, mask
-            if row.item(witness) & exponent == exponent:
-                if _mask_unless_stuck(logits[index : index + 1], bitmask):
-                    on_stuck(index)
-            elif forbidden is not None:
-                row[forbidden] = minus_infinity
-                row[end:] = minus_infinity
-            elif allowed is not None:
-                kept = row[allowed]
-                row.fill(minus_infinity)
-                row[allowed] = kept
-            else:
-                _run_kernel(logits[index : index + 1], bitmask)
-
-    def _stencil(self, mask: rows.Bitmask) -> "_Stencil":
-        bitmask = self._upload([mask])
-        words = bitmask.numpy()[0]
-        used = np.flatnonzero(words)
-        word, end = used.item(0), used.item(-1) + 1
-        witness = word * 32 + (words.item(word) & -words.item(word)).bit_length() - 1
-        allowed = self._few_ids(words)
-        forbidden = self._few_ids(~words[:end]) if allowed is None else None
-        return _Stencil(bitmask, witness, allowed, forbidden, end * 32)
-
-    def _few_ids(self, words: rows.Bitmask) -> npt.NDArray[np.intp] | None:
-        """The ids whose bits are set, unless there are many."""
-        if np.bitwise_count(words.view(np.uint32)).sum() > _FEW:
-            return None
-        used = np.flatnonzero(words)
-        bits = np.flatnonzero(rows.unpack(words[used]))
-        ids: npt.NDArray[np.intp] = used[bits >> 5] * 32 + (bits & 31)
-        return ids[ids < self.width]
-
-
-class _Stencil(NamedTuple):
-    bitmask: torch.Tensor
-    witness: int
-    """Some allowed id."""
-    allowed: npt.NDArray[np.intp] | None
-    forbidden: npt.NDArray[np.intp] | None
-    """Those below `end`, from which on no id is allowed."""
-    end: int
-
-
-class _SharedRows(Generic[_Form]):
-    """What `convert` made of the shared rows that were used last."""
-
-    def __init__(self, convert: Callable[[rows.Bitmask], _Form]) -> None:
-        self._convert = convert
-        # An entry holds its row, so that no other row can come to have the same id.
-        self._entries: OrderedDict[int, tuple[_Form, rows.Bitmask]] = OrderedDict()
-
-    def __getitem__(self, row: rows.Bitmask) -> _Form:
-        key = id(row)
-        if key in self._entries:
-            self._entries.move_to_end(key)
-        else:
-            self._entries[key] = self._convert(row), row
-            if len(self._entries) > _CACHED_ROWS:
-                self._entries.popitem(last=False)
-        return self._entries[key][0]
-
-
 def _mask_unless_stuck(logits: torch.Tensor, bitmask: torch.Tensor) -> torch.Tensor:
     """Returns which rows are stuck. Nothing here waits for the device."""
-    trial = logits.clone()
-    _run_kernel(trial, bitmask)
-    stuck = ~(trial > -math.inf).any(dim=1)
-    _run_kernel(logits, bitmask.masked_fill(stuck[:, None], -1))
+    trial = logits.clone(memory_format=torch.contiguous_format)
+    with torch.cuda.device_of(trial):  # Triton's kernel runs on the current device.
+        xgr.apply_token_bitmask_inplace(trial, bitmask)
+    stuck = (trial > -math.inf).view(torch.uint8).amax(dim=1) == 0  # On a CPU, `any` is slow.
+    torch.where(stuck[:, None], logits, trial, out=logits)
     return stuck
-
-
-def _run_kernel(logits: torch.Tensor, bitmask: torch.Tensor) -> None:
-    # The kernels take a row's logits to be adjacent, and Triton's runs on the current device.
-    packed = logits if logits.stride(1) == 1 else logits.contiguous()
-    with torch.cuda.device_of(packed):
-        xgr.apply_token_bitmask_inplace(packed, bitmask)
-    if packed is not logits:
-        logits.copy_(packed)
-
-
-@cache
-def _bit_patterns(dtype: torch.dtype) -> tuple[torch.dtype, int, int]:
-    """The integer type of the same size, -inf in it, and the bits that only inf and NaN fill."""
-    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        raise ValueError(f"logits must be float32, float16 or bfloat16, not {dtype}")
-    integer = torch.int32 if dtype.itemsize == 4 else torch.int16
-    low, high = (
-        torch.tensor([-math.inf, math.inf], dtype=dtype, device="cpu").view(integer).tolist()
-    )
-    return integer, low, high

@@ -76,9 +76,7 @@ def create_app(
             if job.options.stream:
                 return await streaming.stream(steps, writer)
             async with aclosing(steps):
-                async for step in steps:
-                    writer.write(step)
-            return _json(writer.reply())
+                return _json(writer.reply([step async for step in steps]))
         except Exception as error:
             if isinstance(error, SpecError):
                 metrics.REQUESTS.labels(settings.mode, TurnOutcome.REJECTED).inc()

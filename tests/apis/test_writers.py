@@ -35,17 +35,19 @@ class NoServer:
         self._tokens = tokens
 
     def json(self, path, **body):
-        reply = json.loads(dump(self._write(path, body)[0].reply()))
+        writer, steps = self._read(path, body)
+        reply = json.loads(dump(writer.reply(steps)))
         VALIDATORS[path][0](reply)
         return reply
 
     def stream(self, path, **body):
-        events = self._write(path, body)[1]
+        writer, steps = self._read(path, body)
+        events = [event for step in steps for event in writer.write(step)]
         for event in events:
             VALIDATORS[path][1](event)
         return json.loads(json.dumps(events))
 
-    def _write(self, path, body):
+    def _read(self, path, body):
         prompt, report = Prompt(api := api_at(path), body, fix=True), Report(Mode.REPAIR)
         planned = plan(TurnRequest(GuardSettings(Mode.REPAIR), prompt.conversation.offer))
         reader = TurnReader(planned.for_prompt(prompt.tokens, 999), prompt.tokens)
@@ -54,9 +56,7 @@ class NoServer:
         events = reader.finish(has_stopped := self._tokens[-1] in STOP_TOKENS)
         report.add_turn(0, reader, writer.id)
         ending = Finish(reader.finish_reason(has_stopped), None, len(steps), report.to_json())
-        return writer, [
-            e for step in (*steps, Update(0, events, [], ending)) for e in writer.write(step)
-        ]
+        return writer, [*steps, Update(0, events, [], ending)]
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])

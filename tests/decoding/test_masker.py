@@ -1,4 +1,4 @@
-"""Both maskers against a plain boolean mask, and what the general one asks of a device."""
+"""The masker against a plain boolean mask, and what it asks of a device."""
 
 import math
 import random
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from harmony_guard import Guard, TurnSpec
 from harmony_guard.decoding import masker as module
 from harmony_guard.decoding.guard import current_row
-from harmony_guard.decoding.masker import CpuMasker, Masker, masker_for
+from harmony_guard.decoding.masker import Masker
 from tests.judge import ids
 from tests.walks import WIDTH, allowed, hostile_token
 
@@ -68,18 +68,10 @@ def run(masker, logits, masks):
     return stuck
 
 
-@pytest.fixture(
-    params=[
-        (CpuMasker, "cpu"),
-        (Masker, "cpu"),
-        pytest.param((Masker, "gpu"), marks=pytest.mark.gpu),
-    ],
-    ids=["cpu", "general", "gpu"],
-)
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def make(request):
-    kind, device = request.param
-    device = request.getfixturevalue("gpu") if device == "gpu" else device
-    return lambda width=WIDTH: kind(width, torch.device(device))
+    device = request.getfixturevalue("gpu") if request.param == "gpu" else "cpu"
+    return lambda width=WIDTH: Masker(width, torch.device(device))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -163,6 +155,4 @@ def test_a_step_of_text_uploads_no_mask_and_waits_once(monkeypatch):
 
 def test_it_refuses_what_it_cannot_mask():
     with pytest.raises(ValueError, match=r"50257 logits.*gpt-oss"):
-        masker_for(50257, CPU)
-    with pytest.raises(ValueError, match=r"not torch\.float64"):
-        run(masker_for(WIDTH, CPU), random_logits(1, dtype=torch.float64), [mask_after("")])
+        Masker(50257, CPU)

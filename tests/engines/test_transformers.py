@@ -9,7 +9,6 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from harmony_guard import FaultKind, Guard, SpecError, TurnSpec
 from harmony_guard.decoding.constrained import ConstrainedPhase
-from harmony_guard.decoding.masker import CpuMasker, Masker
 from harmony_guard.engines.transformers import (
     Effect,
     HarmonyLogitsProcessor,
@@ -212,9 +211,7 @@ class TestProcessor:
             spent, other = legal(processor, body + "a", body + "a")
         assert (len(spent), other) == (WIDTH, by_a_fresh_guard(body + "a"))
 
-    @pytest.mark.parametrize("masker", [CpuMasker, Masker])
-    def test_it_warns_when_the_host_has_left_no_legal_token(self, noise, masker, monkeypatch):
-        monkeypatch.setattr("harmony_guard.engines.transformers.processor.masker_for", masker)
+    def test_it_warns_when_the_host_has_left_no_legal_token(self, noise):
         processor, prompt = HarmonyLogitsProcessor(one_of("a")), FINAL
         with pytest.warns(RuntimeWarning, match="row 0: every legal token") as caught:
             [turn] = generate(

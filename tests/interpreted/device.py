@@ -1,4 +1,4 @@
-"""Make CPU tensors take a GPU's way through the masker, and through xgrammar's Triton kernel."""
+"""Make CPU tensors take a GPU's way through xgrammar's Triton kernel."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -8,8 +8,6 @@ import triton.language as tl
 import xgrammar
 from triton.runtime.interpreter import InterpretedFunction
 from xgrammar.kernels import apply_token_bitmask_inplace_triton as kernels
-
-from harmony_guard.decoding import masker
 
 
 def simulate_gpu(monkeypatch):
@@ -28,5 +26,4 @@ def simulate_gpu(monkeypatch):
     monkeypatch.setattr(tl, "cdiv", InterpretedFunction(tl.cdiv.fn))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
     monkeypatch.setattr(xgrammar, "apply_token_bitmask_inplace", with_triton)
-    monkeypatch.setattr(masker, "CpuMasker", masker.Masker)
     return launches

@@ -7,11 +7,9 @@ from pathlib import Path
 import vllm.v1.worker.cpu.shm  # noqa: F401 (before anything takes the names that it replaces)
 from vllm import LLM, SamplingParams
 
-from harmony_guard.decoding import masker
 from harmony_guard.standin.model import ensure_model
 from harmony_guard.standin.platform import StandinPlatform
 
-masker.CpuMasker = masker.Masker  # The way that a GPU takes.
 StandinPlatform.validate_request = lambda *_: None  # This runner can score a prompt.
 
 

@@ -19,7 +19,7 @@ from harmony_guard.decoding.closers import plan_move
 from harmony_guard.decoding.effect import Effect, Meter
 from harmony_guard.decoding.follower import Follower
 from harmony_guard.decoding.guard import Guard
-from harmony_guard.decoding.masker import Masker, masker_for
+from harmony_guard.decoding.masker import Masker
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.policy import NO_POLICY, Policy, Unoffered
 from harmony_guard.protocol.spec import TurnSpec
@@ -74,7 +74,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
             scores = scores.clone()
         masker = self._masker
         if masker is None or (masker.width, masker.device) != (scores.shape[1], scores.device):
-            masker = self._masker = masker_for(scores.shape[1], scores.device)
+            masker = self._masker = Masker(scores.shape[1], scores.device)
         tokens = masker.read(input_ids)
         if not self._follow(tokens):
             self._begin(tokens)

@@ -6,7 +6,7 @@ The prompt is made from the body's own bytes, which stay as they were.
 import copy
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import filterfalse
 from typing import Any, NamedTuple
@@ -17,15 +17,15 @@ from harmony_guard.apis.items import is_hosted
 from harmony_guard.apis.messages import is_foreign, taking_an_object
 from harmony_guard.apis.request import Json, is_thought, member, objects
 from harmony_guard.apis.routes import CHAT, MESSAGES, RESPONSES, api_at
-from harmony_guard.apis.tools import Toolbox, fields_of
+from harmony_guard.apis.tools import fields_of
 from harmony_guard.engines.vllm.compat import api
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.stored import Stored
+from harmony_guard.engines.vllm.toolbox import OtherTools, is_function
 from harmony_guard.serving.settings import NAME, Mode, with_mode_flag
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _STOPS = ("stop", "stop_sequences")
-_MAY_RUN = ("mcp", *api.BUILTIN_TOOL_TO_MCP_SERVER_LABEL.values())
 
 
 def attach() -> None:
@@ -40,8 +40,8 @@ def attach() -> None:
 class Changes(NamedTuple):
     """How the body that vLLM gets differs from the client's."""
 
-    set_aside: Mapping[str, Any] = {}
-    """The `tools` and the `tool_choice`, if vLLM was given others."""
+    others: OtherTools = OtherTools()
+    """Empty unless vLLM was given other `tools`."""
     stored: Stored = Stored()
     is_abridged: bool = False
     """It lacks some of the history, so vLLM must not render it."""
@@ -59,7 +59,6 @@ async def _admit(request: Request) -> None:
         flags = with_mode_flag(body.get("vllm_xargs"), body)
         if not host or host.settings.for_request(flags).mode is Mode.OFF:
             return
-        offer: Json = {}
         found, stored, is_abridged = api_at(request.url.path), Stored(), False
         _escape_surrogates(body, body.keys() - {"input"} if found is RESPONSES else _STOPS)
         if found is RESPONSES:
@@ -73,10 +72,11 @@ async def _admit(request: Request) -> None:
             is_abridged = _leave_out_parts(body.get("messages"), is_foreign)
             if body.get("tools"):
                 body["tools"] = list(map(taking_an_object, objects(body["tools"], "tools")))
-        setattr(request.state, NAME, Changes(offer, stored, is_abridged))
-        if not all(map(_is_function, objects(body.get("tools"), "tools"))):
-            offer |= {name: body.pop(name, None) for name in ("tools", "tool_choice")}
-            body |= _valid(offer) if found is RESPONSES else _functions(offer, found is CHAT)
+        setattr(request.state, NAME, Changes(stored=stored, is_abridged=is_abridged))
+        if found and not all(map(is_function, objects(body.get("tools"), "tools"))):
+            others = OtherTools(body.pop("tools"), body.pop("tool_choice", None), found)
+            setattr(request.state, NAME, Changes(others, stored, is_abridged))
+            body |= others.for_vllm()  # If this raises, so will the handler, with the cause.
 
 
 def _leave_out(fields: Json, name: str, is_refused: Callable[[Any], bool]) -> bool:
@@ -100,32 +100,6 @@ def _escape_surrogates(body: Json, names: Iterable[str]) -> None:
     fields = json.dumps({name: body[name] for name in names if name in body}, ensure_ascii=False)
     escaped, count = _SURROGATE.subn(lambda found: rf"\\u{ord(found[0]):x}", fields)
     body |= json.loads(escaped) if count else {}
-
-
-def _is_function(tool: Json) -> bool:
-    return tool.get("type") in (None, "function") or "input_schema" in tool
-
-
-def _functions(offer: Json, is_chat: bool) -> Json:
-    toolbox = Toolbox(offer["tools"])
-    choice = toolbox.choice(offer["tool_choice"]) if is_chat else offer["tool_choice"]
-    chat = [{"type": "function", "function": function} for function in toolbox.functions]
-    tools = chat if is_chat else list(filter(_is_function, offer["tools"]))
-    names_hosted = member(choice, "type") in [tool["type"] for tool in toolbox.hosted]
-    return {"tools": tools, "tool_choice": None if names_hosted else choice} if tools else {}
-
-
-def _valid(offer: Json) -> Json:
-    """For Responses. Its hosted types are a closed list, and before 0.36 it refuses a grammar."""
-    box = Toolbox(offer["tools"], has_namespaces=True)
-    hosted = [tool for tool in box.hosted if tool["type"] in _MAY_RUN]
-    tools = [{"type": "function", **function} for function in box.functions] + hosted
-    match choice := box.choice(offer["tool_choice"]):
-        case {"function": {"name": name}}:
-            choice = {"type": "function", "name": name}
-        case {"type": kind} if kind not in ("allowed_tools", *(tool["type"] for tool in hosted)):
-            choice = "auto"
-    return {"tools": tools, "tool_choice": choice} if tools else {}
 
 
 def _replace_calls(body: Json) -> None:

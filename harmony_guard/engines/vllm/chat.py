@@ -28,12 +28,13 @@ async def serve(
         request.tool_choice = "auto"
     tools = [endpoints.function_fields(tool.function) for tool in request.tools or ()]
     arguments = {"tools": tools, "tool_choice": endpoints.plain_choice(request.tool_choice)}
-    others = OtherTools(**host.source.changes.set_aside if host.source else {})
+    others = host.source.changes.others if host.source else OtherTools()
+    offered, ignored = others.offer()
     limit = request.max_completion_tokens or request.max_tokens
     served, client, plan = await endpoints.serve_messages(
-        host, settings, serving, request, limit, arguments | others.arguments, repeat
+        host, settings, serving, request, limit, arguments | offered, repeat
     )
-    served.parser_cls, client.report.ignored = TolerantParser, others.ignored
+    served.parser_cls, client.report.ignored = TolerantParser, ignored
     if host.source and host.source.api is MESSAGES:
         shows = host.source.fields.get("include_reasoning") is not False
         is_parallel = request.parallel_tool_calls is not False

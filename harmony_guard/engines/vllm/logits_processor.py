@@ -15,7 +15,7 @@ from harmony_guard.constraints.limits import stop_clock
 from harmony_guard.decoding.closers import plan_move
 from harmony_guard.decoding.follower import Follower
 from harmony_guard.decoding.guard import Guard, current_row, warm_up
-from harmony_guard.decoding.masker import masker_for
+from harmony_guard.decoding.masker import Masker
 from harmony_guard.engines.vllm import compat
 from harmony_guard.engines.vllm.channels import PROCESSOR, Ticket
 from harmony_guard.engines.vllm.compat.engine import SamplingParams, VllmConfig
@@ -68,7 +68,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         self._tokens_per_step = 1 + vllm_config.num_speculative_tokens
         self._states = req_states
         self._requests: dict[int, _Request] = {}
-        self._masker = masker_for(req_states.vocab_size, req_states.device)
+        self._masker = Masker(req_states.vocab_size, req_states.device)
         # Build the tables and the kernel now: later, every running request would wait for them.
         warm_up()
         logits = torch.zeros(

@@ -13,7 +13,7 @@ from fastapi import Response
 from harmony_guard.apis.body import dump
 from harmony_guard.apis.messages import MessagesWriter
 from harmony_guard.apis.reply import Failure, Finish, Head, Update
-from harmony_guard.apis.request import Json, given_fields
+from harmony_guard.apis.request import given_fields
 from harmony_guard.engines.vllm import compat, endpoints
 from harmony_guard.engines.vllm.channels import ReadTokens
 from harmony_guard.engines.vllm.client import GuardedClient
@@ -37,9 +37,8 @@ def write_replies(served: api.OpenAIServingChat, client: GuardedClient, head: He
         response = await stock(request, tap.outputs(), *args[1:], **kwargs)
         if isinstance(response, api.ErrorResponse):
             return response
-        tap.write(response.usage)
         handed_over = {name: getattr(response, name, None) for name in _TRANSFERS}
-        body = dump(tap.writer.reply() | given_fields(handed_over))
+        body = dump(tap.writer.reply([tap.take(response.usage)]) | given_fields(handed_over))
         return _Written.model_construct(id=tap.writer.id, body=body)
 
     async def streamed(request: Any, *args: Any, **kwargs: Any) -> AsyncGenerator[bytes, None]:
@@ -54,9 +53,9 @@ def write_replies(served: api.OpenAIServingChat, client: GuardedClient, head: He
                     yield tap.writer.frame(tap.writer.fail(failure))
                     return
                 usage = chunk.usage
-                if events := tap.write():
+                if events := tap.writer.write(tap.take()):
                     yield tap.writer.frame(events)
-        yield tap.writer.frame(tap.write(usage))
+        yield tap.writer.frame(tap.writer.write(tap.take(usage)))
 
     compat.wrap(served, "chat_completion_full_generator", whole)
     vars(served).update(chat_completion_stream_generator=streamed)
@@ -81,11 +80,10 @@ class _Tap:
                 self._events += self._last.token_ids.events
                 yield output
 
-    def write(self, usage: Any = None) -> list[Json]:
+    def take(self, usage: Any = None) -> Update:
         """What has come since the last call. With chat's final `usage`, also the ending."""
         events, self._events = self._events, []
-        ending = usage and self._ending(usage)
-        return self.writer.write(Update(0, events, (), ending))
+        return Update(0, events, (), usage and self._ending(usage))
 
     def _ending(self, usage: Any) -> Finish:
         client, stop = self._client, self._last.stop_reason

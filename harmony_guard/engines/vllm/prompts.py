@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from openai_harmony import Message
 
 from harmony_guard.apis.request import EFFORTS, Json
-from harmony_guard.apis.routes import Api
+from harmony_guard.apis.routes import MESSAGES, Api
 from harmony_guard.apis.tools import Toolbox
 from harmony_guard.engines.vllm import compat
 from harmony_guard.engines.vllm.admission import Changes
@@ -167,6 +167,8 @@ class PromptHooks:
         try:
             with metrics.contained("prompt", _VllmAnswersError):
                 fields = json.loads(body) | changes.stored.fields
+                if changes.others.tools and api is not MESSAGES:  # Whose reader wraps some first.
+                    fields["tools"] = changes.others.box
                 prompt = Prompt(api, fields, self._fix, (), compose, calls)
                 # If vLLM renders, only a long body is worth measuring. A token has a byte or more.
                 if _is_ours(prompt) or len(body) >= self._context:

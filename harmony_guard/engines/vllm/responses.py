@@ -30,15 +30,25 @@ async def serve(
     serving: api.OpenAIServingResponses,
     request: api.ResponsesRequest,
 ) -> api.OpenAIServingResponses:
-    offer = dict(host.source.changes.set_aside) if host.source else {}
+    others = host.source.changes.others if host.source else OtherTools()
     fields = host.source.fields if host.source else {}  # For gpt-oss, vLLM heeds neither of these.
     is_hidden, is_sealed = fields.get("include_reasoning") is False, wants_sealed(fields)
-    others = _keep_what_vllm_serves(request, offer, serving.tool_server)
-    arguments = _arguments(request, serving.tool_server) | others.arguments
+    labels, server = api.BUILTIN_TOOL_TO_MCP_SERVER_LABEL.items(), serving.tool_server
+    running = {
+        label: name for name, label in labels if server is not None and server.has_tool(name)
+    }
+
+    def runs(tool: Json) -> bool:
+        return tool.get("server_label", tool.get("type")) in list(running)
+
+    offered, ignored = others.offer(runs)
+    if offered:
+        request.tools = [t for t in request.tools if t.type == "function" or runs(t.model_dump())]
+    arguments = _arguments(request, running) | offered
     served, client, _ = await endpoints.serve_messages(
         host, settings, serving, request, request.max_output_tokens, arguments, _passes
     )
-    served.parser, client.report.ignored = TolerantParser, others.ignored
+    served.parser, client.report.ignored = TolerantParser, ignored
 
     # A background response outlives its handler, so the report is added where the reply is made.
     async def whole(*args: Any, **kwargs: Any) -> Any:
@@ -57,8 +67,8 @@ async def serve(
                 _add_encrypted_content(item)
         if request.store:
             stored.index(response)
-        if others.arguments:
-            response.tools = list(_as_vllm_knows_them(offer["tools"]))
+        if offered:
+            response.tools = list(_as_vllm_knows_them(others.tools))
         return endpoints.with_report(response, client)
 
     def streamed(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
@@ -68,21 +78,6 @@ async def serve(
 
     vars(served).update(responses_full_generator=whole, responses_stream_generator=streamed)
     return served
-
-
-def _keep_what_vllm_serves(
-    request: api.ResponsesRequest, offer: Json, tools: api.ToolServer | None
-) -> OtherTools:
-    labels = api.BUILTIN_TOOL_TO_MCP_SERVER_LABEL.items()
-    running = [label for name, label in labels if tools is not None and tools.has_tool(name)]
-
-    def runs(tool: Json) -> bool:
-        return tool.get("server_label", tool.get("type")) in running
-
-    if not offer:
-        return OtherTools()
-    request.tools = [t for t in request.tools if t.type == "function" or runs(t.model_dump())]
-    return OtherTools(**offer, runs=runs)
 
 
 def _as_vllm_knows_them(tools: Sequence[Json]) -> Iterator[Any]:
@@ -99,17 +94,13 @@ def _passes(first: Plan) -> Iterator[Plan]:
     yield from repeat(first._replace(spec=first.spec and first.spec.replace(tool_choice=later)))
 
 
-def _arguments(request: api.ResponsesRequest, tools: api.ToolServer | None) -> dict[str, Any]:
+def _arguments(request: api.ResponsesRequest, running: dict[str, str]) -> dict[str, Any]:
     """A built-in is offered only if the server can run it, since only then is it in the prompt."""
     if not request.tools and request.tool_choice == "none":  # vLLM's default, with no tools.
         return {"tools": []}
-    requested, labels = api.extract_tool_types(request.tools), api.BUILTIN_TOOL_TO_MCP_SERVER_LABEL
-    builtins = [
-        member
-        for name, label in labels.items()
-        if label in requested and tools is not None and tools.has_tool(name)
-        for member in _MEMBERS.get(name, [name])
-    ]
+    requested = api.extract_tool_types(request.tools)
+    names = (name for label, name in running.items() if label in requested)
+    builtins = [each for name in names for each in _MEMBERS.get(name, [name])]
     return {
         "tools": [endpoints.function_fields(t) for t in request.tools if t.type == "function"],
         "builtin_tools": builtins,
