@@ -18,7 +18,7 @@ import xgrammar as xgr
 from harmony_guard import Guard, TurnSpec
 from harmony_guard.decoding.compiler import compiler
 from harmony_guard.decoding.export import Export
-from harmony_guard.decoding.follower import Follower
+from harmony_guard.decoding.fail_open import FailOpenGuard
 from harmony_guard.decoding.masker import Masker
 from harmony_guard.engines.transformers import HarmonyLogitsProcessor
 from harmony_guard.protocol.vocabulary import LOGITS_WIDTH, encode
@@ -52,13 +52,13 @@ def baseline(batch, device):
 
 
 def masker(batch, device):
-    followers = [Follower(Guard(SPEC), print) for _ in range(batch)]
+    guards = [FailOpenGuard(Guard(SPEC), print) for _ in range(batch)]
     masker = Masker(LOGITS_WIDTH, device)
 
     def step(input_ids, logits):
-        for follower, token in zip(followers, masker.read(input_ids[:, -1]).tolist(), strict=True):
-            follower.append(token)
-        masker.apply(logits, [follower.mask() for follower in followers], print)
+        for guard, token in zip(guards, masker.read(input_ids[:, -1]).tolist(), strict=True):
+            guard.append(token)
+        masker.apply(logits, [guard.mask() for guard in guards], print)
 
     return step
 

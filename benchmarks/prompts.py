@@ -11,7 +11,7 @@ from vllm.entrypoints.openai.parser import harmony_utils as stock
 from benchmarks.common import load, recorded_turns, spread, table
 from harmony_guard import parse
 from harmony_guard.apis.routes import CHAT
-from harmony_guard.serving.showing import Prompt
+from harmony_guard.serving.prompt import Prompt
 
 ROUNDS = 7
 

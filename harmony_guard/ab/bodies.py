@@ -19,7 +19,7 @@ from harmony_guard.prompting.fixes import Fixes
 from harmony_guard.prompting.history import History
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.spec import TurnSpec
-from harmony_guard.serving.captured import as_captured
+from harmony_guard.serving.capture_format import as_captured
 from harmony_guard.serving.offer import read_offer
 
 _NOT_IN_CHAT = {

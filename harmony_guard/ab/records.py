@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harmony_guard.files import STDIN, UnreadableFileError, display_name
-from harmony_guard.serving.captured import files_in
+from harmony_guard.serving.capture_format import files_in
 from harmony_guard.streams import Unreadable, json_values
 
 NumberedLines = Iterable[tuple[int, str]]

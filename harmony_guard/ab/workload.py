@@ -14,7 +14,7 @@ from harmony_guard.ab.records import files_at, json_records
 from harmony_guard.files import display_name, printable, read_lines
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import Marker
-from harmony_guard.serving.captured import as_captured
+from harmony_guard.serving.capture_format import as_captured
 from harmony_guard.streams import Unreadable
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")

@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     from harmony_guard.protocol.errors import SpecError
     from harmony_guard.protocol.vocabulary import linear_encoding
     from harmony_guard.serving import log, metrics
-    from harmony_guard.serving.capture import Capture
+    from harmony_guard.serving.capture_writer import Capture
     from harmony_guard.serving.settings import GuardSettings, Mode
 
     key = os.environ.get(KEY_VARIABLE, "").strip()

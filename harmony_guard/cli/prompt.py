@@ -14,7 +14,7 @@ from harmony_guard.files import STDIN, display_name, printable, read_lines
 from harmony_guard.streams import Unreadable
 
 if TYPE_CHECKING:
-    from harmony_guard.serving.showing import Prompt
+    from harmony_guard.serving.prompt import Prompt
 
 HELP = "Show the prompt of a request, and its faults."
 
@@ -66,7 +66,7 @@ def _prompt(record: Any, fix: bool) -> "Prompt":
     from harmony_guard.ab.bodies import unwrap
     from harmony_guard.apis.responses import STORED_ON_SERVER
     from harmony_guard.apis.routes import api_at, api_of
-    from harmony_guard.serving.showing import Prompt
+    from harmony_guard.serving.prompt import Prompt
 
     if isinstance(record, Unreadable):
         raise ValueError(record.cause)

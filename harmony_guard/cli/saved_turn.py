@@ -10,7 +10,7 @@ from harmony_guard.protocol.faults import FaultKind
 from harmony_guard.protocol.forms import OPENING, ROLE, to_tokens
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import END_OF_TEXT, LOGITS_WIDTH, Marker, encode_text
-from harmony_guard.serving.captured import Captured, as_captured
+from harmony_guard.serving.capture_format import Captured, as_captured
 from harmony_guard.streams import Unreadable
 
 _FIELDS = ("token_ids", "completion", "generated_text", "output", "response", "text")
@@ -160,16 +160,19 @@ def _after_prompt(line: int, tokens: list[int], finish_reason: str | None) -> Fo
 
 def _from_capture(line: int, captured: Captured) -> Found:
     """Raises SpecError if the record's spec is damaged."""
-    from harmony_guard.serving.lead import Lead  # It loads the vocabulary, which `--help` need not.
+    from harmony_guard.serving.prefill import Prefill  # It loads the vocabulary: not for `--help`.
 
     written, report = captured.open_message_ids, captured.report
     if bad := _bad_id(line, captured.token_ids) or _bad_id(line, written or []):
         return bad
-    lead = [] if written is None else Lead(list(map(int, written))).tokens
+    prefill = [] if written is None else Prefill(list(map(int, written))).tokens
     served = Served(
         captured.request_id,
         None if captured.spec is None else TurnSpec(**captured.spec),
-        [(each["kind"], len(lead) + each["position"]) for each in report.get("interventions", ())],
+        [
+            (each["kind"], len(prefill) + each["position"])
+            for each in report.get("interventions", ())
+        ],
     )
     finish_reason = "length" if FaultKind.TRUNCATED in report["faults"] else "stop"
-    return Saved(line, [*lead, *map(int, captured.token_ids)], finish_reason, 0, served)
+    return Saved(line, [*prefill, *map(int, captured.token_ids)], finish_reason, 0, served)

@@ -23,7 +23,7 @@ from harmony_guard.gateway.turns import run_turns
 from harmony_guard.gateway.upstream import expecting_shape
 from harmony_guard.protocol.errors import ContextError, SpecError
 from harmony_guard.serving import background, metrics
-from harmony_guard.serving.capture import Capture
+from harmony_guard.serving.capture_writer import Capture
 from harmony_guard.serving.metrics import TurnOutcome
 from harmony_guard.serving.settings import GuardSettings, Mode, with_mode_flag
 

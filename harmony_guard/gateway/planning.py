@@ -12,10 +12,10 @@ from harmony_guard.gateway.startup import Engine
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.serving import background
 from harmony_guard.serving.planner import TurnRequest, plan_async
+from harmony_guard.serving.prompt import Prompt
 from harmony_guard.serving.report import Recorder, Report
 from harmony_guard.serving.retry import Generation
 from harmony_guard.serving.settings import GuardSettings
-from harmony_guard.serving.showing import Prompt
 
 
 class Job(NamedTuple):

@@ -12,13 +12,13 @@ from functools import partial
 
 import numpy as np
 
-from harmony_guard.decoding.follower import Follower
+from harmony_guard.decoding.fail_open import FailOpenGuard
 from harmony_guard.decoding.sampling import Change
 from harmony_guard.gateway.adapters.base import Adapter, Draw
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, STOP_TOKENS, TOKENIZER_SIZE
 from harmony_guard.serving import background, guards
-from harmony_guard.serving.checker import Note, TurnChecker
+from harmony_guard.serving.checker import MaskStatus, TurnChecker
 from harmony_guard.serving.retry import Generation
 from harmony_guard.serving.settings import MaskPolicy
 
@@ -40,18 +40,18 @@ class Sampler:
         self.suspended: dict[str, Change] = {}
         """The sampling values that some redraw had to do without."""
 
-    def note(self) -> Note:
+    def status(self) -> MaskStatus:
         """On the latest generation."""
-        return self._checker.note()
+        return self._checker.status()
 
     async def generate(self, generation: Generation) -> AsyncGenerator[list[int], None]:
         """The tokens that may stand, up to a stop token or the end of the room."""
         plan, prompt, room = generation
-        follower = Follower()
+        guard = FailOpenGuard()
         if spec := plan.guarded_spec:
             build = partial(guards.new_guard, spec, plan.policy, prompt, self._request_id)
-            follower = await background.run(build) if guards.is_slow(spec, prompt) else build()
-        checker = TurnChecker(follower, always=False, may_stay_on=False)
+            guard = await background.run(build) if guards.is_slow(spec, prompt) else build()
+        checker = TurnChecker(guard, always=False, may_stay_on=False)
         self._checker, tokens = checker, list(prompt)
         end, stray = len(prompt) + room, None
         limit = math.inf if plan.settings.mask is MaskPolicy.ALWAYS else MAX_REQUESTS

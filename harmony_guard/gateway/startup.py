@@ -12,8 +12,8 @@ from harmony_guard.gateway.sampler import FULL_BIAS
 from harmony_guard.gateway.upstream import Upstream
 from harmony_guard.protocol.vocabulary import Marker, encode, encode_text, find_mismatch
 from harmony_guard.serving import log
+from harmony_guard.serving.prompt import Prompt
 from harmony_guard.serving.settings import Mode
-from harmony_guard.serving.showing import Prompt
 
 LLAMA_SERVER = (
     "llama-server -hf ggml-org/gpt-oss-20b-GGUF --parallel 2 --ctx-size 131072 "

@@ -44,7 +44,7 @@ async def run_turns(job: Job, adapter: Adapter, request_id: str) -> AsyncGenerat
                             sent = len(reader.tokens)
                             if reader.stops.matched:
                                 break
-                    generation = reader.end_generation(sampler.note(), adapter.context)
+                    generation = reader.end_generation(sampler.status(), adapter.context)
         except BaseException:
             metrics.REQUESTS.labels(first.plan.settings.mode, TurnOutcome.UNFINISHED).inc()
             raise

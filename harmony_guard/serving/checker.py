@@ -9,13 +9,13 @@ This is rejection sampling. docs/guard.md has where it differs from a mask on ev
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from harmony_guard.decoding.follower import Follower
+from harmony_guard.decoding.fail_open import FailOpenGuard
 from harmony_guard.decoding.strays import Stray
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import STOP_TOKENS
 
 MAX_REDRAWS, WITHIN_TOKENS = 8, 64
-"""A redraw costs its turn a step or two. Once they come this thick, the mask stays on."""
+"""A redraw costs its turn a step or two. After 8 redraws in 64 tokens, the mask stays on."""
 
 
 class Intervention(NamedTuple):
@@ -24,7 +24,7 @@ class Intervention(NamedTuple):
     """The index, among the generated tokens, of the one that was drawn under the mask."""
 
 
-class Note(NamedTuple):
+class MaskStatus(NamedTuple):
     """What only the sampling side knows of a turn."""
 
     failure: str | None = None
@@ -41,18 +41,18 @@ class TurnChecker:
         always: keep the mask on from the first token.
         mask_reason: do so although the settings ask for it on demand, for this reason.
         min_tokens: no stop token is forced before this many tokens.
-        may_stay_on: the host can mask every step, and does so once redraws come thick.
+        may_stay_on: the host can mask every step, and does so after that many redraws.
     """
 
     def __init__(
         self,
-        follower: Follower,
+        guard: FailOpenGuard,
         always: bool,
         mask_reason: str | None = None,
         min_tokens: int = 0,
         may_stay_on: bool = True,
     ) -> None:
-        self.follower = follower
+        self.guard = guard
         self.always = self.wants_mask = always or mask_reason is not None
         self._mask_reason = mask_reason
         self.interventions: list[Intervention] = []
@@ -63,11 +63,11 @@ class TurnChecker:
 
     def check(self, tokens: Sequence[int]) -> int:
         """Take tokens that were sampled with no mask. Returns how many of them may stand."""
-        count = self.follower.advance(tokens)
-        if count < len(tokens) and not self.follower.is_over:
-            self._stray = self.follower.diagnose(tokens[count])
-            self._position = self.follower.length
-            self.follower.note_mended()
+        count = self.guard.advance(tokens)
+        if count < len(tokens) and not self.guard.is_over:
+            self._stray = self.guard.diagnose(tokens[count])
+            self._position = self.guard.length
+            self.guard.note_mended()
         return count if self._stray else len(tokens)
 
     @property
@@ -85,30 +85,30 @@ class TurnChecker:
 
     def stand_down(self, reason: str) -> None:
         """Let every token pass from here on."""
-        self.follower = Follower(failure=reason)
+        self.guard = FailOpenGuard(failure=reason)
         self.always, self.wants_mask, self._stray = False, False, None
 
-    def note(self) -> Note:
-        return Note(self.follower.failure, tuple(self.interventions), self._mask_reason)
+    def status(self) -> MaskStatus:
+        return MaskStatus(self.guard.failure, tuple(self.interventions), self._mask_reason)
 
     def mask(self) -> rows.Bitmask | None:
-        closer = self._stray and self.follower.length == self._position and self._stray.closer
+        closer = self._stray and self.guard.length == self._position and self._stray.closer
         if closer and not (closer in STOP_TOKENS and self._position < self._min_tokens):
             return rows.only(closer)
-        return self.follower.mask()
+        return self.guard.mask()
 
     def commit(self, tokens: Sequence[int]) -> None:
         """Take tokens that were sampled under the mask.
 
         If one is illegal all the same, the parser serves a client better than an error would.
         """
-        count = self.follower.advance(tokens)
+        count = self.guard.advance(tokens)
         if self._stray and count:
             self.interventions.append(Intervention(self._stray.kind, self._position))
         self._stray = None
         if count < len(tokens):
-            self.follower.abandon()
+            self.guard.abandon()
         if not self.always:
             # One slip in a header tends to bring more, so the mask stays on to its end.
             last = self.interventions[-1].position if self.interventions else -1
-            self.wants_mask = self.follower.is_in_header_since(last)
+            self.wants_mask = self.guard.is_in_header_since(last)

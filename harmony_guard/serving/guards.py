@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from harmony_guard.decoding.bodies import constraints_of
-from harmony_guard.decoding.follower import Follower
+from harmony_guard.decoding.fail_open import FailOpenGuard
 from harmony_guard.decoding.guard import Guard
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.errors import PromptError, SpecError
@@ -19,21 +19,23 @@ def is_slow(spec: TurnSpec, prompt: Sequence[int]) -> bool:
     return any(constraints_of(spec)) or not opens_turn(prompt)
 
 
-def new_guard(spec: TurnSpec, policy: Policy, prompt: Sequence[int], request_id: str) -> Follower:
+def new_guard(
+    spec: TurnSpec, policy: Policy, prompt: Sequence[int], request_id: str
+) -> FailOpenGuard:
     """Raises SpecError. After any other error, the turn runs unmasked."""
     warn = partial(log.warn_of_lost_mask, request_id)
     try:
-        return Follower(Guard(spec, prompt=prompt, policy=policy), warn)
+        return FailOpenGuard(Guard(spec, prompt=prompt, policy=policy), warn)
     except PromptError as error:
         log.warn("bad_prefill", f"a request runs unmasked: {error}")
     except SpecError:
         raise
     except Exception as error:
         log.warn_of_error("compile", error)
-        return Follower(failure="compile")
+        return FailOpenGuard(failure="compile")
     if (answer := spec.answer_constraint) is None:
-        return Follower(failure="bad_prefill")
+        return FailOpenGuard(failure="bad_prefill")
     # We took the client's constraint from the engine, which would hold the new text to it.
     spec = TurnSpec(response_format=answer.to_response_format())
     guard = Guard(spec, prompt=forms.write_header(forms.Channel.FINAL), policy=policy)
-    return Follower(guard, warn, "bad_prefill")
+    return FailOpenGuard(guard, warn, "bad_prefill")

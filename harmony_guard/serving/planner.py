@@ -38,7 +38,7 @@ class TurnRequest(NamedTuple):
     bad_words: Sequence[str] = ()
     wants_scores: bool = False
     """It asks for one token with logprobs, as each step of a beam search does."""
-    is_prefill: bool = False
+    is_prefill_only: bool = False
     """It only computes the prompt, for another server to go on from."""
     can_retry: bool = False
     """The host reads the turn, and can go on with it after a call that is withheld."""
@@ -73,9 +73,9 @@ def plan(request: TurnRequest) -> Plan:
 
     changes = settings.sampling.changes(request.sampling, request.sampling_defaults)
     planned = Plan(
-        settings._replace(reserve=0) if request.is_prefill else settings,
+        settings._replace(reserve=0) if request.is_prefill_only else settings,
         sampling=changes if settings.mode is Mode.GUARD else {},
-        is_prefill=request.is_prefill,
+        is_prefill_only=request.is_prefill_only,
         host_policy=Policy(
             has_gate=request.can_retry,
             masks_always=settings.mask is MaskPolicy.ALWAYS,
@@ -87,14 +87,15 @@ def plan(request: TurnRequest) -> Plan:
         spec, in_offer, ambiguous = _offer(request)
         planned = planned._replace(spec=spec, unenforced=ambiguous)
         for name in ambiguous:
-            planned = planned.tolerating(SpecError(f"duplicate tool name {name!r} in tools"))
+            planned = planned.reject_if_strict(SpecError(f"duplicate tool name {name!r} in tools"))
         if obstacle := in_offer or (_obstacle(request, spec, planned.policy) if spec else None):
             reason, cause = obstacle
-            planned = (planned.tolerating(cause) if cause else planned).unmasked(reason)
+            planned = planned.reject_if_strict(cause) if cause else planned
+            planned = planned.downgrade_to_repair(reason)
         elif spec and request.compiles_schemas:
             planned = _with_gaps(planned, spec)
     except SpecError as error:
-        planned = planned.refusing(error)
+        planned = planned.reject_if_guarding(error)
     return planned if prompt is None or room is None else planned.for_prompt(prompt, room)
 
 
@@ -153,8 +154,8 @@ def _with_gaps(planned: Plan, spec: TurnSpec) -> Plan:
         except SpecError as error:  # The grammar of a tool that takes text. Any text must then do.
             cause, spec = str(error), spec.without_constraint(each.name)
         if cause:
-            names = (*planned.unenforced, each.name)
-            planned = planned.tolerating(SpecError(cause))._replace(spec=spec, unenforced=names)
+            planned = planned.reject_if_strict(SpecError(cause))
+            planned = planned._replace(spec=spec, unenforced=(*planned.unenforced, each.name))
     return planned
 
 

@@ -12,7 +12,7 @@ from harmony_guard.parsing.turn import FinishReason
 from harmony_guard.protocol.faults import FaultKind
 from harmony_guard.protocol.policy import Unoffered
 from harmony_guard.protocol.vocabulary import STOP_TOKENS, Marker
-from harmony_guard.serving.checker import Intervention, Note
+from harmony_guard.serving.checker import Intervention, MaskStatus
 from harmony_guard.serving.gate import Gate
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.retry import Generation, plan_resume, plan_retry
@@ -51,9 +51,9 @@ class TurnReader:
         self._parser = HostedParser(plan.spec, plan.policy, allowance)
         self._texts = TextCallFilter(plan, allowance, self._parser.turn)
         self._begin(Generation(plan, prompt))
-        self._lead = plan.lead.length
-        self.stops = StopFilter(stops or Stops(), self._lead)
-        begun = self.stops.apply(plan.lead.read_into(self._parser))
+        self._prefilled = plan.prefill.length
+        self.stops = StopFilter(stops or Stops(), self._prefilled)
+        begun = self.stops.apply(plan.prefill.read_into(self._parser))
         edges = [event for event in begun if isinstance(event, Opened | Closed)]
         self._unsent: list[Event] = [event for event in edges[-1:] if isinstance(event, Opened)]
         """The start of a message that the prompt has begun, and that the turn goes on with."""
@@ -65,7 +65,7 @@ class TurnReader:
     @property
     def position(self) -> int:
         """The position that events will give the next token. It counts what the prompt began."""
-        return self._lead + len(self.tokens)
+        return self._prefilled + len(self.tokens)
 
     @property
     def is_withholding(self) -> bool:
@@ -75,7 +75,7 @@ class TurnReader:
     def ran_past_stop_token(self) -> bool:
         """Whether the output after the turn is the host's doing, and not the model's."""
         trailing = (f.position for f in self.turn.faults if f.kind is FaultKind.TRAILING_OUTPUT)
-        return any(self.tokens[at - self._lead - 1] in STOP_TOKENS for at in trailing)
+        return any(self.tokens[at - self._prefilled - 1] in STOP_TOKENS for at in trailing)
 
     def peek(self, token: int) -> None:
         """Look for a stop string in a token that `feed` will bring later."""
@@ -95,21 +95,21 @@ class TurnReader:
             events += more
         return events
 
-    def end_generation(self, note: Note, context: int) -> Generation | None:
+    def end_generation(self, status: MaskStatus, context: int) -> Generation | None:
         """Returns the generation that must follow, if one must, in a context of this length."""
-        plan, gate, found = self._generation.plan, self._gate, list(note.interventions)
-        self.failure = self.failure or note.failure
-        self.mask_reason = self.mask_reason or note.mask_reason
-        spec = None if note.failure else plan.guarded_spec
-        if cut := spec and Budget(spec).first_cut(self._generated, plan.lead.written):
+        plan, gate, found = self._generation.plan, self._gate, list(status.interventions)
+        self.failure = self.failure or status.failure
+        self.mask_reason = self.mask_reason or status.mask_reason
+        spec = None if status.failure else plan.guarded_spec
+        if cut := spec and Budget(spec).first_cut(self._generated, plan.prefill.written):
             self.reasoning_cut = True
             # A mask that stays on hides what it changes, but this much shows in the tokens.
-            is_blind = note.mask_reason or plan.settings.mask is MaskPolicy.ALWAYS
+            is_blind = status.mask_reason or plan.settings.mask is MaskPolicy.ALWAYS
             if is_blind and all(at < cut[1] for _, at in found):
                 found.append(cut)
         moved = [Intervention(kind, self._start + at) for kind, at in found]
         if gate:
-            gate.end(was_masked=not note.failure)
+            gate.end(was_masked=not status.failure)
         if not gate or not gate.kind:
             self.interventions += moved
             return None
@@ -149,8 +149,9 @@ class TurnReader:
     def _begin(self, generation: Generation) -> None:
         self._generation, self._start = generation, len(self.tokens)
         self._generated: list[int] = []
-        spec, policy, lead = generation.plan.spec, generation.plan.policy, generation.plan.lead
-        self._gate = Gate(spec, policy, lead.written) if spec and policy.has_gate else None
+        plan = generation.plan
+        spec, policy = plan.spec, plan.policy
+        self._gate = Gate(spec, policy, plan.prefill.written) if spec and policy.has_gate else None
         if spec and policy.unoffered is Unoffered.STEER and not spec.may_call:
             # A model that is steered away from a call writes its arguments as a preamble.
             self._parser.hide_preambles()

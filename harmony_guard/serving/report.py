@@ -73,7 +73,7 @@ class Report:
             metrics.ERRORS.labels(failure).inc()
             failure = "internal_error"
         plan, turn, stood_down = reader.plan, reader.turn, reader.plan.stood_down or failure
-        if plan.is_prefill:
+        if plan.is_prefill_only:
             metrics.REQUESTS.labels(Mode.OFF, TurnOutcome.UNREAD).inc()
             return
         mode = Mode.REPAIR if stood_down else self._asked

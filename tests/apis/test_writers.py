@@ -13,10 +13,10 @@ from harmony_guard.apis.reply import Failure, Finish, Head, Update
 from harmony_guard.apis.routes import MESSAGES, RESPONSES, api_at
 from harmony_guard.protocol.vocabulary import STOP_TOKENS
 from harmony_guard.serving.planner import TurnRequest, plan
+from harmony_guard.serving.prompt import Prompt
 from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.report import Report
 from harmony_guard.serving.settings import GuardSettings, Mode
-from harmony_guard.serving.showing import Prompt
 from tests.engines.vllm.turns import APIS, ask
 from tests.field_cases import FIELD_CASES
 

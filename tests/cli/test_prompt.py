@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from harmony_guard.cli import main
-from harmony_guard.serving.captured import Captured
+from harmony_guard.serving.capture_format import Captured
 from tests.prompting.cases import CASES, HELLO, shown
 
 

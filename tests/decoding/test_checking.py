@@ -7,7 +7,7 @@ import pytest
 from harmony_guard import Guard, TurnSpec
 from harmony_guard.constraints import guidance
 from harmony_guard.decoding import constrained, header, json_object
-from harmony_guard.decoding.follower import Follower
+from harmony_guard.decoding.fail_open import FailOpenGuard
 from harmony_guard.decoding.strays import diagnose
 from harmony_guard.serving.checker import MAX_REDRAWS, WITHIN_TOKENS, TurnChecker
 from tests import judge
@@ -121,7 +121,7 @@ def test_the_kind_of_a_stray_and_what_was_meant(source, arguments, kind, closer)
 
 
 def checker_after(source, min_tokens=0):
-    checker = TurnChecker(Follower(Guard(), pytest.fail), False, None, min_tokens)
+    checker = TurnChecker(FailOpenGuard(Guard(), pytest.fail), False, None, min_tokens)
     assert checker.check(ids(source)) == len(ids(source)) - 1 and checker.has_strayed
     return checker
 
@@ -146,15 +146,15 @@ def test_the_mask_comes_off_after_one_token_of_a_body_or_at_the_end_of_a_header(
 
 
 @pytest.mark.parametrize("gap", [1, 9, 10, 70])
-def test_the_mask_stays_on_only_once_redraws_come_thick(gap):
+def test_the_mask_stays_on_only_after_8_redraws_in_64_tokens(gap):
     checker, redraws = checker_after(THOUGHT + "<|message|>"), 0
-    while redraws < 3 * MAX_REDRAWS and checker.note().mask_reason is None:
+    while redraws < 3 * MAX_REDRAWS and checker.status().mask_reason is None:
         checker.redraw()
         checker.commit(plain(" so"))
         redraws += 1
         words = plain(" on") * (gap - 1)
         assert checker.wants_mask or checker.check([*words, judge.MESSAGE]) == gap - 1
     if gap * (MAX_REDRAWS - 1) < WITHIN_TOKENS:
-        assert (redraws, checker.note().mask_reason) == (MAX_REDRAWS, "redraw_limit")
+        assert (redraws, checker.status().mask_reason) == (MAX_REDRAWS, "redraw_limit")
     else:
         assert (redraws, checker.wants_mask) == (3 * MAX_REDRAWS, False)

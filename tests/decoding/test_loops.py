@@ -7,7 +7,7 @@ import pytest
 
 from harmony_guard import Guard, TurnSpec, parse
 from harmony_guard.decoding.budget import Budget
-from harmony_guard.decoding.follower import Follower
+from harmony_guard.decoding.fail_open import FailOpenGuard
 from harmony_guard.protocol import loops
 from tests import judge
 from tests.data import load
@@ -105,12 +105,12 @@ def test_drafts_roll_back_and_unchecked_runs_end_at_the_same_token():
     guard.rollback(1)
     assert taken(guard, plain(" something new at last")) is None
 
-    follower, unchecked = Follower(Guard(SPEC), pytest.fail), 0
-    while follower.advance(turn[follower.length :][:1]):
-        if follower.runs_free(128):
-            follower.skip(turn[follower.length :][:128])
+    guard, unchecked = FailOpenGuard(Guard(SPEC), pytest.fail), 0
+    while guard.advance(turn[guard.length :][:1]):
+        if guard.runs_free(128):
+            guard.skip(turn[guard.length :][:128])
             unchecked += 128
-    assert follower.length == expected and unchecked > 3000
+    assert guard.length == expected and unchecked > 3000
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from filelock import FileLock
 
 from harmony_guard.cli import main
-from harmony_guard.serving.capture import Capture
+from harmony_guard.serving.capture_writer import Capture
 from harmony_guard.standin.server import launch
 from tests.engines.vllm.turns import ANSWER, APIS, BROKEN, ask
 from tests.gateway import hosting

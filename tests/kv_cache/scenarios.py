@@ -25,14 +25,14 @@ def cost(neighbours=0, blocks=2000, **options):
 
     engine.step_until(request.is_finished, crowd)
     # The next turn reads the blocks that the redraws wrote to, if the prefix cache has them.
-    follower = engine.add([*prompt, *engine.turns[name][:-1], *engine.prompt(20)], 5)
+    guard = engine.add([*prompt, *engine.turns[name][:-1], *engine.prompt(20)], 5)
     engine.drain()
     return {
         "redraws": request.num_preemptions,
         "recomputed": worker.recomputed[name],
         "missed_steps": worker.missed_steps[name],
         "peak_usage": peak,
-        "reused": worker.cache_hits[follower.request_id] - PROMPT,
+        "reused": worker.cache_hits[guard.request_id] - PROMPT,
     }
 
 
@@ -122,4 +122,4 @@ def mask_reason(**options):
     """Why a new request is never to be rewound."""
     engine = Engine(2000, **options)
     structured = engine.add(engine.prompt(20), 5).structured_output_request
-    return structured.grammar.checker.note().mask_reason
+    return structured.grammar.checker.status().mask_reason

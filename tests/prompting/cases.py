@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 from harmony_guard.apis.routes import CHAT, api_at
-from harmony_guard.serving.showing import Prompt
+from harmony_guard.serving.prompt import Prompt
 from tests.judge import END_OF_TEXT, raw
 
 _LINES = (Path(__file__).parents[1] / "prompt_cases.jsonl").read_text("utf-8").splitlines()

@@ -2,7 +2,7 @@
 
 import random
 
-from harmony_guard.decoding.follower import Follower
+from harmony_guard.decoding.fail_open import FailOpenGuard
 from harmony_guard.decoding.guard import Guard
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import STOP_TOKENS
@@ -30,12 +30,12 @@ def serve(*turns, settings=None, prompt=PROMPT, room=2000, always=False, seed=0,
     )
     scripts, rng = iter(turns), random.Random(seed)
     while generation:
-        checker = TurnChecker(Follower(_guard(generation), _fail), always)
+        checker = TurnChecker(FailOpenGuard(_guard(generation), _fail), always)
         wanted, tokens = iter(script(next(scripts, []))), []
         while len(tokens) < generation.room and not set(tokens[-1:]) & set(STOP_TOKENS):
             tokens.append(_sample(checker, wanted, rng))
             reader.feed(tokens[-1:])
-        generation = reader.end_generation(checker.note(), 10**5)
+        generation = reader.end_generation(checker.status(), 10**5)
     has_stopped = tokens[-1] in STOP_TOKENS
     reader.finish(has_stopped)
     reader.reason = reader.finish_reason(has_stopped)

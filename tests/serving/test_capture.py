@@ -16,10 +16,10 @@ from harmony_guard.cli import main
 from harmony_guard.cli.saved_output import read_saved
 from harmony_guard.parsing.tokens import spell
 from harmony_guard.protocol.vocabulary import encode
-from harmony_guard.serving import capture, metrics
-from harmony_guard.serving.capture import Capture
-from harmony_guard.serving.captured import files_in
-from harmony_guard.serving.checker import Intervention, Note
+from harmony_guard.serving import capture_writer, metrics
+from harmony_guard.serving.capture_format import files_in
+from harmony_guard.serving.capture_writer import Capture
+from harmony_guard.serving.checker import Intervention, MaskStatus
 from harmony_guard.serving.planner import TurnRequest, plan
 from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.report import Report
@@ -42,7 +42,7 @@ def serve(writer, body=HI, turns=(ANSWER,), found=CLOSED, name="r", prompt=PROMP
     for choice, turn in enumerate(turns):
         reader = TurnReader(planned, prompt)
         reader.feed(encode(turn))
-        reader.end_generation(Note(interventions=found), 1000)
+        reader.end_generation(MaskStatus(interventions=found), 1000)
         reader.finish(ended=False)
         report.add_turn(choice, reader, name)
 
@@ -130,8 +130,8 @@ def test_several_writers_share_one_limit_and_delete_only_their_own_kind(tmp_path
 
 
 def test_a_stalled_disk_delays_no_request(tmp_path, monkeypatch):
-    monkeypatch.setattr(capture, "_MAX_WAITING", 4)
-    monkeypatch.setattr(capture, "_LOCK_SECONDS", 600)
+    monkeypatch.setattr(capture_writer, "_MAX_WAITING", 4)
+    monkeypatch.setattr(capture_writer, "_LOCK_SECONDS", 600)
     writer = Capture(tmp_path, 10**6)
     before = drops("backlog") or 0
     with FileLock(tmp_path / ".lock"):

@@ -75,7 +75,7 @@ def test_a_plan_for_a_prompt_is_finished():
     gaps = {"name": "g", "strict": True, "parameters": {"unevaluatedProperties": False}}
     tools = [TEXT_TOOL | {"format": {"type": "regex", "regex": "("}}, gaps]
     planned = plan(TurnRequest(GUARD, {"tools": tools}, prompt, 99))
-    assert (planned.spec.max_tokens, planned.lead.written) == (99, prompt[-4:])
+    assert (planned.spec.max_tokens, planned.prefill.written) == (99, prompt[-4:])
     assert planned.unenforced == ("f", "g") and planned.spec.functions["f"].constraint is None
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from harmony_guard.serving.checker import Note
+from harmony_guard.serving.checker import MaskStatus
 from harmony_guard.serving.planner import TurnRequest, plan
 from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.settings import GuardSettings, Mode
@@ -22,7 +22,7 @@ def reader_for(*names, room=500):
 
 def retry_after(reader, tokens, context=9999):
     reader.feed(tokens)
-    return reader.end_generation(Note(), context)
+    return reader.end_generation(MaskStatus(), context)
 
 
 def test_the_note_is_a_tool_result_that_lists_the_tools_and_then_asks_for_an_answer():
@@ -64,6 +64,6 @@ def test_how_the_tokens_arrive_or_are_spelled_changes_nothing(seed):
                 reader.peek(token)
             reader.feed(tokens[:count])
             tokens = tokens[count:]
-        reader.end_generation(Note(), 9999)
+        reader.end_generation(MaskStatus(), 9999)
     reader.finish(ended=False)
     assert raw(reader.tokens) == raw(ids(THOUGHT + ANSWER)) and reader.turn.faults == []

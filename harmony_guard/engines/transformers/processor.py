@@ -17,7 +17,7 @@ from transformers import LogitsProcessor
 from harmony_guard.decoding.bodies import validate
 from harmony_guard.decoding.closers import plan_move
 from harmony_guard.decoding.effect import Effect, Meter
-from harmony_guard.decoding.follower import Follower
+from harmony_guard.decoding.fail_open import FailOpenGuard
 from harmony_guard.decoding.guard import Guard
 from harmony_guard.decoding.masker import Masker
 from harmony_guard.protocol.errors import SpecError
@@ -63,7 +63,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         self._temperature, self._in_place = temperature, in_place
         self._open_recipient, self._policy = open_recipient, policy
         self._masker: Masker | None = None
-        self._followers: list[Follower] = []
+        self._guards: list[FailOpenGuard] = []
         self._seen: _Tokens = np.empty((0, 0), np.int64)
         self._prompt_length = 0
         self._reordered = False
@@ -80,12 +80,12 @@ class HarmonyLogitsProcessor(LogitsProcessor):
             self._begin(tokens)
         self._seen = tokens
 
-        followers = self._followers
-        masks = [follower.mask() for follower in followers]
-        closers = [follower.due_closer() for follower in followers]
+        guards = self._guards
+        masks = [guard.mask() for guard in guards]
+        closers = [guard.due_closer() for guard in guards]
         move = plan_move(scores, masks, closers, [self._temperature] * len(closers))
         before = self._meter.weigh(scores) if self._meter else None
-        masker.apply(scores, masks, lambda row: followers[row].note_no_legal_token())
+        masker.apply(scores, masks, lambda row: guards[row].note_no_legal_token())
         if self._meter and before is not None:
             self._meter.record(tokens.shape[1] - self._prompt_length, before, scores, move)
         if move:
@@ -94,9 +94,9 @@ class HarmonyLogitsProcessor(LogitsProcessor):
 
     def effects(self, sequences: torch.Tensor) -> list[Effect]:
         """The mask's effect on each of the sequences that the last `generate` returned."""
-        if self._meter is None or not self._followers:
+        if self._meter is None or not self._guards:
             raise ValueError("nothing was measured: pass measure=True, then call generate")
-        if self._reordered or len(sequences) != len(self._followers):
+        if self._reordered or len(sequences) != len(self._guards):
             raise ValueError("effects are for the rows of one generate call, with no beam search")
         turns = sequences[:, self._prompt_length :].tolist()
         return self._meter.effects(map(until_stop, turns))
@@ -117,24 +117,24 @@ class HarmonyLogitsProcessor(LogitsProcessor):
             if fork < start or not (seen[:, :stem] == tokens[row, :stem]).all(axis=1).any():
                 return False
             self._reordered = True
-            self._followers[row].truncate(fork - start)
+            self._guards[row].truncate(fork - start)
             for token in tokens[row, fork:stem].tolist():
-                self._followers[row].append(token)
+                self._guards[row].append(token)
         if stem < seen.shape[1]:
-            for follower in self._followers:
-                follower.truncate(stem - start)
-        for follower, token in zip(self._followers, tokens[:, stem].tolist(), strict=True):
-            follower.append(token)
+            for guard in self._guards:
+                guard.truncate(stem - start)
+        for guard, token in zip(self._guards, tokens[:, stem].tolist(), strict=True):
+            guard.append(token)
         return True
 
     def _begin(self, prompts: _Tokens) -> None:
-        self._followers, self._seen = [], prompts[:0]
+        self._guards, self._seen = [], prompts[:0]
         # Beams and `num_return_sequences` repeat each prompt in adjacent rows.
         repeats, left_over = divmod(len(prompts), len(self._specs))
         if left_over:
             raise SpecError(f"{len(self._specs)} specs do not fit a batch of {len(prompts)} rows")
-        self._followers = [
-            Follower(
+        self._guards = [
+            FailOpenGuard(
                 _guard(self._specs[row // repeats], prompt, row, self._new_guard),
                 partial(_warn, row),
             )

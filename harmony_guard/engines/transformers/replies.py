@@ -18,12 +18,12 @@ from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.policy import Unoffered
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import STOP_TOKENS, TOKENIZER_SIZE, find_mismatch
-from harmony_guard.serving.checker import Intervention, Note
+from harmony_guard.serving.checker import Intervention, MaskStatus
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.planner import TurnRequest, plan
+from harmony_guard.serving.prompt import Prompt
 from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.settings import GuardSettings, Mode, PromptPolicy, Unenforceable
-from harmony_guard.serving.showing import Prompt
 
 _Messages = Sequence[Mapping[str, Any]]
 
@@ -153,7 +153,7 @@ def chat(
         reader = TurnReader(planned.for_prompt(own.tokens, room), own.tokens)
         reader.feed(tokens)
         is_full = len(tokens) == room
-        while retry := reader.end_generation(Note(mask_reason="logits_processor"), context):
+        while retry := reader.end_generation(MaskStatus(mask_reason="logits_processor"), context):
             single = settings | {"num_return_sequences": 1}
             [(tokens, _)] = _generate(model, retry.plan, [retry.prompt], retry.room, single, False)
             reader.feed(tokens)

@@ -1,8 +1,9 @@
 """The vLLM plugin.
 
-    HTTP       chat, messages, responses, completions -> endpoints -> prompts, client -> joining
-    front end  inputs, for what passes no endpoint of ours
-    engine     backend -> grammar, scheduler -> rewind
+    api_server/         chat, messages, responses, completions -> endpoints -> client -> joining;
+                        `inputs` for what passes no endpoint of ours
+    engine_core/        backend -> grammar, scheduler -> rewind
+    logits_processor    in the worker, in place of both
 
 `patches` ties them to vLLM, `channels` to each other, and `compat` holds vLLM's own names.
 """

@@ -1,7 +1,7 @@
 """How the guard's parts talk to each other through vLLM, which has no fields for it.
 
-front end -> engine   a `Ticket`, in the request's `extra_args`
-engine -> front end   a `Note`, in an output's `trace_headers`
+front end -> engine   an `EnginePlan`, in the request's `extra_args`
+engine -> front end   a `MaskStatus`, in an output's `trace_headers`
 reader -> parser      events, on the list of token ids: `ReadTokens`
 """
 
@@ -14,13 +14,13 @@ import msgspec
 from harmony_guard.engines.vllm.compat.engine import SamplingParams
 from harmony_guard.parsing.events import Event
 from harmony_guard.protocol.policy import Policy
-from harmony_guard.serving.checker import Note
+from harmony_guard.serving.checker import MaskStatus
 from harmony_guard.serving.settings import NAME, GuardSettings
 
-BACKEND, PROCESSOR = f"{NAME}_ticket", f"{NAME}_processor_ticket"
+BACKEND, PROCESSOR = f"{NAME}_plan", f"{NAME}_processor_plan"
 
 
-class Ticket(NamedTuple):
+class EnginePlan(NamedTuple):
     """What the front end resolved. An engine on another node may not have its environment.
 
     It travels as bytes. A client can write any JSON into `extra_args`, but never bytes.
@@ -28,7 +28,7 @@ class Ticket(NamedTuple):
 
     settings: GuardSettings
     number: int | None = None
-    """Set if the front end reads the output, and so wants notes."""
+    """Set if the front end reads the output, and so wants statuses."""
     policy: Policy | None = None
     """None if the front end has not planned the request."""
     spec: bytes = b""
@@ -40,23 +40,23 @@ class Ticket(NamedTuple):
         params.extra_args = {**(params.extra_args or {}), key: data}
 
     @staticmethod
-    def of(params: SamplingParams, key: str = BACKEND) -> "Ticket | None":
+    def of(params: SamplingParams, key: str = BACKEND) -> "EnginePlan | None":
         if not isinstance(data := (params.extra_args or {}).get(key), bytes):
             return None
         head, _, spec = data.partition(b"\n")
         return _read_head(head)._replace(spec=spec)
 
 
-_read_head = msgspec.json.Decoder(Ticket).decode
+_read_head = msgspec.json.Decoder(EnginePlan).decode
 
 
-def with_note(headers: Mapping[str, str] | None, note: Note) -> Mapping[str, str]:
-    """A note goes with a turn's first token, and again when it has changed."""
-    return {**(headers or {}), NAME: json.dumps(note)}
+def with_status(headers: Mapping[str, str] | None, status: MaskStatus) -> Mapping[str, str]:
+    """A status goes with a turn's first token, and again when it has changed."""
+    return {**(headers or {}), NAME: json.dumps(status)}
 
 
-def note_in(headers: Mapping[str, str]) -> Note | None:
-    return Note(*json.loads(headers[NAME])) if NAME in headers else None
+def status_in(headers: Mapping[str, str]) -> MaskStatus | None:
+    return MaskStatus(*json.loads(headers[NAME])) if NAME in headers else None
 
 
 class ReadTokens(list[int]):

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from harmony_guard.decoding.guard import warm_up
 from harmony_guard.decoding.sampling import RECOMMENDED
-from harmony_guard.engines.vllm.channels import Ticket
+from harmony_guard.engines.vllm.channels import EnginePlan
 from harmony_guard.engines.vllm.compat.engine import SamplingParams, VllmConfig
 from harmony_guard.protocol.vocabulary import TOKENIZER_SIZE, find_mismatch
 from harmony_guard.serving import log
 from harmony_guard.serving.settings import NAME, GuardSettings, Mode
 
 if TYPE_CHECKING:  # These bring counters, which only a front end keeps.
-    from harmony_guard.engines.vllm.prompts import Source
-    from harmony_guard.serving.capture import Capture
+    from harmony_guard.engines.vllm.api_server.prompts import Source
+    from harmony_guard.serving.capture_writer import Capture
     from harmony_guard.serving.report import Recorder
 
 
@@ -29,14 +29,14 @@ class Host(NamedTuple):
     source: "Source | None" = None
     """Each HTTP request gets a copy of the host that has these two."""
 
-    def settings_for(self, params: SamplingParams, ticket: Ticket | None) -> GuardSettings:
-        return ticket.settings if ticket else self.settings.for_request(params.extra_args)
+    def settings_for(self, params: SamplingParams, sent: EnginePlan | None) -> GuardSettings:
+        return sent.settings if sent else self.settings.for_request(params.extra_args)
 
     def room(self, prompt: Sequence[int], max_tokens: int | None) -> int:
         left = max(1, self.max_model_len - len(prompt))
         return min(max_tokens or left, left)
 
-    def is_prefill(self, max_tokens: int | None, transfer: object) -> bool:
+    def is_prefill_only(self, max_tokens: int | None, transfer: object) -> bool:
         """Whether a request is the first half of a disaggregated one."""
         hands_over = isinstance(transfer, Mapping) and bool(transfer.get("do_remote_decode"))
         return max_tokens == 1 and (hands_over or self.is_kv_producer)

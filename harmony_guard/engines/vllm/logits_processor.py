@@ -13,11 +13,11 @@ import torch
 
 from harmony_guard.constraints.limits import stop_clock
 from harmony_guard.decoding.closers import plan_move
-from harmony_guard.decoding.follower import Follower
+from harmony_guard.decoding.fail_open import FailOpenGuard
 from harmony_guard.decoding.guard import Guard, current_row, warm_up
 from harmony_guard.decoding.masker import Masker
 from harmony_guard.engines.vllm import compat
-from harmony_guard.engines.vllm.channels import PROCESSOR, Ticket
+from harmony_guard.engines.vllm.channels import PROCESSOR, EnginePlan
 from harmony_guard.engines.vllm.compat.engine import SamplingParams, VllmConfig
 from harmony_guard.engines.vllm.compat.worker import (
     LogitsContext,
@@ -42,7 +42,7 @@ _MAX_SCHEMA_CHARACTERS = 2**16
 @dataclass
 class _Request:
     params: SamplingParams
-    follower: Follower | None = None
+    guard: FailOpenGuard | None = None
     """Made at its first step: until then its tokens cannot be read."""
     prompt_length: int = 0
 
@@ -80,11 +80,11 @@ class HarmonyLogitsProcessor(LogitsProcessor):
     def validate_params(cls, sampling_params: SamplingParams) -> None:
         """Runs in the API process, where a `SpecError` is a 400. The worker could only log it."""
         host = Host(GuardSettings.from_environment(Mode.GUARD), sys.maxsize)
-        Ticket(host.settings.for_request(sampling_params.extra_args)).put_on(
+        EnginePlan(host.settings.for_request(sampling_params.extra_args)).put_on(
             sampling_params, PROCESSOR
         )
         if _wants_mask(host, sampling_params):
-            _guard(host, sampling_params, forms.to_tokens(forms.OPENING))
+            _new_guard(host, sampling_params, forms.to_tokens(forms.OPENING))
 
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:
         self._requests.pop(req_idx, None)
@@ -111,7 +111,7 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         history, order = self._states.all_token_ids.gpu, ctx.idx_mapping.long()
         lengths = self._states.total_len.gpu[order]
         recent = lengths[:, None] + torch.arange(-self._tokens_per_step, 0, device=order.device)
-        new = [slot for slot in slots if self._requests[slot].follower is None]
+        new = [slot for slot in slots if self._requests[slot].guard is None]
         parts = [
             ctx.expanded_idx_mapping,
             ctx.input_ids,
@@ -138,13 +138,13 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         masks: list[Bitmask | None] = [None] * len(logits)
         closers: list[int | None] = [None] * len(logits)
         temperatures = [1.0] * len(logits)
-        owners: dict[int, Follower] = {}
+        owners: dict[int, FailOpenGuard] = {}
         for slot, rows in step.rows.items():
             try:
-                if follower := self._catch_up(slot, *step.committed[slot]):
-                    own = _masks_after(follower, [token for _, token in rows[1:]])
+                if guard := self._catch_up(slot, *step.committed[slot]):
+                    own = _masks_after(guard, [token for _, token in rows[1:]])
                     for (row, _), (mask, closer) in zip(rows, own, strict=True):
-                        masks[row], closers[row], owners[row] = mask, closer, follower
+                        masks[row], closers[row], owners[row] = mask, closer, guard
                         temperatures[row] = self._requests[slot].params.temperature
                     continue
             except Exception as error:
@@ -155,39 +155,42 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         if move:
             move.write(logits)
 
-    def _catch_up(self, slot: int, length: int, tokens: list[int]) -> Follower | None:
-        """The request's follower, past every committed token. None if it runs unguarded."""
+    def _catch_up(self, slot: int, length: int, tokens: list[int]) -> FailOpenGuard | None:
+        """The request's guard, past every committed token. None if it runs unguarded."""
         request = self._requests[slot]
-        if request.follower is None:
+        if request.guard is None:
             request.prompt_length = int(self._states.prompt_len.np[slot])
             prompt = tokens[: request.prompt_length]
-            if not (guard := _guard(self._host, request.params, prompt)):
+            if not (new := _new_guard(self._host, request.params, prompt)):
                 return None
-            request.follower = Follower(guard, _log_lost_mask)
-        follower = request.follower
-        unseen = length - request.prompt_length - follower.length
+            request.guard = FailOpenGuard(new, _log_lost_mask)
+        guard = request.guard
+        unseen = length - request.prompt_length - guard.length
         if not 0 <= unseen <= len(tokens):
             raise RuntimeError(f"{unseen} tokens were committed in one step")
         for token in tokens[len(tokens) - unseen :]:
-            follower.append(token)
-        if follower.mask() is None:
-            follower.abandon()
+            guard.append(token)
+        if guard.mask() is None:
+            guard.abandon()
             return None
-        return follower
+        return guard
 
 
-def _masks_after(follower: Follower, drafts: list[int]) -> list[tuple[Bitmask | None, int | None]]:
-    """The mask and the closer before any draft, and after each. The follower is left as it was."""
-    length, masks = follower.length, [(follower.mask(), follower.due_closer())]
+def _masks_after(
+    guard: FailOpenGuard, drafts: list[int]
+) -> list[tuple[Bitmask | None, int | None]]:
+    """The mask and the closer before any draft, and after each. The guard is left as it was."""
+    length, masks = guard.length, [(guard.mask(), guard.due_closer())]
     for token in drafts:
-        follower.append(token)
-        masks.append((follower.mask(), follower.due_closer()))
-    follower.truncate(length)
+        guard.append(token)
+        masks.append((guard.mask(), guard.due_closer()))
+    guard.truncate(length)
     return masks
 
 
 def _wants_mask(host: Host, params: SamplingParams) -> bool:
-    settings, backends = host.settings_for(params, Ticket.of(params, PROCESSOR)), Ticket.of(params)
+    settings = host.settings_for(params, EnginePlan.of(params, PROCESSOR))
+    backends = EnginePlan.of(params)
     if settings.mode is not Mode.GUARD or (backends and backends.settings.mode is not Mode.OFF):
         return False
     if params.structured_outputs is not None:
@@ -196,15 +199,15 @@ def _wants_mask(host: Host, params: SamplingParams) -> bool:
     return params.structured_outputs is None
 
 
-def _guard(host: Host, params: SamplingParams, prompt: list[int]) -> Guard | None:
-    ticket = Ticket.of(params, PROCESSOR)
-    request = raw_request(host, host.settings_for(params, ticket), params, prompt, waits=True)
+def _new_guard(host: Host, params: SamplingParams, prompt: list[int]) -> Guard | None:
+    sent = EnginePlan.of(params, PROCESSOR)
+    request = raw_request(host, host.settings_for(params, sent), params, prompt, waits=True)
     _check_compile_cost(TurnSpec(**request.arguments or {}))
     planned = plan(request)
     if planned.unenforced:
         log.warn_of_gaps(planned.unenforced)
     # vLLM's profiling and warm-up passes have made-up prompts, and come through no front end.
-    if planned.stood_down and (ticket or planned.settings.mode is not Mode.OFF):
+    if planned.stood_down and (sent or planned.settings.mode is not Mode.OFF):
         _log_stand_down(planned.stood_down, planned.stood_down)
     spec = planned.guarded_spec
     return Guard(spec, prompt=prompt, policy=planned.policy) if spec else None

@@ -7,7 +7,7 @@ from typing import Any
 
 from harmony_guard.apis.request import CONSTRAINTS, read_structured_outputs
 from harmony_guard.decoding.sampling import RECOMMENDED
-from harmony_guard.engines.vllm.channels import Ticket
+from harmony_guard.engines.vllm.channels import EnginePlan
 from harmony_guard.engines.vllm.compat.engine import SamplingParams, StructuredOutputsParams
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.protocol.vocabulary import Marker
@@ -61,16 +61,16 @@ def raw_request(
         arguments=given_arguments(extra),
         is_literal=True,
         wants_scores=params.max_tokens == 1 and has_scores,
-        is_prefill=host.is_prefill(params.max_tokens, extra.get("kv_transfer_params")),
+        is_prefill_only=host.is_prefill_only(params.max_tokens, extra.get("kv_transfer_params")),
         compiles_schemas=waits and is_masked,
     )
 
 
 def params_for(plan: Plan, params: SamplingParams, number: int | None = None) -> SamplingParams:
-    """A copy with its ticket, since callers reuse their params. `number` is the ticket's."""
+    """A copy, since callers reuse their params. It holds an `EnginePlan` with this `number`."""
     params, spec = copy.copy(params), plan.guarded_spec
     arguments = json.dumps(spec.to_full_dict()).encode() if spec else b""
-    Ticket(plan.settings, number, plan.policy, arguments).put_on(params)
+    EnginePlan(plan.settings, number, plan.policy, arguments).put_on(params)
     if plan.settings.mode is not Mode.OFF and not params.ignore_eos:
         # A checkpoint's generation_config.json may lack them, and the model would then run on.
         wanted = [*(params.stop_token_ids or ()), Marker.CALL.value, Marker.RETURN.value]

@@ -9,9 +9,10 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from harmony_guard.engines.vllm import compat, inputs
-from harmony_guard.engines.vllm.backend import Backend
+from harmony_guard.engines.vllm import compat
+from harmony_guard.engines.vllm.api_server import inputs
 from harmony_guard.engines.vllm.compat import engine as vllm
+from harmony_guard.engines.vllm.engine_core.backend import Backend
 from harmony_guard.engines.vllm.host import inspect_host
 from harmony_guard.protocol.vocabulary import linear_encoding
 from harmony_guard.serving import log
@@ -29,7 +30,7 @@ def attach() -> None:
 @functools.cache
 def _attach_front_end() -> None:
     compat.check("api")
-    from harmony_guard.engines.vllm import (
+    from harmony_guard.engines.vllm.api_server import (
         admission,
         chat,
         completions,
@@ -50,7 +51,7 @@ def _attach_front_end() -> None:
         (api.anthropic_routes, "JSONResponse", messages.respond),
         (api.AnthropicServingMessages, "count_tokens", messages.count_tokens),
         (api.RequestState, "from_new_request", outputs.start_reading),
-        (api.OutputProcessor, "process_outputs", outputs.collect_notes),
+        (api.OutputProcessor, "process_outputs", outputs.collect_statuses),
     ):
         compat.wrap(owner, name, wrapper)
     admission.attach()
@@ -91,7 +92,7 @@ def _start_front_end(
                 raise RuntimeError(problem) from error
             log.logger.warning("%s. Responses will not be repaired.", problem)
         else:
-            from harmony_guard.serving.capture import Capture
+            from harmony_guard.serving.capture_writer import Capture
 
             if host.settings.mode is not Mode.OFF:
                 linear_encoding()  # Not later, on the event loop.

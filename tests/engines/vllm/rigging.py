@@ -11,8 +11,9 @@ from types import SimpleNamespace
 from openai_harmony import ToolNamespaceConfig
 from vllm.entrypoints.mcp.tool_server import ToolServer
 
-from harmony_guard.decoding import follower
-from harmony_guard.engines.vllm import backend, endpoints, inputs, outputs
+from harmony_guard.decoding import fail_open
+from harmony_guard.engines.vllm.api_server import endpoints, inputs, outputs
+from harmony_guard.engines.vllm.engine_core import backend
 from harmony_guard.serving import guards
 from tests.worker import ScriptedWorker
 
@@ -66,9 +67,9 @@ def _refresh_stop_tokens(params, stock=backend.refresh_stop_tokens):
     stock(params)
 
 
-class _Ticket(inputs.Ticket):
+class _EnginePlan(inputs.EnginePlan):
     @staticmethod
-    def of(params, stock=inputs.Ticket.of):
+    def of(params, stock=inputs.EnginePlan.of):
         _fail_if(_asks(params.extra_args, "input"))
         return stock(params)
 
@@ -98,7 +99,7 @@ class _Guard(guards.Guard):
         super().rollback(n)
 
 
-def _current_row(guard, stock=follower.current_row):
+def _current_row(guard, stock=fail_open.current_row):
     _fail_if("fail_mask" in guard.tools)
     return stock(guard)
 
@@ -109,8 +110,8 @@ def _serve_messages(host, settings, serving, request, *rest, stock=endpoints.ser
 
 
 endpoints.serve_messages = _serve_messages
-inputs.Ticket = _Ticket
+inputs.EnginePlan = _EnginePlan
 outputs.TrackedRequest.reader = _reader
 guards.Guard = _Guard
-follower.current_row = _current_row
+fail_open.current_row = _current_row
 backend.refresh_stop_tokens = _refresh_stop_tokens

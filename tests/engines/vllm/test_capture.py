@@ -7,7 +7,7 @@ from uuid import uuid4
 
 from harmony_guard.cli import main
 from harmony_guard.protocol.vocabulary import encode
-from harmony_guard.serving.captured import files_in
+from harmony_guard.serving.capture_format import files_in
 from tests.ab.helpers import ab, results
 from tests.engines.vllm.turns import ANSWER, APIS, BROKEN, PROMPT, ask
 from tests.servers import replay

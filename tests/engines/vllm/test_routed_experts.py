@@ -22,9 +22,9 @@ RUNS_ON = CALL.replace("<|call|>", "<|end|><|start|>functions<|call|>")
 def test_the_rows_follow_the_tokens(turns, skipped):
     from vllm import CompletionOutput, RequestOutput, SamplingParams
 
-    from harmony_guard.engines.vllm.joining import JoinedOutputs
-    from harmony_guard.engines.vllm.outputs import TrackedRequest
-    from harmony_guard.serving.checker import Note
+    from harmony_guard.engines.vllm.api_server.joining import JoinedOutputs
+    from harmony_guard.engines.vllm.api_server.outputs import TrackedRequest
+    from harmony_guard.serving.checker import MaskStatus
     from harmony_guard.serving.planner import TurnRequest, plan
     from harmony_guard.serving.settings import GuardSettings, Mode
 
@@ -32,7 +32,7 @@ def test_the_rows_follow_the_tokens(turns, skipped):
 
     async def generate(tracked, *_):
         """Each row holds the token that it is for."""
-        tokens, tracked.notes[0] = next(scripts), Note()
+        tokens, tracked.notes[0] = next(scripts), MaskStatus()
         rows = np.array([*tracked.prompt, *tokens][skipped:-1])
         choice = CompletionOutput(0, "", tokens, None, None, rows, finish_reason="stop")
         yield RequestOutput("name", None, list(tracked.prompt), None, [choice], True)

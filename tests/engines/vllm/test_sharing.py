@@ -4,7 +4,7 @@ from unittest.mock import Mock
 
 from harmony_guard import TurnSpec
 from harmony_guard.engines.vllm import params
-from harmony_guard.engines.vllm.channels import Ticket
+from harmony_guard.engines.vllm.channels import EnginePlan
 from harmony_guard.engines.vllm.compat.engine import SamplingParams
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.protocol.policy import NO_POLICY, Policy, Unoffered
@@ -15,13 +15,13 @@ from harmony_guard.serving.settings import GuardSettings, Mode
 from tests.judge import ids
 
 SETTINGS = GuardSettings(Mode.GUARD)
-TICKET = Ticket(SETTINGS, 1, Policy(Unoffered.RETRY, is_lenient=True), b"{}")
+SENT = EnginePlan(SETTINGS, 1, Policy(Unoffered.RETRY, is_lenient=True), b"{}")
 PROMPT = ids("<|start|>user<|message|>Hi<|end|><|start|>assistant")
 
 
-def test_a_ticket_reaches_the_engine_whole():
-    TICKET.put_on(sent := SamplingParams())
-    assert Ticket.of(sent) == TICKET and Ticket.of(sent).policy.unoffered is Unoffered.RETRY
+def test_a_plan_reaches_the_engine_whole():
+    SENT.put_on(sent := SamplingParams())
+    assert EnginePlan.of(sent) == SENT and EnginePlan.of(sent).policy.unoffered is Unoffered.RETRY
 
 
 def test_a_failure_does_not_reach_later_requests(monkeypatch):

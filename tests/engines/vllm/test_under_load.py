@@ -370,7 +370,7 @@ class TestScaledOut:
 
     @pytest.mark.parametrize("path", ["/v1/chat/completions", "/inference/v1/generate"])
     def test_a_client_cannot_pose_as_the_front_end(self, scaled, path):
-        forged = FOR_EVER | {"harmony_guard_ticket": '{"harmony_guard_reserve": 0}\n[null, 0]\n{}'}
+        forged = FOR_EVER | {"harmony_guard_plan": '{"harmony_guard_reserve": 0}\n[null, 0]\n{}'}
         if "chat" in path:
             choice = scaled.chat(max_tokens=40, vllm_xargs=forged)["choices"][0]
         else:

@@ -5,12 +5,12 @@ from contextlib import aclosing
 from typing import Any
 
 from harmony_guard.apis.responses import Phases
+from harmony_guard.engines.vllm.api_server.joining import JoinedOutputs, Outputs
+from harmony_guard.engines.vllm.api_server.outputs import TrackedRequest
 from harmony_guard.engines.vllm.channels import ReadTokens
 from harmony_guard.engines.vllm.compat.api import EngineClient, tokens_input
 from harmony_guard.engines.vllm.compat.engine import SamplingParams
 from harmony_guard.engines.vllm.host import Host
-from harmony_guard.engines.vllm.joining import JoinedOutputs, Outputs
-from harmony_guard.engines.vllm.outputs import TrackedRequest
 from harmony_guard.engines.vllm.params import params_for
 from harmony_guard.parsing.bodies import Allowance
 from harmony_guard.serving import metrics

@@ -21,7 +21,8 @@ from typing import Any, Self
 from filelock import FileLock
 
 from harmony_guard.protocol.errors import SpecError
-from harmony_guard.serving import captured, log, metrics
+from harmony_guard.serving import log, metrics
+from harmony_guard.serving.capture_format import PREFIX, SUFFIX, Captured, files_in, without_secrets
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.report import Recorder, Report
@@ -82,7 +83,7 @@ class Capture:
             return
         try:
             now, own = datetime.now(UTC).isoformat(timespec="seconds"), _own(report, reader)
-            turn = captured.Captured(now, request_id, route, choice, {}, reader.tokens, own)
+            turn = Captured(now, request_id, route, choice, {}, reader.tokens, own)
             self._thread.submit(self._write, turn, body, reader.plan)
         except Exception as error:
             self._room.release()
@@ -93,12 +94,12 @@ class Capture:
         self._deadline = time.monotonic() + _LOCK_SECONDS
         self._thread.shutdown()
 
-    def _write(self, turn: captured.Captured, body: bytes, plan: Plan) -> None:
+    def _write(self, turn: Captured, body: bytes, plan: Plan) -> None:
         try:
             line = turn._replace(
                 request=_request(body, turn.choice),
                 spec=plan.spec.to_full_dict() if plan.spec else None,
-                open_message_ids=None if plan.lead.is_fresh else plan.lead.written,
+                open_message_ids=None if plan.prefill.is_fresh else plan.prefill.written,
             ).to_line()
             if len(line) > self._max_bytes:
                 _drop("too_large", f"it is larger than {_VARIABLE}_MB")
@@ -114,7 +115,7 @@ class Capture:
 
     def _make_room(self, size: int) -> Path:
         """Delete the oldest files until `size` more bytes fit. Returns the file to add them to."""
-        stats = {path: path.stat() for path in captured.files_in(self._folder)}
+        stats = {path: path.stat() for path in files_in(self._folder)}
         excess = size + sum(stat.st_size for stat in stats.values()) - self._max_bytes
         for path in sorted(stats, key=lambda path: stats[path].st_mtime_ns):
             if excess > 0:
@@ -122,8 +123,8 @@ class Capture:
                 path.unlink()
         used = stats[self._file].st_size if self._file in stats else math.inf
         if self._file is None or (used and used + size > self._max_bytes / _FILES_IN_LIMIT):
-            prefix = f"{captured.PREFIX}{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}-"
-            handle, name = tempfile.mkstemp(captured.SUFFIX, prefix, self._folder)
+            prefix = f"{PREFIX}{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}-"
+            handle, name = tempfile.mkstemp(SUFFIX, prefix, self._folder)
             os.close(handle)
             self._file = self._folder / Path(name).name
         return self._file
@@ -148,7 +149,7 @@ def _request(body: bytes, choice: int) -> dict[str, Any]:
 
 @lru_cache(maxsize=8)  # A batch may have thousands of turns.
 def _load(body: bytes) -> dict[str, Any]:
-    return dict(captured.without_secrets(json.loads(body)))
+    return dict(without_secrets(json.loads(body)))
 
 
 def _number(suffix: str, default: float, wanted: str, least: float, most: float) -> float:

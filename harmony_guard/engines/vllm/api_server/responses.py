@@ -10,12 +10,12 @@ from pydantic import TypeAdapter
 from harmony_guard.apis.items import seal, wants_sealed
 from harmony_guard.apis.request import Json, member
 from harmony_guard.apis.responses import echoed_tool
-from harmony_guard.engines.vllm import endpoints, stored
-from harmony_guard.engines.vllm.client import GuardedClient
+from harmony_guard.engines.vllm.api_server import endpoints, stored
+from harmony_guard.engines.vllm.api_server.client import GuardedClient
+from harmony_guard.engines.vllm.api_server.parser import TolerantParser
+from harmony_guard.engines.vllm.api_server.toolbox import OtherTools
 from harmony_guard.engines.vllm.compat import api
 from harmony_guard.engines.vllm.host import Host
-from harmony_guard.engines.vllm.parser import TolerantParser
-from harmony_guard.engines.vllm.toolbox import OtherTools
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.settings import GuardSettings
 

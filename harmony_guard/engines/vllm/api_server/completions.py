@@ -4,8 +4,8 @@ import asyncio
 import copy
 from typing import Any
 
+from harmony_guard.engines.vllm.api_server.endpoints import apply_sampling, plan_request, set_client
 from harmony_guard.engines.vllm.compat import api
-from harmony_guard.engines.vllm.endpoints import apply_sampling, plan_request, set_client
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.serving.planner import given_arguments
 from harmony_guard.serving.settings import GuardSettings

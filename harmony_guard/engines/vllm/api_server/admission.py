@@ -18,10 +18,10 @@ from harmony_guard.apis.messages import is_foreign, taking_an_object
 from harmony_guard.apis.request import Json, is_thought, member, objects
 from harmony_guard.apis.routes import CHAT, MESSAGES, RESPONSES, api_at
 from harmony_guard.apis.tools import fields_of
+from harmony_guard.engines.vllm.api_server.stored import Stored
+from harmony_guard.engines.vllm.api_server.toolbox import OtherTools, is_function
 from harmony_guard.engines.vllm.compat import api
 from harmony_guard.engines.vllm.host import Host
-from harmony_guard.engines.vllm.stored import Stored
-from harmony_guard.engines.vllm.toolbox import OtherTools, is_function
 from harmony_guard.serving.settings import NAME, Mode, with_mode_flag
 
 _SURROGATE = re.compile("[\ud800-\udfff]")

@@ -13,7 +13,7 @@ _EMPTY_REASONING = [*forms.write_header(forms.Channel.ANALYSIS), Marker.END.valu
 _LONGEST_HEADER = 320
 
 
-class Lead:
+class Prefill:
     """`written` is the open message. A parser gets the middle of a long one as a single piece."""
 
     def __init__(self, written: list[int] = _OPENING) -> None:

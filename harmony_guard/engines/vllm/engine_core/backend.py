@@ -12,9 +12,9 @@ from functools import lru_cache
 from typing import cast
 
 from harmony_guard.constraints.limits import stop_clock
-from harmony_guard.decoding.follower import Follower
+from harmony_guard.decoding.fail_open import FailOpenGuard
 from harmony_guard.engines.vllm import compat
-from harmony_guard.engines.vllm.channels import Ticket
+from harmony_guard.engines.vllm.channels import EnginePlan
 from harmony_guard.engines.vllm.compat.engine import (
     AsyncScheduler,
     EngineCore,
@@ -30,10 +30,10 @@ from harmony_guard.engines.vllm.compat.engine import (
     has_old_runner,
     refresh_stop_tokens,
 )
-from harmony_guard.engines.vllm.grammar import Grammar
+from harmony_guard.engines.vllm.engine_core.grammar import Grammar
+from harmony_guard.engines.vllm.engine_core.scheduler import SchedulerHooks
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.params import params_for, raw_request
-from harmony_guard.engines.vllm.scheduler import SchedulerHooks
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.serving import background, guards, log
@@ -85,18 +85,18 @@ class Backend:
         if (params := request.sampling_params) is None:
             return None
         prompt = () if request.prompt_token_ids is None else request.prompt_token_ids
-        name, ticket, spec = request.request_id, None, None
+        name, sent, spec = request.request_id, None, None
         try:
-            ticket = Ticket.of(params)
-            if ticket is None or ticket.policy is None:  # Such as from the Rust front end.
-                settings = self._host.settings_for(params, ticket)
+            sent = EnginePlan.of(params)
+            if sent is None or sent.policy is None:  # Such as from the Rust front end.
+                settings = self._host.settings_for(params, sent)
                 planned = plan(raw_request(self._host, settings, params, prompt, waits=False))
                 request.sampling_params = params_for(planned, params)
-                ticket = Ticket.of(request.sampling_params)
+                sent = EnginePlan.of(request.sampling_params)
             refresh_stop_tokens(request.sampling_params or params)
-            if ticket is None or not ticket.spec:
+            if sent is None or not sent.spec:
                 return None
-            spec = _read_spec(ticket.spec)
+            spec = _read_spec(sent.spec)
         except SpecError as error:
             log.warn("refused", f"refused: {error}", name)
             return _failed(error)
@@ -109,18 +109,18 @@ class Backend:
             self._hooks = SchedulerHooks(
                 cast(Scheduler, core.scheduler), self._manager, self._config
             )
-        always = ticket is not None and ticket.settings.mask is MaskPolicy.ALWAYS
+        always = sent is not None and sent.settings.mask is MaskPolicy.ALWAYS
         # vLLM would mask it too, and take logprobs after that: the odds among the client's options.
         is_constrained = spec and (spec.is_constrained or not spec.may_answer)
         is_scored = is_constrained and params.num_logprobs is not None
         reason = None if always else "logprobs" if is_scored else self._why_no_redraws(core, params)
 
         def build() -> Grammar:
-            guard = Follower(failure="admit")
-            if spec and ticket and ticket.policy:
-                guard = guards.new_guard(spec, ticket.policy, prompt, name)
+            guard = FailOpenGuard(failure="admit")
+            if spec and sent and sent.policy:
+                guard = guards.new_guard(spec, sent.policy, prompt, name)
             checker = TurnChecker(guard, always, reason, params.min_tokens)
-            return Grammar(checker, ticket is not None and ticket.number is not None)
+            return Grammar(checker, sent is not None and sent.number is not None)
 
         if spec and guards.is_slow(spec, prompt):
             return background.submit(build)

@@ -15,8 +15,11 @@ from pydantic import BaseModel
 from harmony_guard.apis.reply import Failure, Head
 from harmony_guard.apis.responses import ResponsesWriter
 from harmony_guard.apis.routes import CHAT, api_at
-from harmony_guard.engines.vllm import admission
-from harmony_guard.engines.vllm.client import GuardedClient
+from harmony_guard.engines.vllm.api_server import admission
+from harmony_guard.engines.vllm.api_server.client import GuardedClient
+from harmony_guard.engines.vllm.api_server.joining import Outputs
+from harmony_guard.engines.vllm.api_server.parser import TolerantParser
+from harmony_guard.engines.vllm.api_server.prompts import PromptHooks, Source
 from harmony_guard.engines.vllm.compat import api
 from harmony_guard.engines.vllm.compat.engine import (
     SamplingParams,
@@ -24,10 +27,7 @@ from harmony_guard.engines.vllm.compat.engine import (
     VLLMValidationError,
 )
 from harmony_guard.engines.vllm.host import Host
-from harmony_guard.engines.vllm.joining import Outputs
 from harmony_guard.engines.vllm.params import turn_request
-from harmony_guard.engines.vllm.parser import TolerantParser
-from harmony_guard.engines.vllm.prompts import PromptHooks, Source
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.vocabulary import Marker
 from harmony_guard.serving import metrics
@@ -120,7 +120,7 @@ async def plan_request(
 ) -> Plan:
     """Raises now what the engine would refuse, while a stream can still get a 400."""
     more["sampling_defaults"] = serving.default_sampling_params
-    more["is_prefill"] = host.is_prefill(max_tokens, request.kv_transfer_params)
+    more["is_prefill_only"] = host.is_prefill_only(max_tokens, request.kv_transfer_params)
     constraint = request.extract_structured_outputs()
     size = len(host.source.body) if host.source else 0
     return await plan_async(turn_request(host, settings, request, constraint, **more), size)

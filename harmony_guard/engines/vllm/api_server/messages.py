@@ -14,13 +14,14 @@ from harmony_guard.apis.body import dump
 from harmony_guard.apis.messages import MessagesWriter
 from harmony_guard.apis.reply import Failure, Finish, Head, Update
 from harmony_guard.apis.request import given_fields
-from harmony_guard.engines.vllm import compat, endpoints
+from harmony_guard.engines.vllm import compat
+from harmony_guard.engines.vllm.api_server import endpoints
+from harmony_guard.engines.vllm.api_server.client import GuardedClient
+from harmony_guard.engines.vllm.api_server.joining import Outputs
+from harmony_guard.engines.vllm.api_server.prompts import PromptHooks
 from harmony_guard.engines.vllm.channels import ReadTokens
-from harmony_guard.engines.vllm.client import GuardedClient
 from harmony_guard.engines.vllm.compat import api
 from harmony_guard.engines.vllm.host import Host
-from harmony_guard.engines.vllm.joining import Outputs
-from harmony_guard.engines.vllm.prompts import PromptHooks
 from harmony_guard.parsing.events import Event
 from harmony_guard.parsing.turn import FinishReason
 from harmony_guard.protocol.errors import SpecError

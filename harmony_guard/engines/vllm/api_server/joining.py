@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from harmony_guard.engines.vllm.api_server.outputs import TrackedRequest
 from harmony_guard.engines.vllm.channels import ReadTokens
 from harmony_guard.engines.vllm.compat.api import (
     CompletionOutput,
@@ -15,17 +16,16 @@ from harmony_guard.engines.vllm.compat.api import (
     RequestOutputKind,
     merge_async_iterators,
 )
-from harmony_guard.engines.vllm.outputs import TrackedRequest
 from harmony_guard.parsing.events import Event
 from harmony_guard.parsing.turn import FinishReason
 from harmony_guard.serving import metrics
-from harmony_guard.serving.checker import Note
+from harmony_guard.serving.checker import MaskStatus
 from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.retry import Generation
 
 Outputs = AsyncGenerator[RequestOutput, None]
 
-_NO_NOTE = Note("engine_not_attached")
+_NO_STATUS = MaskStatus("engine_not_attached")
 
 
 class JoinedOutputs:
@@ -90,9 +90,9 @@ class JoinedOutputs:
             start, position = len(reader.tokens), reader.position
             events = reader.feed(choice.token_ids)
             if is_over := choice.finish_reason is not None:
-                missing = _NO_NOTE if tracked.plan.guarded_spec else Note()
+                missing = _NO_STATUS if tracked.plan.guarded_spec else MaskStatus()
                 retry = reader.end_generation(
-                    tracked.notes.get(choice.index, missing), self._context
+                    tracked.statuses.get(choice.index, missing), self._context
                 )
                 if retry and choice.finish_reason == "stop":
                     self._retries.append((index, self._track(retry, reader, index)))

@@ -7,11 +7,12 @@ from typing import Any
 
 from harmony_guard.apis.reply import Head
 from harmony_guard.apis.routes import MESSAGES
-from harmony_guard.engines.vllm import compat, endpoints, messages
+from harmony_guard.engines.vllm import compat
+from harmony_guard.engines.vllm.api_server import endpoints, messages
+from harmony_guard.engines.vllm.api_server.parser import TolerantParser
+from harmony_guard.engines.vllm.api_server.toolbox import OtherTools
 from harmony_guard.engines.vllm.compat import api
 from harmony_guard.engines.vllm.host import Host
-from harmony_guard.engines.vllm.parser import TolerantParser
-from harmony_guard.engines.vllm.toolbox import OtherTools
 from harmony_guard.protocol.policy import Unoffered
 from harmony_guard.serving.settings import NAME, GuardSettings
 

@@ -22,7 +22,7 @@ _Warn = Callable[[str, Exception | None], None]
 _STOP = rows.only(Marker.RETURN.value)
 
 
-class Follower:
+class FailOpenGuard:
     """Follows one turn through any tokens: bad drafts, dead beams and padding among them.
 
     Once the guard has raised or been abandoned, every token is allowed.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from harmony_guard.decoding import utf8
 from harmony_guard.engines.vllm import compat
-from harmony_guard.engines.vllm.channels import with_note
+from harmony_guard.engines.vllm.channels import with_status
 from harmony_guard.engines.vllm.compat.engine import (
     EngineCoreOutputs,
     ModelRunnerOutput,
@@ -19,8 +19,8 @@ from harmony_guard.engines.vllm.compat.engine import (
     StructuredOutputManager,
     VllmConfig,
 )
-from harmony_guard.engines.vllm.grammar import Grammar
-from harmony_guard.engines.vllm.rewind import Rewinder
+from harmony_guard.engines.vllm.engine_core.grammar import Grammar
+from harmony_guard.engines.vllm.engine_core.rewind import Rewinder
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL
 from harmony_guard.serving import log
 from harmony_guard.serving.settings import NAME
@@ -41,7 +41,7 @@ class SchedulerHooks:
         """Requests in which any plain text is legal until the next review empties this set."""
         self._steps_to_review = 0
         self._touched: dict[str, tuple[Request, Grammar]] = {}
-        """Requests whose mask may change after this step, or that have a note to send."""
+        """Requests whose mask may change after this step, or that have a status to send."""
         self._stock_accept = manager.accept_tokens
         vars(manager).update(accept_tokens=self._accept_tokens)
         compat.wrap(scheduler, "update_from_output", self._update_from_output)
@@ -84,13 +84,13 @@ class SchedulerHooks:
         if is_discarded or not tokens:
             return
         checker = grammar.checker
-        follower = checker.follower
-        if follower.length < request.num_output_tokens:
-            follower.skip(request.output_token_ids[follower.length :])
+        guard = checker.guard
+        if guard.length < request.num_output_tokens:
+            guard.skip(request.output_token_ids[guard.length :])
         if (count := checker.check(tokens)) < len(tokens) or grammar.has_news:
             del tokens[count:]
             self._touched[name] = request, grammar
-        if follower.runs_free(self._steps_to_review * self._tokens_per_step):
+        if guard.runs_free(self._steps_to_review * self._tokens_per_step):
             self._in_free_text.add(name)
         else:
             self._in_free_text.discard(name)
@@ -119,8 +119,8 @@ class SchedulerHooks:
                 self._set_mask(request, grammar)
         if news := {name: grammar for name, (_, grammar) in touched.items() if grammar.has_news}:
             for output in (each for client in outputs.values() for each in client.outputs):
-                if noted := news.get(output.request_id):
-                    output.trace_headers = with_note(output.trace_headers, noted.take_note())
+                if changed := news.get(output.request_id):
+                    output.trace_headers = with_status(output.trace_headers, changed.take_status())
 
     def _set_mask(self, request: Request, grammar: Grammar) -> None:
         """Put the mask on or take it off. Only a request without one carries its grammar."""

@@ -1,11 +1,11 @@
-"""The front end's side of a generation: the readers of its turns, and the engine's notes."""
+"""The front end's side of a generation: the readers of its turns, and the engine's statuses."""
 
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
-from harmony_guard.engines.vllm.channels import Ticket, note_in
+from harmony_guard.engines.vllm.channels import EnginePlan, status_in
 from harmony_guard.engines.vllm.compat.api import (
     BaseIncrementalDetokenizer,
     OutputProcessor,
@@ -19,10 +19,10 @@ from harmony_guard.engines.vllm.compat.engine import (
 from harmony_guard.parsing.bodies import Allowance
 from harmony_guard.protocol.prompt import open_message
 from harmony_guard.protocol.vocabulary import Marker
-from harmony_guard.serving.checker import Note
-from harmony_guard.serving.lead import Lead
+from harmony_guard.serving.checker import MaskStatus
 from harmony_guard.serving.metrics import contained
 from harmony_guard.serving.plan import Plan
+from harmony_guard.serving.prefill import Prefill
 from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.settings import NAME, Mode
 from harmony_guard.serving.stops import Stops
@@ -45,7 +45,7 @@ class TrackedRequest:
         self.plan, self.params, self.prompt = plan, params, prompt
         self._allowance = allowance
         self._readers = {0: reader} if reader else {}
-        self.notes: dict[int, Note] = {}
+        self.statuses: dict[int, MaskStatus] = {}
         self.number = next(_numbers)
         _tracked[self.number] = self
 
@@ -64,22 +64,22 @@ def start_reading(
     """vLLM makes this state for each choice, with the detokenizer that finds stop strings."""
     state, params = stock(request=request, **kwargs), request.sampling_params
     with contained("stop"):
-        if not params or not (ticket := Ticket.of(params)) or ticket.settings.mode is Mode.OFF:
+        if not params or not (sent := EnginePlan.of(params)) or sent.settings.mode is Mode.OFF:
             return state
-        tracked = None if ticket.number is None else _tracked.get(ticket.number)
+        tracked = None if sent.number is None else _tracked.get(sent.number)
         if tracked:
-            setattr(state, NAME, tracked.notes)
+            setattr(state, NAME, tracked.statuses)
         if not params.stop or not isinstance(state.detokenizer, BaseIncrementalDetokenizer):
             return state
         prompt = () if request.prompt_token_ids is None else request.prompt_token_ids
         if tracked is None and (written := open_message(prompt)) is not None:
-            tracked = TrackedRequest(Plan(ticket.settings, lead=Lead(written)), params, prompt)
+            tracked = TrackedRequest(Plan(sent.settings, prefill=Prefill(written)), params, prompt)
         if tracked:
             _stop_in_answer_only(state.detokenizer, tracked.reader(state.request_index), params)
     return state
 
 
-def collect_notes(
+def collect_statuses(
     stock: Callable[..., Any],
     processor: OutputProcessor,
     outputs: list[EngineCoreOutput],
@@ -87,10 +87,10 @@ def collect_notes(
     **kwargs: Any,
 ) -> Any:
     for output in outputs:
-        if output.trace_headers and (note := note_in(output.trace_headers)):
+        if output.trace_headers and (status := status_in(output.trace_headers)):
             state = processor.request_states.get(output.request_id)
             if state is not None and hasattr(state, NAME):
-                getattr(state, NAME)[state.request_index] = note
+                getattr(state, NAME)[state.request_index] = status
     return stock(processor, outputs, *args, **kwargs)
 
 

@@ -5,7 +5,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from harmony_guard.engines.vllm.channels import Ticket
+from harmony_guard.engines.vllm.channels import EnginePlan
 from harmony_guard.engines.vllm.compat.engine import (
     InputProcessor,
     SamplingParams,
@@ -44,7 +44,7 @@ def _planned(host: Host, params: SamplingParams, prompt: list[int] | None) -> Sa
 
     try:
         with contained("input"):
-            if Ticket.of(params):
+            if EnginePlan.of(params):
                 return params
             settings = host.settings.for_request(params.extra_args)
             if prompt is not None:
@@ -55,7 +55,7 @@ def _planned(host: Host, params: SamplingParams, prompt: list[int] | None) -> Sa
                     return params_for(plan(request), params)
             # It is still text, or would hold the loop. The engine plans it, with our settings.
             params = copy.copy(params)
-            Ticket(settings).put_on(params)
+            EnginePlan(settings).put_on(params)
     except SpecError as error:
         raise _BadRequestError(str(error)) from None
     return params

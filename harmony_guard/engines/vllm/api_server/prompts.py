@@ -18,7 +18,7 @@ from harmony_guard.apis.request import EFFORTS, Json
 from harmony_guard.apis.routes import MESSAGES, Api
 from harmony_guard.apis.tools import Toolbox
 from harmony_guard.engines.vllm import compat
-from harmony_guard.engines.vllm.admission import Changes
+from harmony_guard.engines.vllm.api_server.admission import Changes
 from harmony_guard.engines.vllm.compat import api as vllm
 from harmony_guard.prompting.fixes import Fixes
 from harmony_guard.prompting.messages import developer_messages, past_message, with_identity
@@ -27,7 +27,7 @@ from harmony_guard.protocol.conversation import Conversation, PastMessage, Role
 from harmony_guard.protocol.errors import ContextError, SpecError
 from harmony_guard.protocol.prompt_faults import PromptFault
 from harmony_guard.serving import background, log, metrics
-from harmony_guard.serving.showing import Compose, Prompt
+from harmony_guard.serving.prompt import Compose, Prompt
 
 
 class Source(NamedTuple):

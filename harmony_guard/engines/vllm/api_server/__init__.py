@@ -1,0 +1,1 @@
+"""What runs in vLLM's API server, or in the process of an offline `LLM`."""
