@@ -28,7 +28,7 @@ class Connection:
     """A connection to the server at `address`, which may end in `/v1` or an endpoint."""
 
     def __init__(self, address: str, timeout: float, key_variable: str = KEY_VARIABLE) -> None:
-        self._root, self._timeout = _root_of(address), timeout
+        self._root, self.timeout = _root_of(address), timeout
         self._key_variable, self._key = key_variable, os.environ.get(key_variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):  # httpx's error would quote it
             raise UnusableServerError(f"{key_variable} holds a character that no header can carry")
@@ -58,14 +58,14 @@ class Connection:
             method, path, content=content, headers={"Content-Type": "application/json"}
         )
         try:
-            async with asyncio.timeout(self._timeout), request as response:
+            async with asyncio.timeout(self.timeout), request as response:
                 if (status := response.status_code) in (401, 403):
                     raise UnusableServerError(
                         f"{self.url} answered HTTP {status}; put its key in {self._key_variable}"
                     )
                 yield response
         except TimeoutError as error:
-            raise NoReplyError(f"no whole reply in {self._timeout:g} s") from error
+            raise NoReplyError(f"no whole reply in {self.timeout:g} s") from error
         except (httpx.RequestError, UnicodeError) as error:
             raise NoReplyError(self.redact(str(error) or type(error).__name__)) from None
 

@@ -72,3 +72,21 @@ def test_no_class_name_means_two_things():
     classes = [node for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
     counts = Counter(node.name for node in classes if not node.name.startswith("_"))
     assert [name for name, count in counts.items() if count > 1] == ["HarmonyLogitsProcessor"]
+
+
+def test_a_name_with_an_underscore_is_used_in_its_own_module_only():
+    def private_names(path):
+        defined, used = set(), set()
+        for node in ast.walk(ast.parse(path.read_text())):
+            name = getattr(node, "attr", None) or getattr(node, "id", getattr(node, "name", None))
+            if isinstance(node, ast.ImportFrom) and not node.module.startswith("harmony_guard"):
+                defined.update(each.name for each in node.names)
+            is_use = isinstance(node, ast.alias) or type(getattr(node, "ctx", None)) is ast.Load
+            if name and name.startswith("_") and not name.endswith("_"):
+                (used if is_use else defined).add(name)
+        return defined, used - defined
+
+    found = {path: private_names(path) for path in (ROOT / "harmony_guard").rglob("*.py")}
+    ours = set().union(*(defined for defined, _ in found.values()))
+    assert "_stages" in ours
+    assert {path.name: names & ours for path, (_, names) in found.items() if names & ours} == {}

@@ -1,4 +1,8 @@
-"""An EBNF or Lark grammar as rules over terms, with its language unchanged."""
+"""An EBNF or Lark grammar as rules over terms, with its language unchanged.
+
+llguidance reads both syntaxes, but its lexer is greedy, so `NAME "s"` matches no text there. Stock
+vLLM takes `as` for it, and so must we: see `lexemes`.
+"""
 
 from collections.abc import Callable
 from functools import cache

@@ -1,9 +1,9 @@
 """Bounds on the length of a JSON string, at a cost that does not grow with them.
 
-A lexer needs a state for each count, so a long string would exhaust its states, and no mask could
-be reused. Instead, `counting` inserts a *mark* into the grammar's input after every `STRIDE`
-characters of a string. Each mark encodes its position. A bound waits for the one shortly before
-its limit, and counts single characters only from there.
+A lexer needs a state for each count, and can reuse no mask: with a large `maxLength`, llguidance's
+own schemas run out of states after some 9,000 tokens. Instead, `counting` inserts a *mark* into the
+grammar's input after every `STRIDE` characters of a string. Each mark encodes its position. A bound
+waits for the one shortly before its limit, and counts single characters only from there.
 """
 
 import math

@@ -1,5 +1,7 @@
 """`multipleOf`, which is checked outside the grammar: a lexer would need a state per remainder.
 
+llguidance's own refuses `-3000`, `1e6` and `1000.0` as multiples of 1000, and any step near 2^31.
+
 Where a multiple can stand, the grammar accepts a *probe* that names its step. When a number
 begins, the matcher tries the probes, and holds the number back for as long as it can become a
 multiple. When it ends, the grammar is given a *tag* that names the steps which divide it, and

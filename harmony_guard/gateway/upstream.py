@@ -85,7 +85,7 @@ class Upstream(Connection):
             http = self._idle.pop()
         else:
             http = self.open(self._tls)
-            http.timeout = httpx.Timeout(self._timeout, connect=min(self._timeout, 10))
+            http.timeout = httpx.Timeout(self.timeout, connect=min(self.timeout, 10))
             http.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=()))
         is_kept = False
         try:

@@ -284,6 +284,21 @@ class StreamParser:
         return events
 
 
+class HostedParser(StreamParser):
+    """The parser as the package's own hosts use it."""
+
+    def __init__(self, spec: TurnSpec | None, policy: Policy, allowance: Allowance) -> None:
+        self._start(spec, policy, allowance)
+
+    def feed_text(self, text: str) -> None:
+        """Take a long stretch of the open body at once, as if the last token had held it."""
+        self._add(Delta(text, self._position - 1))
+
+    def hide_preambles(self) -> None:
+        """From here on they count as reasoning."""
+        self._out.hides_preambles = True
+
+
 def _fault_if_no_body(
     markup: str, text: str, parsed: headers.ParsedHeader, ending: Ending
 ) -> FaultKind | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from harmony_guard.parsing.events import Event
-from harmony_guard.parsing.hosted import HostedParser
+from harmony_guard.parsing.parser import HostedParser
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker, encoding, token_bytes
 

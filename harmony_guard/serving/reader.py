@@ -7,7 +7,7 @@ from harmony_guard.decoding.budget import Budget
 from harmony_guard.parsing import Turn
 from harmony_guard.parsing.bodies import Allowance
 from harmony_guard.parsing.events import Closed, Event, Opened
-from harmony_guard.parsing.hosted import HostedParser
+from harmony_guard.parsing.parser import HostedParser
 from harmony_guard.parsing.turn import FinishReason
 from harmony_guard.protocol.faults import FaultKind
 from harmony_guard.protocol.policy import Unoffered

@@ -6,8 +6,9 @@ from functools import cache
 import numpy as np
 from jsonschema import Draft202012Validator
 from jsonschema.validators import validator_for
+from llguidance import LLMatcher
 
-from harmony_guard.constraints import compile_constraint
+from harmony_guard.constraints import compile_constraint, guidance
 from harmony_guard.decoding.guard import Guard
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.constraint import Constraint, ConstraintKind
@@ -25,6 +26,12 @@ def compile_text(kind, source):
 def accepts(compiled, text):
     matcher = compiled.matcher()
     return all(map(matcher.accept, encode_text(text))) and matcher.complete
+
+
+def llguidance_accepts(grammar, text):
+    matcher, tokens = LLMatcher(guidance._tokenizer(), grammar, log_level=0), encode_text(text)
+    assert not matcher.is_error()
+    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
 
 def follows(compiled, text):

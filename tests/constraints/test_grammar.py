@@ -4,16 +4,18 @@ import random
 
 import pytest
 import xgrammar as xgr
+from llguidance import grammar_from
 
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import ordinary_tokens
-from tests.constraints.helpers import accepts, compile_text, finished_walks
+from tests.constraints.helpers import accepts, compile_text, finished_walks, llguidance_accepts
 from tests.constraints.random_schemas import ROUNDS, token
 
 GRAMMARS = {
     "regular": 'root ::= "SELECT " name ("," name){0,2}\nname ::= [a-c]+',
     "sums": 'root ::= root "+" root | "(" root ")" | [0-9]+',
     "a greedy lexer would stick": 'root ::= [a-c]+ tail\ntail ::= "a" | "b(" tail ")"',
+    "a greedy lexer would take all": 'start: NAME "b" | "(" start ")"\nNAME: /[a-c]+/',
     "a keyword starts a name": 'root ::= "ab" "c" | "abd" | "(" root ")" "é"?',
     "strings": 'root ::= "[" root* "]" | "\\"" ([^"\\\\] | "\\\\" ["n])* "\\""',
     "lark": 'start: item ("," item)*\nitem: INT | "(" start ")"\n%import common.INT\n%ignore " "',
@@ -58,6 +60,19 @@ def test_random_grammars_mean_what_they_do_in_xgrammar(seed):
 
     for _ in range(40):
         compare("\n".join(f"{name} ::= {rule()}" for name in ("root", "x", "y")), "abc", rng, 8)
+
+
+@pytest.mark.parametrize(
+    ("syntax", "source"),
+    [
+        ("lark", 'start: NAME "s"\nNAME: /[a-z]+/'),
+        ("gbnf", 'root ::= x "s" | "(" root\nx ::= [a-z]+'),
+    ],
+)
+def test_llguidance_by_itself_loses_text_that_we_take(syntax, source):
+    """If this fails, the library may be able to replace our translation."""
+    assert accepts(compile_text("grammar", source), "as")
+    assert not llguidance_accepts(grammar_from(syntax, source), "as")
 
 
 def test_an_endless_rule_cannot_be_entered():

@@ -4,11 +4,19 @@ from decimal import Decimal
 from fractions import Fraction
 
 import pytest
+from llguidance import LLMatcher
 
 from harmony_guard.constraints import guidance
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import encode_text, ordinary_tokens
-from tests.constraints.helpers import accepts, assert_valid, compile_schema, follows, walk
+from tests.constraints.helpers import (
+    accepts,
+    assert_valid,
+    compile_schema,
+    follows,
+    llguidance_accepts,
+    walk,
+)
 from tests.constraints.random_schemas import ROUNDS
 
 
@@ -113,6 +121,14 @@ def test_digits_in_a_string_cost_no_masks(monkeypatch):
 @pytest.mark.parametrize("text", ["\x02\U00010000", "\x03\U00010000\x045", "-\x02"])
 def test_the_model_cannot_write_a_probe_or_a_tag(text):
     assert not follows(compile_schema(integer(7)), text)
+
+
+@pytest.mark.parametrize("text", ["-3000", "1e6", "1000.0"])
+def test_llguidance_by_itself_loses_multiples_that_we_take(text):
+    """If this fails, the library may be able to replace our check."""
+    theirs = LLMatcher.grammar_from_json_schema(integer(1000))
+    assert accepts(compile_schema(integer(1000)), text) and llguidance_accepts(theirs, "3000")
+    assert not llguidance_accepts(theirs, text)
 
 
 def test_a_binary_fraction_has_twelve_whole_digits():

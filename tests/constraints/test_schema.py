@@ -1,5 +1,6 @@
 import json
 import random
+from email.headerregistry import Address
 
 import pytest
 from jsonschema import Draft202012Validator, FormatChecker
@@ -210,10 +211,19 @@ def test_a_property_that_can_have_no_value_cannot_be_begun(impossible):
     assert [matcher.accept(token) for token in map(random_schemas.token, '{"a"')] == [1, 1, 1, 0]
 
 
-@pytest.mark.parametrize("name", ["date", "email", "ipv4", "ipv6", "uuid"])
+@pytest.mark.parametrize("name", ["date", "ipv4", "ipv6", "uuid"])
 def test_formats_pass_a_checker(name):
     for text in finished_walks(compile_schema({"type": "string", "format": name}), range(25)):
         FormatChecker([name]).check(json.loads(text), name)
+
+
+def test_an_email_is_one_address_to_the_standard_library():
+    """It raises on any defect. `jsonschema` only looks for an `@`."""
+    compiled = compile_schema({"type": "string", "format": "email"})
+    for text in finished_walks(compiled, range(100)):
+        assert Address(addr_spec=json.loads(text)).domain
+    for bad in "a@", "@b", "a@b@c", "a b@c", "a..b@c", ".a@b", "a@b..c", "a@-b", "a@[1.2.3.256]":
+        assert not accepts(compiled, json.dumps(bad))
 
 
 @pytest.mark.parametrize("seed", range(random_schemas.ROUNDS))

@@ -9,6 +9,7 @@ from harmony_guard.constraints import guidance
 from harmony_guard.decoding import constrained, header, json_object
 from harmony_guard.decoding.fail_open import FailOpenGuard
 from harmony_guard.decoding.strays import diagnose
+from harmony_guard.protocol.faults import BUDGET, FaultKind
 from harmony_guard.serving.checker import MAX_REDRAWS, WITHIN_TOKENS, TurnChecker
 from tests import judge
 from tests.decoding.test_soundness import CASES
@@ -48,7 +49,10 @@ def test_a_guard_that_is_never_asked_for_a_mask_judges_alike(name, is_open):
                 accepted = checking.accept(token)
                 assert accepted == allows(row, token), judge.raw([*tokens, token])
                 checking.rollback(accepted)
-                assert accepted or diagnose(checking, token).kind
+                if not accepted:
+                    stray = diagnose(checking, token)
+                    assert stray == diagnose(masked, token) and stray.kind in {*FaultKind, BUDGET}
+                    assert stray.closer is None or allows(row, stray.closer)
             tokens.append(probes[0])
             assert masked.accept(probes[0]) and checking.accept(probes[0])
 
