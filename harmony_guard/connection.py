@@ -12,12 +12,14 @@ from typing import Any
 
 import httpx
 
+from harmony_guard.errors import CommandError
+
 KEY_VARIABLE = "OPENAI_API_KEY"
 _MAX_QUOTED = 500
 
 
-class UnusableServerError(Exception):
-    """The message names the cause and the way out, and holds no secret."""
+class UnusableServerError(CommandError):
+    """The message holds no secret."""
 
 
 class NoReplyError(UnusableServerError):

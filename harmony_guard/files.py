@@ -7,24 +7,22 @@ from collections.abc import Iterator
 from os import PathLike, fspath
 from pathlib import PurePath
 
+from harmony_guard.errors import CommandError
+
 STDIN = "-"
 
 _OTHER_FORMATS = ".csv .tsv .yaml .yml .toml .rtf .md .html .xml .pdf .docx .xlsx .gz .zip .zst"
-
-
-class UnreadableFileError(ValueError):
-    """A file cannot be read. The message names the file and the cause."""
 
 
 def read_lines(path: str | PathLike[str]) -> Iterator[tuple[int, str]]:
     """Stream the numbered lines of a file, or of standard input for `-`.
 
     Raises:
-        UnreadableFileError: it cannot be opened, or it is not text or JSON in UTF-8, 16 or 32.
+        CommandError: it cannot be opened, or it is not text or JSON in UTF-8, 16 or 32.
     """
     name, number = display_name(path), 0
     if (suffix := PurePath(path).suffix.lower()) in _OTHER_FORMATS.split():
-        raise UnreadableFileError(f"{name} is a {suffix} file; use JSON Lines or plain text")
+        raise CommandError(f"{name} is a {suffix} file; use JSON Lines or plain text")
     try:
         with io.BufferedReader(sys.stdin.buffer if path == STDIN else io.FileIO(path)) as stream:  # type: ignore[type-var]
             text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)))
@@ -34,9 +32,9 @@ def read_lines(path: str | PathLike[str]) -> Iterator[tuple[int, str]]:
     except UnicodeDecodeError as error:
         number += 1 + error.object[: error.start].decode(error.encoding, "ignore").count("\n")
         problem = f"not valid {error.encoding.upper()}; save it as UTF-8 text, uncompressed"
-        raise UnreadableFileError(f"{name}, line {number}: {problem}") from None
+        raise CommandError(f"{name}, line {number}: {problem}") from None
     except OSError as error:
-        raise UnreadableFileError(f"cannot read {name}: {error.strerror or error}") from None
+        raise CommandError(f"cannot read {name}: {error.strerror or error}") from None
 
 
 def display_name(path: str | PathLike[str]) -> str:

@@ -2,7 +2,8 @@ import gzip
 
 import pytest
 
-from harmony_guard.files import UnreadableFileError, printable, read_lines
+from harmony_guard.errors import CommandError
+from harmony_guard.files import printable, read_lines
 
 TEXT = "Nine… 🫙 jars\ncafé 棚\n"
 
@@ -33,7 +34,7 @@ def test_text_is_read_however_it_was_saved(tmp_path, encoding, bom, newline):
 def test_the_error_names_the_cause(tmp_path, content, cause):
     if content:
         (tmp_path / "f").write_bytes(content)
-    with pytest.raises(UnreadableFileError, match=cause):
+    with pytest.raises(CommandError, match=cause):
         read_text(tmp_path / "f")
 
 

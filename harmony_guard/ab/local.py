@@ -10,12 +10,11 @@ import torch
 import transformers
 from openai_harmony import HarmonyError, Role, TextContent
 
-from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.outcome import Outcome
 from harmony_guard.ab.plan import Arm, Settings, Trial
 from harmony_guard.ab.workload import ask
 from harmony_guard.engines.transformers import Reply, chat
-from harmony_guard.files import printable
+from harmony_guard.errors import CommandError
 from harmony_guard.parsing import ToolCall
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.forms import Channel
@@ -41,10 +40,10 @@ class LocalModel:
 
     def check(self, arms: Sequence[Arm]) -> list[str]:
         if Arm.STRICT_TOOLS in arms:
-            raise RunError("arm strict-tools is vLLM's own grammar, so it needs --base-url")
+            raise CommandError("arm strict-tools is vLLM's own grammar, so it needs --base-url")
         for arm in arms:  # This also keeps what is done only once out of the timings.
             if error := self._generate(arm, ask("Hello!", max_tokens=8, seed=0)).error:
-                raise RunError(f"a test request in arm {arm} failed: {printable(error)}")
+                raise CommandError(f"a test request in arm {arm} failed: {error}")
         return []
 
     def run_trials(
@@ -65,7 +64,7 @@ class LocalModel:
             )
         except (OSError, ValueError, ImportError) as error:
             cause = str(error).strip().partition("\n")[0]
-            raise RunError(printable(f"cannot load {path}: {cause}")) from None
+            raise CommandError(f"cannot load {path}: {cause}") from None
         if device_map is None and torch.cuda.is_available():
             model.to("cuda")
         return model, tokenizer

@@ -6,7 +6,8 @@ from itertools import chain, dropwhile
 from pathlib import Path
 from typing import Any
 
-from harmony_guard.files import STDIN, UnreadableFileError, display_name
+from harmony_guard.errors import CommandError
+from harmony_guard.files import STDIN, display_name
 from harmony_guard.serving.capture_format import files_in
 from harmony_guard.streams import Unreadable, json_values
 
@@ -14,7 +15,7 @@ NumberedLines = Iterable[tuple[int, str]]
 
 
 def files_at(path: str) -> list[str]:
-    """The path itself, or the capture files if it is a folder. Raises UnreadableFileError."""
+    """The path itself, or the capture files if it is a folder. Raises CommandError."""
     if path in (STDIN, "") or not Path(path).is_dir():
         return [path]
     found = []
@@ -22,7 +23,7 @@ def files_at(path: str) -> list[str]:
         with suppress(FileNotFoundError):  # A running server has just deleted it.
             found += [str(file)] if file.stat().st_size else []
     if not found:
-        raise UnreadableFileError(f"{display_name(path)} is a folder with no capture files")
+        raise CommandError(f"{display_name(path)} is a folder with no capture files")
     return found
 
 

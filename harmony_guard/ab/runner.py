@@ -7,11 +7,10 @@ from typing import Protocol
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.outcome import Outcome
 from harmony_guard.ab.plan import Arm, Run, Trial
 from harmony_guard.ab.store import Store
-from harmony_guard.files import printable
+from harmony_guard.errors import CommandError
 
 _ROUND = 16
 """Requests for each worker before the next arm has its turn."""
@@ -23,7 +22,7 @@ class ModelUnderTest(Protocol):
         """The name and version of what runs the model."""
 
     def check(self, arms: Sequence[Arm]) -> list[str]:
-        """Raises RunError if an arm would not take effect. Returns what it cannot tell."""
+        """Raises CommandError if an arm would not take effect. Returns what it cannot tell."""
 
     def run_trials(
         self, arm: Arm, trials: Sequence[Trial], record: Callable[[Trial, Outcome], None]
@@ -50,8 +49,8 @@ def send(run: Run, target: ModelUnderTest, store: Store) -> None:
         progress.update(bar, advance=1, description=f"{arm:<12}")
         failures = failures + 1 if outcome.undelivered else 0
         if failures >= _MAX_FAILURES_IN_A_ROW:
-            raise RunError(
-                f"{failures} requests in a row got no reply ({printable(outcome.error or '')}). "
+            raise CommandError(
+                f"{failures} requests in a row got no reply ({outcome.error}). "
                 "Check the server and --timeout; the same command resumes"
             )
 

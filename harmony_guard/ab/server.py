@@ -12,12 +12,11 @@ import httpx
 
 from harmony_guard.ab import wire
 from harmony_guard.ab.client import generate, send_once
-from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.outcome import Outcome, holds
 from harmony_guard.ab.plan import Arm, Settings, Trial
 from harmony_guard.ab.workload import Case, ask
 from harmony_guard.connection import Connection, UnusableServerError
-from harmony_guard.files import printable
+from harmony_guard.errors import CommandError
 from harmony_guard.parsing.tokens import spell
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, encode_text
@@ -41,8 +40,8 @@ def find_model(server: Connection, name: str | None) -> tuple[str, str]:
     served = server.models()
     name = name or next(iter(served))
     if name not in served:
-        names = printable(", ".join(served))
-        raise RunError(f"choose with --model one of the models that the server has: {names}")
+        names = ", ".join(served)
+        raise CommandError(f"choose with --model one of the models that the server has: {names}")
     return name, served[name]
 
 
@@ -67,9 +66,9 @@ class RemoteModel:
             outcome = self._probe(arm, _PROBE)
             if (error := outcome.error) is not None:
                 hint = ". Or pass --sampling-policy" if "guard's sampling" in error else ""
-                raise RunError(f"a test request in arm {arm} failed: {printable(error)}{hint}")
+                raise CommandError(f"a test request in arm {arm} failed: {error}{hint}")
             if max(outcome.token_ids or [0]) < FIRST_SPECIAL:
-                raise RunError("this model writes no Harmony markers; is it gpt-oss?")
+                raise CommandError("this model writes no Harmony markers; is it gpt-oss?")
         self._is_checked = True
         return [
             f"The mask in {arm} could not be confirmed: the test for it needs logit_bias, "
@@ -90,8 +89,8 @@ class RemoteModel:
                     self._verify(arm, outcome)
                 record(trial, outcome)
                 if outcome.undelivered and not await self._is_up(http, arm):
-                    raise RunError(
-                        f"the server is down ({printable(outcome.error or '')}). No arm is "
+                    raise CommandError(
+                        f"the server is down ({outcome.error}). No arm is "
                         "blamed for that. Once it is up again, the same command resumes"
                     )
 
@@ -111,7 +110,7 @@ class RemoteModel:
         forced = _PROBE | {"logit_bias": {str(word): 100}}
         free, masked = (self._probe(each, forced).token_ids for each in (Arm.OFF, arm))
         if masked and masked[0] == word:
-            raise RunError(
+            raise CommandError(
                 f"arm {arm} has no effect: the server let a turn open with a plain word. "
                 f"Leave it out of --arms, or {_NO_MASK[arm]}"
             )
@@ -154,7 +153,9 @@ class RemoteModel:
         try:
             body = translate(body) | {"stream": settings.stream}
         except SpecError as error:
-            raise RunError(f"a request cannot be sent with --api {settings.api}: {error}") from None
+            raise CommandError(
+                f"a request cannot be sent with --api {settings.api}: {error}"
+            ) from None
         first = await post(f"/v1/{settings.api}", body)
         if first.always_cut:
             # Stock vLLM drops the connection when it cannot stream a turn. If the replay gets
@@ -171,19 +172,21 @@ class RemoteModel:
             arm.mode if report.get("stood_down") and arm.mode == Arm.GUARD else report.get("mode")
         )
         if mode is None and not arm.is_stock:
-            raise RunError(
+            raise CommandError(
                 f"the server ignores the harmony_guard flag: a reply in arm {arm} has no report. "
                 "Install harmony-guard beside vLLM and restart it, or use --arms off,strict-tools"
             )
         if mode != (None if arm.is_stock else arm.mode):
-            raise RunError(
+            raise CommandError(
                 f"the server ignores the harmony_guard flag: arm {arm} ran in mode {mode!r}. "
                 "Does a proxy drop `vllm_xargs`?"
             )
         if report.get("sampling") and not self._settings.sampling_policy:
-            raise RunError(f"the server changed the sampling in arm {arm}; pass --sampling-policy")
+            raise CommandError(
+                f"the server changed the sampling in arm {arm}; pass --sampling-policy"
+            )
         if outcome.token_ids is None and outcome.replay is None:
-            raise RunError(
+            raise CommandError(
                 "the server returns no token ids, so turns cannot be graded. "
                 "It must be vLLM or the gateway, and a proxy must pass `return_token_ids` on. "
                 "With llama.cpp or SGLang behind the gateway, arm off needs --no-stream"

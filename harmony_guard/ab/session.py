@@ -8,13 +8,13 @@ from pathlib import Path
 from rich.console import Console
 
 from harmony_guard.ab import terminal
-from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.plan import Run
 from harmony_guard.ab.report import render_report
 from harmony_guard.ab.results import Results
 from harmony_guard.ab.runner import ModelUnderTest, send
 from harmony_guard.ab.samples import choose_harms, choose_samples
 from harmony_guard.ab.store import Store
+from harmony_guard.errors import CommandError
 from harmony_guard.files import display_name
 
 
@@ -39,7 +39,7 @@ def compare(run: Run, target: ModelUnderTest, folder: Path, samples: int = 0) ->
 def rebuild(folder: Path) -> Results:
     """Grade and report a stored run again."""
     if not Store(folder).exists():
-        raise RunError(f"{display_name(folder)} holds no stored run")
+        raise CommandError(f"{display_name(folder)} holds no stored run")
     with Store(folder).locked() as store:
         return _publish(store.load_run(), store, samples=0)
 
@@ -50,7 +50,7 @@ def discard(folder: Path, workload: str) -> None:
         if not store.exists():
             return
         if store.load_run().workload != workload:
-            raise RunError(f"{display_name(folder)} holds another run; choose another --out")
+            raise CommandError(f"{display_name(folder)} holds another run; choose another --out")
         store.clear()
 
 

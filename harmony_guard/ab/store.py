@@ -15,10 +15,10 @@ from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 
 from harmony_guard.ab.bodies import to_chat
-from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.outcome import Outcome
 from harmony_guard.ab.plan import BUILT_IN, Arm, Run
 from harmony_guard.ab.workload import Case
+from harmony_guard.errors import CommandError
 from harmony_guard.files import display_name
 
 FORMAT = 1
@@ -44,11 +44,11 @@ class Store:
             with FileLock(self.folder / ".lock", blocking=False):
                 yield self
         except Timeout:
-            raise RunError(f"another run is writing to {name}") from None
+            raise CommandError(f"another run is writing to {name}") from None
         except BrokenPipeError:
             raise
         except OSError as error:
-            raise RunError(f"cannot use {name}: {error.strerror or error}") from None
+            raise CommandError(f"cannot use {name}: {error.strerror or error}") from None
 
     def exists(self) -> bool:
         return self._run.exists()
@@ -61,14 +61,14 @@ class Store:
             if isinstance(error, ValidationError):
                 first = error.errors()[0]
                 cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
-            raise RunError(
+            raise CommandError(
                 f"{display_name(self._run)} is damaged, or is not from `ab`: {cause}"
             ) from None
 
     def resumed(self, run: Run) -> Run:
         """The run, with the requests as they are stored, since another release may make others.
 
-        Raises RunError if the folder holds a run whose results would not mix with these.
+        Raises CommandError if the folder holds a run whose results would not mix with these.
         """
         if not self.exists():
             return run
@@ -78,7 +78,7 @@ class Store:
         if not stored.workload == run.workload == BUILT_IN:
             changes += [] if _same_cases(stored.cases, run.cases) else ["the workload differs"]
         if changes:
-            raise RunError(
+            raise CommandError(
                 f"{display_name(self.folder)} holds another run ({'; '.join(changes)}). "
                 "Repeat its settings to resume it, or choose another --out"
             )
@@ -87,7 +87,7 @@ class Store:
     def begin(self, run: Run) -> None:
         """Start a run, or go on with the stored one."""
         if not self.exists() and self._outcomes.exists():
-            raise RunError(f"{display_name(self._run)} is missing; choose another --out")
+            raise CommandError(f"{display_name(self._run)} is missing; choose another --out")
         self.write(self._run.name, json.dumps({"format": FORMAT, **asdict(run)}) + "\n")
         with suppress(FileNotFoundError):
             os.close(_private(str(self._outcomes), os.O_RDONLY))
@@ -151,7 +151,7 @@ def _as_sent(case: Case) -> object:
 
 def _unversioned(fields: dict[str, Any], path: Path) -> dict[str, Any]:
     if (version := fields.pop("format")) > FORMAT:
-        raise RunError(
+        raise CommandError(
             f"{display_name(path)} has format {version}, and this release reads up to {FORMAT}; "
             "upgrade harmony-guard"
         )

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from harmony_guard.ab.bodies import spec_of, to_chat, unwrap
-from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.records import files_at, json_records
+from harmony_guard.errors import CommandError
 from harmony_guard.files import display_name, printable, read_lines
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import Marker
@@ -66,8 +66,7 @@ def read_workload(path: str, skipped: list[str] | None = None) -> list[Case]:
         skipped: if given, bad lines are named there, and are no error.
 
     Raises:
-        UnreadableFileError: the file cannot be read.
-        RunError: it is empty, or has bad lines, which it names.
+        CommandError: it cannot be read, is empty, or has bad lines, which it names.
     """
     cases, problems = [], []
     latest: dict[str, Any] = {}
@@ -87,9 +86,9 @@ def read_workload(path: str, skipped: list[str] | None = None) -> list[Case]:
         if (more := len(problems) - _MAX_PROBLEMS_SHOWN) > 0:
             problems[-more:] = [f"and {more} more lines"]
         hint = ["--skip-bad-lines leaves them out"] if cases else []
-        raise RunError("\n".join(problems + hint))
+        raise CommandError(*problems, *hint)
     if not cases:
-        raise RunError(f"{display_name(path)} holds no requests")
+        raise CommandError(f"{display_name(path)} holds no requests")
     return cases
 
 
@@ -103,7 +102,9 @@ def _entries(path: str) -> Iterator[tuple[int, Any]]:
         return
     prompts = [(number, line.strip()) for number, line in lines if line.strip()]
     if prompts and all("\t" in prompt for _, prompt in prompts):
-        raise RunError(f"{display_name(path)} has columns; give JSON Lines, or one prompt a line")
+        raise CommandError(
+            f"{display_name(path)} has columns; give JSON Lines, or one prompt a line"
+        )
     yield from prompts
 
 

@@ -15,10 +15,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module, metadata
 
-from harmony_guard.ab.errors import RunError
-from harmony_guard.cli.errors import CommandError
-from harmony_guard.doctor.findings import CannotCheckError
-from harmony_guard.files import UnreadableFileError, printable
+from harmony_guard.errors import CommandError
+from harmony_guard.files import printable
 
 _COMMANDS = ("ab", "check", "demo", "doctor", "gateway", "grammar", "prompt", "standin")
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)
@@ -52,12 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _report(command: str, error: Exception) -> None:
-    from harmony_guard.connection import UnusableServerError  # httpx is slow to import
-
-    if isinstance(error, CommandError | RunError | UnreadableFileError):
-        print(f"{command}:", printable(str(error), keep="\n"), file=sys.stderr)
-    elif isinstance(error, CannotCheckError | UnusableServerError):  # They may quote a server.
-        print(f"{command}:", printable(str(error)), file=sys.stderr)
+    if isinstance(error, CommandError):
+        print(f"{command}:", "\n".join(map(printable, error.args)), file=sys.stderr)
     elif isinstance(error, OSError) and error.errno in _WRITE_ERRORS:
         print(f"{command}: cannot write the output: {error.strerror}", file=sys.stderr)
         _discard_output()

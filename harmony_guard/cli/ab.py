@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from harmony_guard.ab.plan import BUILT_IN, DEFAULT_ARMS, Arm, Run, Settings, one_pass
-from harmony_guard.cli.errors import CommandError
+from harmony_guard.errors import CommandError
 from harmony_guard.files import printable
 from harmony_guard.standin import MODEL_NAME
 

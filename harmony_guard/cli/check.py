@@ -5,11 +5,11 @@ import sys
 
 from harmony_guard.ab.records import files_at
 from harmony_guard.cli.check_report import Checked, CheckReport, JsonReport, TextReport
-from harmony_guard.cli.errors import CommandError
 from harmony_guard.cli.saved_output import read_saved
 from harmony_guard.cli.saved_turn import Saved
 from harmony_guard.cli.tools_file import read_spec
-from harmony_guard.files import STDIN, UnreadableFileError, display_name
+from harmony_guard.errors import CommandError
+from harmony_guard.files import STDIN, display_name
 from harmony_guard.parsing import Turn, parse
 from harmony_guard.parsing.bodies import Allowance
 from harmony_guard.protocol.faults import Fault, FaultKind
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     for given in args.files or [STDIN]:
         try:
             paths = files_at(given)
-        except UnreadableFileError as error:
+        except CommandError as error:
             report.add_error(str(error))
             continue
         for path in paths:
@@ -74,7 +74,7 @@ def _check_file(path: str, spec: TurnSpec | None, stop_stripped: bool, report: C
                 report.add_error(f"{display_name(path)}, line {item.line}: {item.cause}")
         if item is None:
             report.add_error(f"{display_name(path)} holds no model output")
-    except UnreadableFileError as error:
+    except CommandError as error:
         report.add_error(str(error))
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from harmony_guard.ab.plan import DEFAULT_ARMS, Run, Settings
 from harmony_guard.ab.workload import Case, ask, tool_exchange
 from harmony_guard.cli.ab import count
-from harmony_guard.cli.errors import CommandError, require_vllm
+from harmony_guard.cli.standin import require_vllm
+from harmony_guard.errors import CommandError
 from harmony_guard.standin import MODEL_NAME, topics
 
 HELP = "Start vLLM on the stand-in model, compare it with and without the guard, and stop it."
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
             plan = Run(settings, DEFAULT_ARMS, args.requests, _WORKLOAD, workload(), stand_in=True)
             results = session.compare(plan, RemoteModel(client, settings), args.out, samples=1)
     except (ServerError, OSError) as error:
-        raise CommandError(str(error)) from None
+        raise CommandError(*str(error).splitlines()) from None
     if failure := results.gate(0):
         print(f"FAILED: {failure}")
     return 1 if failure else 0

@@ -3,7 +3,8 @@
 import argparse
 from collections.abc import Iterator
 
-from harmony_guard.doctor.findings import CannotCheckError, Finding, Status
+from harmony_guard.doctor.findings import Finding, Status
+from harmony_guard.errors import CommandError
 from harmony_guard.files import printable
 
 HELP = "Check that an install, a checkpoint or a server is set up for Harmony."
@@ -41,9 +42,9 @@ def _findings(target: str | None, model: str | None) -> Iterator[Finding]:
         yield from check_server(target, model)
         return
     if model is not None:
-        raise CannotCheckError("--model is for a server; give its URL, with http:// or https://")
+        raise CommandError("--model is for a server; give its URL, with http:// or https://")
     if target == "":
-        raise CannotCheckError("the target is empty; give a model folder, a hub name or a URL")
+        raise CommandError("the target is empty; give a model folder, a hub name or a URL")
     from harmony_guard.doctor.install import check_install
 
     yield from check_install()

@@ -8,7 +8,7 @@ import os
 import re
 import socket
 
-from harmony_guard.cli.errors import CommandError
+from harmony_guard.errors import CommandError
 
 HELP = "Serve guarded chat, Responses and Messages in front of llama.cpp, SGLang or vLLM."
 

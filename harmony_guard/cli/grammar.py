@@ -6,8 +6,8 @@ from importlib import metadata
 
 from packaging.version import Version
 
-from harmony_guard.cli.errors import CommandError
 from harmony_guard.cli.tools_file import read_spec
+from harmony_guard.errors import CommandError
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.spec import TurnSpec
 

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from harmony_guard.ab.records import files_at, json_records
-from harmony_guard.cli.errors import CommandError
+from harmony_guard.errors import CommandError
 from harmony_guard.files import STDIN, display_name, printable, read_lines
 from harmony_guard.streams import Unreadable
 

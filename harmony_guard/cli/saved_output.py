@@ -30,7 +30,7 @@ _WAY_OUT = 'save each turn as a line of JSON, such as {"completion": "..."}'
 
 
 def read_saved(path: str, stop_stripped: bool = False) -> Iterator[Found]:
-    """Stream what a file holds. Raises `UnreadableFileError` if it is not text."""
+    """Stream what a file holds. Raises `CommandError` if it is not text."""
     rest = dropwhile(lambda line: _BLANK.fullmatch(line[1]), read_lines(path))
     if not (head := list(islice(rest, 1))):
         return

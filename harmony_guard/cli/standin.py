@@ -3,8 +3,9 @@
 import argparse
 import os
 import shutil
+from importlib.util import find_spec
 
-from harmony_guard.cli.errors import CommandError, require_vllm
+from harmony_guard.errors import CommandError
 
 HELP = "Serve a tiny stand-in for gpt-oss with vLLM or llama.cpp, on the CPU."
 
@@ -47,3 +48,11 @@ def _llama_server() -> str:
         "llama-server is not on the PATH. Install llama.cpp, as with: "
         "conda install -c conda-forge llama.cpp"
     )
+
+
+def require_vllm() -> None:
+    if find_spec("vllm") is None:
+        raise CommandError(
+            "this command needs vLLM, which is not installed. "
+            "In a clone of harmony-guard, run: uv pip install '.[vllm]'"
+        )

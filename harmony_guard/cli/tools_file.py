@@ -3,8 +3,8 @@
 from typing import Any
 
 from harmony_guard.ab.bodies import spec_of, unwrap
-from harmony_guard.cli.errors import CommandError
-from harmony_guard.files import display_name, printable, read_lines
+from harmony_guard.errors import CommandError
+from harmony_guard.files import display_name, read_lines
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.streams import Unreadable, json_values
 
@@ -15,12 +15,7 @@ _REQUEST_FIELDS = (
 
 
 def read_spec(path: str) -> TurnSpec:
-    """What the file offers the model. `-` is standard input.
-
-    Raises:
-        UnreadableFileError: the file cannot be read.
-        CommandError: it holds no valid tools or request.
-    """
+    """What the file offers the model. `-` is standard input. Raises CommandError."""
     name, text = display_name(path), "".join(line for _, line in read_lines(path))
     match [value for _, value in json_values(text)]:
         case [*_, Unreadable(cause=cause)]:
@@ -29,7 +24,7 @@ def read_spec(path: str) -> TurnSpec:
             try:
                 return _spec(unwrap(document))
             except ValueError as error:
-                raise CommandError(f"{name}: {printable(str(error))}") from None
+                raise CommandError(f"{name}: {error}") from None
         case documents:
             raise CommandError(
                 f"{name} holds {len(documents)} JSON values; give one list of tools, or one request"

@@ -13,7 +13,8 @@ from openai_harmony import HarmonyError
 from tokenizers import Tokenizer
 
 from harmony_guard.decoding.sampling import RECOMMENDED, SamplingPolicy
-from harmony_guard.doctor.findings import CannotCheckError, Finding, Status
+from harmony_guard.doctor.findings import Finding, Status
+from harmony_guard.errors import CommandError
 from harmony_guard.protocol.vocabulary import (
     FIRST_SPECIAL,
     STOP_TOKENS,
@@ -27,10 +28,10 @@ _Settings = dict[str, Any]
 
 
 def check_checkpoint(target: str) -> Iterator[Finding]:
-    """Raises CannotCheckError if there is no such model, or the hub cannot be reached."""
+    """Raises CommandError if there is no such model, or the hub cannot be reached."""
     find = _finder(target)
     if (path := find("config.json")) is None:
-        raise CannotCheckError(f"{target} has no config.json; name a model in transformers' layout")
+        raise CommandError(f"{target} has no config.json; name a model in transformers' layout")
     config = yield from _settings(path)
     if config is not None:
         yield (finding := _model_type(config))
@@ -52,7 +53,7 @@ def _finder(target: str) -> Callable[[str], Path | None]:
     if os.path.isdir(folder):
         return lambda name: folder / name if os.path.exists(folder / name) else None
     if os.path.exists(folder):
-        raise CannotCheckError(f"{target} is a file; name the folder that holds config.json")
+        raise CommandError(f"{target} is a file; name the folder that holds config.json")
     return partial(_download, target)
 
 
@@ -62,11 +63,11 @@ def _download(repository: str, name: str) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except errors.HFValidationError:
-        raise CannotCheckError(
+        raise CommandError(
             f"{repository} is not a folder, a hub name or a URL that starts with http:// or https://"
         ) from None
     except Exception as error:  # The hub's client lets those of its HTTP library through.
-        raise CannotCheckError(
+        raise CommandError(
             f"{repository} is not a folder, and the hub did not give its {name} "
             f"({type(error).__name__}). Check the name, the network and HF_TOKEN"
         ) from None
@@ -127,7 +128,7 @@ def _tokenizer(path: Path | None) -> Iterator[Finding]:
     try:
         harmony = ordinary_tokens()
     except HarmonyError as error:
-        raise CannotCheckError(
+        raise CommandError(
             f"Harmony's own vocabulary does not load ({error}); reinstall oss-harmony"
         ) from None
     texts = tokenizer.decode_batch([[token] for token in range(FIRST_SPECIAL)])

@@ -19,7 +19,3 @@ class Finding(NamedTuple):
     check: str
     message: str
     fix: str = ""
-
-
-class CannotCheckError(Exception):
-    """The target cannot be reached. The message names the cause and the way out."""

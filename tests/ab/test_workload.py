@@ -4,10 +4,9 @@ from collections import Counter
 import pytest
 
 from harmony_guard.ab.builtin import builtin_workload
-from harmony_guard.ab.errors import RunError
 from harmony_guard.ab.plan import Arm, Run, Settings, one_pass
 from harmony_guard.ab.workload import Case, ask, read_workload
-from harmony_guard.files import UnreadableFileError
+from harmony_guard.errors import CommandError
 
 PROMPTS = ["[urgent] Weather in Zürich?", "# of jars\u2028on the shelf?"]
 REQUESTS = [ask(prompt) for prompt in PROMPTS]
@@ -81,7 +80,7 @@ def test_fields_that_the_run_sets_are_dropped_and_the_rest_kept(read):
     ],
 )
 def test_a_bad_line_is_named(read, line, cause):
-    with pytest.raises(RunError, match=r"w\.jsonl, line 3: ") as error:
+    with pytest.raises(CommandError, match=r"w\.jsonl, line 3: ") as error:
         read(f"{GOOD}\n\n{line}\n{GOOD}\n")
     assert cause in str(error.value)
 
@@ -97,7 +96,7 @@ def test_bad_lines_can_be_skipped_and_hide_no_other(tmp_path, place):
 
 
 def test_all_bad_lines_are_named_at_once(read):
-    with pytest.raises(RunError, match=r"(?s)line 2:.*line 11:.*and 2 more"):
+    with pytest.raises(CommandError, match=r"(?s)line 2:.*line 11:.*and 2 more"):
         read(GOOD + "\n{}" * 12)
 
 
@@ -118,7 +117,7 @@ def test_all_bad_lines_are_named_at_once(read):
     ],
 )
 def test_a_file_that_would_be_misread_is_refused(read, name, text, cause):
-    with pytest.raises((RunError, UnreadableFileError), match=cause):
+    with pytest.raises(CommandError, match=cause):
         read(text, name)
 
 
@@ -158,5 +157,5 @@ def test_a_sweep_crosses_every_case_with_every_value_and_can_be_extended():
 
 def test_a_data_set_row_is_not_sent_without_its_instruction(tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"instruction": "Count jars.", "input": ""}')
-    with pytest.raises(RunError, match="line 1: no API reads `instruction`"):
+    with pytest.raises(CommandError, match="line 1: no API reads `instruction`"):
         read_workload(str(tmp_path / "rows.jsonl"))

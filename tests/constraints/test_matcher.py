@@ -88,9 +88,9 @@ def test_matchers_answer_alike_whenever_their_lexer_runs_out(monkeypatch, kind, 
 
 
 def test_a_lexer_counts_in_the_cache_for_all_that_it_has_built(monkeypatch):
-    monkeypatch.setattr(guidance, "_lexers", LRUCache(20 * 2**20, guidance._lexers.getsizeof))
-    programs = [compile_text("regex", f"[a-z ]{{1,{900 + extra}}}x?") for extra in range(4)]
-    assert all(follows(each, "information " * 75) for each in programs)
+    monkeypatch.setattr(guidance, "_lexers", LRUCache(60 * 2**20, guidance._lexers.getsizeof))
+    programs = [compile_text("regex", f"[a-z ]{{1,{3000 + extra}}}x?") for extra in range(4)]
+    assert all(accepts(each, "information " * 250) for each in programs)
     assert 0 < len(guidance._lexers) < 4 and accepts(programs[0], "again")
 
 

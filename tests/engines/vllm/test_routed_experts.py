@@ -32,7 +32,7 @@ def test_the_rows_follow_the_tokens(turns, skipped):
 
     async def generate(tracked, *_):
         """Each row holds the token that it is for."""
-        tokens, tracked.notes[0] = next(scripts), MaskStatus()
+        tokens, tracked.statuses[0] = next(scripts), MaskStatus()
         rows = np.array([*tracked.prompt, *tokens][skipped:-1])
         choice = CompletionOutput(0, "", tokens, None, None, rows, finish_reason="stop")
         yield RequestOutput("name", None, list(tracked.prompt), None, [choice], True)
