@@ -1,4 +1,4 @@
-"""The turns in a saved file. Its first line tells the layout: JSON, events, ids or Harmony text."""
+"""The turns in a saved file. How it starts tells its layout: JSON, events, ids or Harmony text."""
 
 import re
 from collections.abc import Iterator
@@ -32,10 +32,12 @@ _WAY_OUT = 'save each turn as a line of JSON, such as {"completion": "..."}'
 def read_saved(path: str, stop_stripped: bool = False) -> Iterator[Found]:
     """Stream what a file holds. Raises `CommandError` if it is not text."""
     rest = dropwhile(lambda line: _BLANK.fullmatch(line[1]), read_lines(path))
-    if not (head := list(islice(rest, 1))):
+    if not (head := list(islice(rest, 2))):
         return
     lines, first = chain(head, rest), head[0][1]
-    if _JSON.match(first) or path.endswith(".jsonl") or (first[0] == '"' and is_turn(first)):
+    # A line with no turn in it may be a comment, which is then named as bad JSON.
+    is_json = first[0] == '"' if is_turn(first) else _JSON.match(head[-1][1])
+    if is_json or _JSON.match(first) or path.endswith(".jsonl"):
         yield from (found for record in json_records(lines) for found in from_json(*record))
     elif first.startswith(("data:", "event:", ": ")):
         yield from _read_events(lines)

@@ -1,8 +1,8 @@
 """Slow work on a thread, beside a scheduler or an event loop that must not wait for it.
 
 Each time that the host's thread gives up the GIL, a busy thread keeps it for a whole switch
-interval, which is 5 ms. A step does so dozens of times. So the interval is shortened for as
-long as any such work runs.
+interval, which is 5 ms. A step does so dozens of times. So the interval is shortened, for the whole
+process, for as long as any such work runs. docs/benchmarks.md has what that gains.
 """
 
 import asyncio

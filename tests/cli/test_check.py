@@ -219,6 +219,7 @@ def test_a_missing_stop_token_is_a_cut_unless_it_was_stripped(check):
         (json.dumps({"text": "Jars?", "generation": BAD}), "in one of the fields"),
         (json.dumps({"output": {"0": GOOD, "1": BAD}}), "in one of the fields"),
         (f"# turn 1\n{GOOD}", "labels"),
+        (f"```json\n{json.dumps([GOOD], indent=2)}\n```", "line 1: not valid JSON"),
         ("{\\rtf1\\ansi " + GOOD + "}", "not valid JSON"),
         (json.dumps(response(message={"content": "Nine jars."})), "return_token_ids"),
         (json.dumps(response(text="Nine jars.")), "return_token_ids"),
