@@ -11,7 +11,7 @@ from harmony_guard.errors import CommandError
 
 STDIN = "-"
 
-_OTHER_FORMATS = ".csv .tsv .yaml .yml .toml .rtf .md .html .xml .pdf .docx .xlsx .gz .zip .zst"
+_OTHER_FORMATS = ".csv .tsv .yaml .yml .toml .ini .rtf .md .htm .html .xml .pdf .py .docx .xlsx .gz"
 
 
 def read_lines(path: str | PathLike[str]) -> Iterator[tuple[int, str]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, dropwhile
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any
 
@@ -30,22 +30,30 @@ def files_at(path: str) -> list[str]:
 def json_records(lines: NumberedLines) -> Iterator[tuple[int, Any]]:
     """Each value with its line, or an `Unreadable`.
 
-    If the first line is whole JSON, or the last a whole object, each line is read alone, so that a
-    broken one hides no other. Any other text is a series of documents.
+    In JSON Lines each line is read alone, so that a broken one hides no other.
     """
     rest = dropwhile(lambda line: not line[1].strip(), lines)
-    if not (first := next(rest, None)):
-        return
-    held = [first] if _is_whole(first[1]) else [first, *rest]
-    text = "".join(line for _, line in held)
-    last = text.rstrip().rpartition("\n")[2]
-    if not (_is_whole(first[1]) or (last.startswith("{") and _is_whole(last))):
-        yield from json_values(text, first[0])
-        return
+    held = list(islice(rest, 1))
+    if held and not _is_whole(held[0][1]):
+        held += rest
+        text, start = "".join(line for _, line in held), held[0][0]
+        values = _values(text, start)
+        match values:
+            case [(_, [dict(first), *_])] if "role" not in first:  # Each record has its own line.
+                values = _values(text.rpartition("]")[0].replace("[", " ", 1), start)
+        is_broken = any(isinstance(value, Unreadable) for _, value in values)
+        if not (is_broken and any(line[:1] in '{["' and _is_whole(line) for _, line in held)):
+            yield from values
+            return
     for number, line in chain(held, rest):
-        values = list(json_values(line, number))
-        # What is left of a record that lost its start may begin with whole values.
-        yield from [each for each in values if isinstance(each[1], Unreadable)] or values
+        yield from _values(line, number)
+
+
+def _values(text: str, start: int) -> list[tuple[int, Any]]:
+    """Whole values on a broken line may be what is left of a record that has lost its start."""
+    values = list(json_values(text, start))
+    lost = {line for line, value in values[-1:] if isinstance(value, Unreadable)}
+    return [each for each in values[:-1] if each[0] not in lost] + values[-1:]
 
 
 def _is_whole(line: str) -> bool:

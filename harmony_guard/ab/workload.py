@@ -24,8 +24,11 @@ _SET_BY_THE_RUN = (
     "include_reasoning",  # vLLM withholds the token ids when this is false
 )
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_JSON = re.compile(r"""\A\s*(?:\{\s*["'\\]|\[\s*[\[\]{"])|^\{".*\}$""", re.MULTILINE)
-"""It starts as JSON does, or has an object on a line of its own."""
+_JSON = re.compile(
+    r"""\A\s*(?:\{\s*["']|\{\\rtf|\[\s*[\[\]{"])|"messages"\s*:|^ *\{.*"(?:body|input|prompt)":""",
+    re.MULTILINE,
+)
+"""It starts as JSON does, or holds a request."""
 _MAX_PROBLEMS_SHOWN = 10
 
 
@@ -101,10 +104,9 @@ def _entries(path: str) -> Iterator[tuple[int, Any]]:
             yield from ((line, each) for each in (value if type(value) is list else [value]))
         return
     prompts = [(number, line.strip()) for number, line in lines if line.strip()]
-    if prompts and all("\t" in prompt for _, prompt in prompts):
-        raise CommandError(
-            f"{display_name(path)} has columns; give JSON Lines, or one prompt a line"
-        )
+    if "\0" in text or (prompts and all("\t" in prompt for _, prompt in prompts)):
+        cause = "holds NULs" if "\0" in text else "has columns"
+        raise CommandError(f"{display_name(path)} {cause}; save one prompt a line, in UTF-8")
     yield from prompts
 
 

@@ -255,7 +255,7 @@ class MessagesWriter(Writer):
         self._has_begun = True
         for event in step.events:
             if isinstance(event, Opened):
-                self._opened = event if self.shows(event) else None
+                self._opened = event if self._take(event) else None
                 events += [self._start(event)] if self._opened and event.recipient else ()
             elif isinstance(event, Delta) and event.text and (opened := self._opened):
                 events += () if self._is_in_block else [self._start(opened)]
@@ -279,7 +279,7 @@ class MessagesWriter(Writer):
         """It can hold only a call whose arguments are an object. The report has the rest."""
         blocks, ending = [], steps[-1].ending
         assert ending is not None
-        for message in filter(self.shows, messages_in(steps)):
+        for message in filter(self._take, messages_in(steps)):
             if message.part is not Part.CALL:
                 signed = _sign() if message.part is Part.REASONING else {}
                 blocks.append(
@@ -292,11 +292,11 @@ class MessagesWriter(Writer):
         whole = {"content": content, "usage": self._usage(ending)}
         return self._message() | self._why_stopped(ending) | whole | {REPORT: ending.report}
 
-    def shows(self, opened: Opened | Message) -> bool:
-        """Ask once for each message."""
+    def _take(self, opened: Opened | Message) -> bool:
+        """Count a message in, and say whether the client gets it."""
         self._calls += opened.part is Part.CALL
         is_extra = opened.recipient and self._calls > 1 and not self.head.parallel_tool_calls
-        return super().shows(opened) and not is_extra
+        return self.shows(opened) and not is_extra
 
     @staticmethod
     def error(failure: Failure) -> Json:

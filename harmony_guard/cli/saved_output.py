@@ -8,24 +8,30 @@ from typing import Any
 from harmony_guard.ab.records import NumberedLines, json_records
 from harmony_guard.cli.saved_turn import Found, from_ids, from_json, from_text, is_turn
 from harmony_guard.files import read_lines
+from harmony_guard.parsing.tokens import spell
 from harmony_guard.protocol.vocabulary import STOP_TOKENS
 from harmony_guard.streams import Unreadable, event_data, json_values
 
+_MAX_HEADER = 600
+
 _IDS = re.compile(r"[\d\s,;()\[\]]*")
-_JSON = re.compile(r"\s*(?!\[[\d\s]*\d\s+\d)[{\[]")
-"""Not numpy's print of ids, which has no commas."""
-_BLANK = re.compile(r"\s*|[-=*_~#\s]{3,}")
+_JSON = re.compile(r'\s*(?!\[[\[\d\s]*\d\s+\d|.*\|>\s*$)[{\["]')
+"""Not numpy's print of ids, which has no commas, nor text that ends in a marker."""
+_BLANK = re.compile(r"\s*|[-=*_~#\s]{3,}|[-=]{3}[^<]*[-=]{3}\s*")
 """A line with nothing on it, or only a rule."""
 _OPENS = re.compile(r"\s*(?:(?:<\|endoftext\|>)*<\|(?:channel|start)\|>|to=.*<\|channel\|>)")
 _STOPPED = re.compile(r"<\|(?:return|call|endoftext)\|>\s*$")
+_NEXT_MESSAGE = re.compile(r"<\|start\|>|<\|end\|>(?=<\|channel)")
+_LAST_HEADER = re.compile(r"[^<]*(?:<\|channel\|>)?(?:final\W|[^<]*to=.*<\|message\|>)", re.S)
 _OPENS_STRIPPED = re.compile(
     r"(?:assistant)?(?:(?:analysis|final|commentary)[\w {]| to=)|(?:system|developer|user)[A-Z#]"
 )
 _ENDS_STRIPPED = re.compile(r"^final|(?:^|assistant)(?:final|(?:analysis|commentary)? to=)")
 _AFTER_LABEL = re.compile(
-    r"""(?:(?!<\|).)*?[-,;|:="'\t\n] *(?:<\|(?:start|channel)\|>|analysis[A-Z])""", re.DOTALL
+    r"""(?:(?!<\|).)*?(?:[,;|:="'\t\n]|^ *- ) *(?:<\|(?:start|channel)\|>|analysis[A-Z])""",
+    re.DOTALL | re.MULTILINE,
 )
-_BEFORE_CELL = re.compile(r"""<\|(?:return|call)\|>["']?[,;\t}]""")
+_BEFORE_CELL = re.compile(r"""<\|(?:return|call)\|>(?:["']?[,;\t]|"\})""")
 _WAY_OUT = 'save each turn as a line of JSON, such as {"completion": "..."}'
 
 
@@ -35,9 +41,9 @@ def read_saved(path: str, stop_stripped: bool = False) -> Iterator[Found]:
     if not (head := list(islice(rest, 2))):
         return
     lines, first = chain(head, rest), head[0][1]
-    # A line with no turn in it may be a comment, which is then named as bad JSON.
-    is_json = first[0] == '"' if is_turn(first) else _JSON.match(head[-1][1])
-    if is_json or _JSON.match(first) or path.endswith(".jsonl"):
+    # A first line with no turn in it may be a comment, which is then named as bad JSON.
+    starts = (first, first if is_turn(first) else head[-1][1])
+    if path.endswith(".jsonl") or any(map(_JSON.match, starts)):
         yield from (found for record in json_records(lines) for found in from_json(*record))
     elif first.startswith(("data:", "event:", ": ")):
         yield from _read_events(lines)
@@ -51,23 +57,45 @@ def _opens_turn(line: str) -> bool:
     return bool(_OPENS_STRIPPED.match(line)) and is_turn(line)
 
 
+class _Boundaries:
+    """Follows Harmony text line by line, to tell where a turn that has no stop token ends."""
+
+    def __init__(self) -> None:
+        self._message, self._closed = "", False
+
+    def add(self, line: str) -> None:
+        *earlier, last = _NEXT_MESSAGE.split(line)
+        self._message = (last if earlier else self._message + last)[:_MAX_HEADER]
+        self._closed = self._closed if _BLANK.fullmatch(line) else line.rstrip().endswith("|>")
+
+    def ends_before(self, line: str) -> bool:
+        """After an answer or a call, or if the line starts reasoning inside reasoning."""
+        if not _OPENS.match(line) or (self._closed and "<|start|>" in line[:12]):
+            return False
+        restarts = all("<|channel|>analysis<|message|>" in t[:40] for t in (self._message, line))
+        return bool(_LAST_HEADER.match(self._message)) or (restarts and not self._closed)
+
+
 def _read_text(lines: NumberedLines, stop_stripped: bool) -> Iterator[Found]:
-    """A line that opens as a turn does starts one, if the turn before it may have ended."""
-    turn, stop = list[tuple[int, str]](), 0  # `stop` counts its lines up to its stop token.
-    is_marked = is_answered = is_closed = False
+    """A line that opens as a turn does starts one, if the turn before it has ended."""
+    turn, boundaries = list[tuple[int, str]](), _Boundaries()
+    stop = 0  # How many lines the turn has up to its stop token, if that ends a line.
+    marked = answered = False
     for number, line in lines:
-        is_next_message = is_closed and line.lstrip().startswith("<|start|>")
-        has_ended = stop or (stop_stripped and not is_next_message if is_marked else is_answered)
-        if has_ended and (_OPENS.match(line) if is_marked else _opens_turn(line)):
+        if (
+            (stop and _OPENS.match(line))
+            or (stop_stripped and boundaries.ends_before(line))
+            or (answered and not marked and _opens_turn(line))
+        ):
             yield _from_lines(turn[: stop or None])
             if stop and (labels := [at for at, text in turn[stop:] if not _BLANK.fullmatch(text)]):
                 yield Unreadable(labels[0], f"this text stands between two turns; {_WAY_OUT}")
-            turn, stop, is_marked, is_answered = [], 0, False, False
+            turn, boundaries, stop, marked, answered = [], _Boundaries(), 0, False, False
         turn.append((number, line))
+        boundaries.add(line)
         stop = len(turn) if _STOPPED.search(line) else 0 if "<|" in line else stop
-        is_marked |= "<|" in _STOPPED.sub("", line)
-        is_answered |= bool(_ENDS_STRIPPED.search(line))
-        is_closed = is_closed if _BLANK.fullmatch(line) else line.rstrip().endswith("|>")
+        marked = marked or "<|" in _STOPPED.sub("", line)
+        answered = answered or bool(_ENDS_STRIPPED.search(line))
     yield _from_lines(turn)
 
 
@@ -84,18 +112,22 @@ def _from_lines(lines: list[tuple[int, str]]) -> Found:
 
 
 def _read_ids(lines: NumberedLines, stop_stripped: bool) -> Iterator[Found]:
-    """A turn ends with its brackets or its stop token, or if it can have neither, with its line."""
-    start, ids, is_open = 0, list[int](), False
+    """A turn runs over lines until one ends in a stop token or a bracket."""
+    start, ids, boundaries = 0, list[int](), _Boundaries()
     for number, line in lines:
         if not _IDS.fullmatch(line):
-            yield Unreadable(number, f"expected only token ids, as on the first line; {_WAY_OUT}")
+            yield Unreadable(number, "expected only token ids, as on the first line")
             return
-        start, more = start if ids else number, list(map(int, re.findall(r"\d{1,18}", line)))
+        more = list(map(int, re.findall(r"\d{1,18}", line)))
+        if stop_stripped:
+            if ids and boundaries.ends_before(spell(more)):
+                yield from_ids(start, ids)
+                ids = []
+            boundaries = boundaries if ids else _Boundaries()
+            boundaries.add(spell(more))
+        start = start if ids else number
         ids += more
-        is_closed = line.rstrip().endswith(("]", ")"))
-        is_open = not is_closed and (is_open or line.lstrip().startswith(("[", "(")))
-        is_whole_line = stop_stripped and len(more) > 1 and not is_open
-        if ids and (is_closed or is_whole_line or ids[-1] in STOP_TOKENS):
+        if ids and (ids[-1] in STOP_TOKENS or line.rstrip().endswith(("]", ")"))):
             yield from_ids(start, ids)
             ids = []
     if ids:

@@ -1,5 +1,6 @@
 """Finding the model's turn in one saved record: among its fields, and after its prompt."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from harmony_guard.streams import Unreadable
 
 _FIELDS = ("token_ids", "completion", "generated_text", "output", "response", "text")
 """The first that holds a turn is read."""
+_TOKENS = re.compile(r"<\||[\[ ]20000\d,")
+"""A marker, or its id in a list."""
 _ONLY_PROMPT = "this is only a prompt, with no output after it"
 
 
@@ -96,7 +99,7 @@ def _from_record(line: int, record: dict[str, Any]) -> Found:
     if isinstance(record.get("stop_reason"), str):
         reason = "stop_string"  # It cuts the turn, though it is reported as "stop".
     reason = reason if isinstance(reason, str) else None
-    is_parsed = "index" in record or record.get("object") == "response"
+    is_parsed = record.keys() >= {"index", "finish_reason"} or record.get("object") == "response"
     values = [record[name] for name in _FIELDS if name in record]
     for value in values:
         if value and isinstance(value, list) and not isinstance(value[0], dict):
@@ -111,8 +114,9 @@ def _from_record(line: int, record: dict[str, Any]) -> Found:
             "the server has removed the Harmony markers from this response; repeat the request "
             'on /v1/chat/completions or /v1/completions with "return_token_ids": true',
         )
-    others = (str(value) for name, value in record.items() if name != "prompt")
-    if values and isinstance(values[0], str) and not any("<|" in each for each in others):
+    others = (value for name, value in record.items() if not name.startswith("prompt"))
+    is_elsewhere = any(_TOKENS.search(str(each)) for each in others)
+    if values and isinstance(values[0], str) and not is_elsewhere:
         return from_text(line, values[0], reason)
     return Unreadable(line, f"expected model output in one of the fields {', '.join(_FIELDS)}")
 

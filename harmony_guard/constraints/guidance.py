@@ -6,7 +6,6 @@ import sys
 import threading
 from array import array
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from typing import NamedTuple, TypeVar
 
@@ -15,8 +14,8 @@ from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from harmony_guard.constraints import lark
-from harmony_guard.constraints.lengths import LONG, STRIDE
-from harmony_guard.constraints.limits import LEXER_CACHE_BYTES, cpu_seconds
+from harmony_guard.constraints.lengths import LONG
+from harmony_guard.constraints.limits import LEXER_CACHE_BYTES, MAX_WHITESPACE, cpu_seconds
 from harmony_guard.constraints.refusal import Fuel, Refusal
 from harmony_guard.constraints.terms import NOTHING, Term
 from harmony_guard.protocol import rows
@@ -43,7 +42,7 @@ _MAX_SECONDS = 1.0
 
 _LEXER_FUEL = 500_000
 _GROWTH, _LEXER_STATES = 6, 100_000
-_STATES_PER_COUNT = 12
+_STATES_PER_COUNT, _LEAST_COUNT = 12, 32
 """A first lexer has room to count a string's characters up to `LONG`, with all their escapes."""
 _COUNT = re.compile(r"(?<=T)\d+\{\d+,(\d+)")
 _STATE_BYTES = 2000
@@ -106,15 +105,18 @@ class Program:
             known = _lexers.get(self)
         if known:
             return known
-        count = min(max([STRIDE, *map(int, _COUNT.findall(self._source))]), LONG)
+        counts = set(map(int, _COUNT.findall(self._source))) - {MAX_WHITESPACE}
+        count = min(max([_LEAST_COUNT, *counts]), LONG)
         return self.renew(_STATES_PER_COUNT * count + self.size // 16)
 
     def renew(self, states: int, text_bytes: int = 0) -> _Lexer:
         states = min(states, _LEXER_STATES)
         states += self.limits.states_per_byte * text_bytes
         lexer = _Lexer(self._start(states), states, 100 * self.size + _STATE_BYTES * states)
-        with _lock, suppress(ValueError):  # It may be too large to keep.
-            _lexers[self] = lexer
+        with _lock:
+            _lexers.pop(self, None)
+            if lexer.size <= _lexers.maxsize / 4:  # A larger one stays with its matcher.
+                _lexers[self] = lexer
         return lexer
 
     def _start(self, states: int) -> LLMatcher:

@@ -41,7 +41,7 @@ MAX_DECIMALS = 20
 BASE_STEPS = 30_000
 """The fuel for compiling the smallest constraint."""
 
-CACHE_BYTES, LEXER_CACHE_BYTES = 64 * 2**20, 192 * 2**20
+CACHE_BYTES, LEXER_CACHE_BYTES = 32 * 2**20, 224 * 2**20
 """The memory that compiled constraints may keep, and the lexers of those that were used last."""
 
 MAX_COMPILE_SECONDS = 20

@@ -18,6 +18,9 @@ from harmony_guard.protocol.errors import LimitError, SpecError
 from harmony_guard.protocol.policy import NO_POLICY, Policy, Unoffered
 from harmony_guard.protocol.spec import TurnSpec
 
+_QUICK_TO_START = 20_000
+"""The lexer for a grammar of this size takes about 15 ms."""
+
 _STRING = r'"([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
 _SPACE = rf"[ \t\r\n]{{0,{MAX_WHITESPACE}}}"
 _WRAPPED = Constraint(
@@ -46,6 +49,9 @@ class Bodies:
             recipient: (each, compile_constraint(each, owner, policy.is_lenient))
             for recipient, _, each, owner in to_compile(spec)
         }
+        for _, compiled in self._strict.values():
+            if compiled.size > _QUICK_TO_START:
+                compiled.matcher()  # Its lexer is built now, and not between two steps.
         answer = spec.answer_constraint
         self._answer_is_object = answer is not None and answer.kind is ConstraintKind.JSON_OBJECT
 

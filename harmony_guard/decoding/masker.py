@@ -64,7 +64,7 @@ class Masker:
             return next(fresh) if mask.flags.writeable else self._upload_once(mask)[0]
 
         bitmask = torch.stack([on_device(mask) for mask in masks])
-        parts = zip(logits.split(_TRIAL_ROWS), bitmask.split(_TRIAL_ROWS), strict=True)
+        parts = zip(logits.detach().split(_TRIAL_ROWS), bitmask.split(_TRIAL_ROWS), strict=True)
         self._unread.append(
             (torch.cat([_mask_unless_stuck(*part) for part in parts]), masks, on_stuck)
         )

@@ -26,8 +26,9 @@ class TurnRequest(NamedTuple):
     arguments: Mapping[str, Any] | None = None
     """Those of `TurnSpec`. None leaves it to the prompt to show the tools."""
     prompt: Sequence[int] | None = None
+    """None if the host has yet to render it. It then calls `Plan.for_prompt`."""
     room: int | None = None
-    """A host that does not know these two yet gives them to `Plan.for_prompt`."""
+    """How many tokens the turn may take after `prompt`."""
     response_format: Mapping[str, Any] | None = None
     thinking_budget: int | None = None
     sampling: Mapping[str, float | None] = {}
@@ -50,8 +51,8 @@ class TurnRequest(NamedTuple):
     """False leaves them to the guard, and so finds nothing `unenforced`."""
 
     @property
-    def is_slow(self) -> bool:
-        """Whether `plan` may have something to compile, which can take seconds."""
+    def may_compile(self) -> bool:
+        """If so, `plan` can take seconds."""
         arguments = self.arguments or {}
         shape = self.response_format or arguments.get("response_format")
         if not self.compiles_schemas:
@@ -101,7 +102,7 @@ def plan(request: TurnRequest) -> Plan:
 
 async def plan_async(request: TurnRequest, size: int) -> Plan:
     """For an event loop, which must not wait. `size` is that of the request's body."""
-    is_slow = size >= background.QUICK_BYTES or request.is_slow
+    is_slow = size >= background.QUICK_BYTES or request.may_compile
     return await background.run(lambda: plan(request)) if is_slow else plan(request)
 
 

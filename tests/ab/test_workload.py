@@ -107,6 +107,9 @@ def test_all_bad_lines_are_named_at_once(read):
         ("w.json", json.dumps(PROMPTS, indent=2)[:-2], "not valid JSON at line 3"),
         ("w.txt", f"requests\n{GOOD}", "line 1: not valid JSON"),
         ("w.jsonl", f"```json\n{GOOD}\n```", "line 1: not valid JSON"),
+        ("w.txt", f"# Mine\n{json.dumps(REQUESTS, indent=2)}", "line 1: not valid JSON"),
+        ("w.txt", f"INFO sent {GOOD}", "line 1: not valid JSON"),
+        ("w.txt", "Hi\0\nBye\0", "holds NULs"),
         ("w.csv", "id,prompt\n1,Hi", "is a .csv file"),
         ("w.txt", '"What to ask"\t"Max. tokens"\nHi\t9', "has columns"),
         ("w.yaml", "- Hi\n- Bye", "is a .yaml file"),
@@ -125,6 +128,8 @@ def test_a_file_that_would_be_misread_is_refused(read, name, text, cause):
     "text",
     [
         "Sort 3,1,2\nSort 9,7,8",
+        'Explain\n{"a": 1}',
+        "{\\bf x} means what?",
         "Align a\tb\nWhy?",
         "Hello, world\nGood morning, Oslo",
         "Compute gcd(12,18)\nCompute gcd(4,6)",

@@ -3,6 +3,7 @@ import json
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,7 @@ LAYOUTS = {
     "indented ids": json.dumps(IDS, indent=2),
     "bare ids": "\n".join(map(str, IDS)),
     "numpy ids": f"[{' '.join(map(str, IDS[:9]))}\n {' '.join(map(str, IDS[9:]))}]",
+    "numpy batch": f"[[{' '.join(map(str, IDS))}]]",
     "string": json.dumps(BAD),
     "record": json.dumps({"completion": BAD}) + "\n\n",
     "prompt and response": json.dumps({"prompt": "Jars?", "response": BAD}),
@@ -127,7 +129,7 @@ def test_a_prompt_without_markers_is_skipped(check, prompt, write):
     assert found["totals"]["faults"] == {"markers_stripped": 2}
 
 
-@pytest.mark.parametrize("divider", ["---", "\n* * *\n", "=" * 80])
+@pytest.mark.parametrize("divider", ["---", "\n* * *\n", "=" * 80, "=== Turn 2 ==="])
 @pytest.mark.parametrize("remove", ["", r"<\|(return|call)\|>", r"<\|\w+\|>"])
 def test_a_divider_is_part_of_no_turn(check, divider, remove):
     text = re.sub(remove, "", f"\n{divider}\n".join([GOOD, CALL, GOOD, ""]))
@@ -194,7 +196,7 @@ def test_a_missing_stop_token_is_a_cut_unless_it_was_stripped(check):
         ("[" * 100_000, "nested too deeply"),
         ('{"prompt": "Jars?"}', "expected model output"),
         ('{"token_ids": ["200005"]}', "unquoted"),
-        ('"200005","17196"', "no Harmony markers"),
+        ('"200005","17196"', "expected Harmony text"),
         ("[1, -2]", "item 1 is not a token id"),
         ("200005 17196\nthe end", "line 2: expected only token ids"),
         (f"ids: {IDS}", "no Harmony markers"),
@@ -202,7 +204,7 @@ def test_a_missing_stop_token_is_a_cut_unless_it_was_stripped(check):
         (f'id,completion\n1,"{GOOD}"', "other columns"),
         (f"output\n{CALL}", "other columns"),
         ("id;text\n1;analysisTally.assistantfinalNine.", "other columns"),
-        (f'"Run (n)";"Raw turn"\n1;"{GOOD}"', "other columns"),
+        (f'"Run (n)";"Raw turn"\n1;"{GOOD}"', "not valid JSON"),
         ("Run,The turn\n1,analysisTally.assistantfinalNine.", "other columns"),
         (f"1\t{CALL}\n2\t{CALL}", "other columns"),
         (f"1\t{CALL}", "other columns"),
@@ -217,6 +219,7 @@ def test_a_missing_stop_token_is_a_cut_unless_it_was_stripped(check):
         (json.dumps({"text": f"{PROMPT}<|start|>assistant"}), "only a prompt"),
         (json.dumps({"text": "Jars?", "output": None}), "expected model output"),
         (json.dumps({"text": "Jars?", "generation": BAD}), "in one of the fields"),
+        (json.dumps({"response": "Nine jars.", "output_ids": IDS}), "in one of the fields"),
         (json.dumps({"output": {"0": GOOD, "1": BAD}}), "in one of the fields"),
         (f"# turn 1\n{GOOD}", "labels"),
         (f"```json\n{json.dumps([GOOD], indent=2)}\n```", "line 1: not valid JSON"),
@@ -253,6 +256,33 @@ def test_turns_without_stop_tokens_are_told_apart(check, write):
     turns = [GOOD, CALL, first, GOOD + "<|end|>", GOOD, f"{PROMPT}<|start|>assistant{GOOD}", first]
     lines = [write(re.sub(r"<\|(return|call)\|>", "", turn)) for turn in turns]
     assert check("\n".join(lines), "--stop-stripped") == (0, "7 turns checked, 0 with faults\n", "")
+
+
+@pytest.mark.parametrize(
+    ("content", "fault"),
+    [
+        (textwrap.fill(" ".join(map(str, encode(GOOD)[:-1])), 20), None),
+        (GOOD.replace("<|end|>", "\n").removesuffix("<|return|>"), "missing_closer"),
+        ('{"a":1}<|return|>', "missing_message_marker"),
+        (f"Sure - {CALL}", "bad_header"),
+        (CALL + "}", "trailing_output"),
+    ],
+)
+def test_one_odd_turn_is_neither_split_nor_refused(check, content, fault):
+    [turn] = json.loads(check(content, "--json", "--stop-stripped")[1])["turns"]
+    assert [each["kind"] for each in turn["faults"]] == [fault] * bool(fault)
+
+
+@pytest.mark.parametrize(
+    ("content", "lines"),
+    [
+        (json.dumps([{"text": GOOD}] * 2, indent=2), [2, 5]),
+        ("\n".join(map(json.dumps, ["Nine jars.", GOOD])), [1, 2]),
+        (f'{{"text": \n{json.dumps({"text": GOOD})}\n{{"text": ', [2]),
+    ],
+)
+def test_each_record_is_found_at_its_line(check, content, lines):
+    assert [turn["line"] for turn in json.loads(check(content, "--json")[1])["turns"]] == lines
 
 
 def test_text_without_markers_is_read_a_turn_a_line(check):

@@ -88,10 +88,17 @@ def test_matchers_answer_alike_whenever_their_lexer_runs_out(monkeypatch, kind, 
 
 
 def test_a_lexer_counts_in_the_cache_for_all_that_it_has_built(monkeypatch):
-    monkeypatch.setattr(guidance, "_lexers", LRUCache(60 * 2**20, guidance._lexers.getsizeof))
-    programs = [compile_text("regex", f"[a-z ]{{1,{3000 + extra}}}x?") for extra in range(4)]
+    monkeypatch.setattr(guidance, "_lexers", LRUCache(120 * 2**20, guidance._lexers.getsizeof))
+    programs = [compile_text("regex", f"[a-z ]{{1,{3000 + extra}}}x?") for extra in range(6)]
     assert all(accepts(each, "information " * 250) for each in programs)
-    assert 0 < len(guidance._lexers) < 4 and accepts(programs[0], "again")
+    assert 0 < len(guidance._lexers) < 6 and accepts(programs[0], "again")
+
+
+def test_one_huge_lexer_does_not_empty_the_cache(monkeypatch):
+    monkeypatch.setattr(guidance, "_lexers", LRUCache(30 * 2**20, guidance._lexers.getsizeof))
+    small, huge = (compile_text("regex", f"[a-z ]{{1,{count}}}x?") for count in (150, 3000))
+    assert accepts(small, "some") and accepts(huge, "information " * 250)
+    assert small in guidance._lexers
 
 
 def test_no_mask_survives_a_rollback():
@@ -167,6 +174,7 @@ def test_a_request_that_fails_leaves_the_others_their_constraint(renewals):
 
 def test_a_body_that_is_only_checked_does_not_wear_out_its_lexer(monkeypatch):
     compiled, rng = compile_text("regex", "(a|b)*a(a|b){14}"), random.Random(0)
+    monkeypatch.setattr(guidance, "_STATE_BYTES", 1)
     compiled.renew(guidance._LEXER_STATES)
     monkeypatch.delattr(guidance.Program, "renew")
     assert accepts(compiled, "".join(rng.choices("ab", k=40_000)) + "a" * 15)

@@ -47,6 +47,12 @@ def test_a_schema_is_compiled_once_and_only_that_of_a_called_tool_gets_a_lexer(m
     assert len(guidance._lexers) == 1 and not guard.accept(*encode("true"))
 
 
+def test_a_large_schema_has_its_lexer_before_the_turn_begins():
+    guidance._lexers.clear()
+    Guard(TurnSpec(response_format={"type": "choice", "choice": list(map(str, range(5000)))}))
+    assert len(guidance._lexers) == 1
+
+
 REGEX = {"type": "regex", "regex": "a+b"}
 TEXT_TOOL = {"name": "f", "parameters": {"type": "string"}, "format": REGEX}
 
@@ -64,10 +70,10 @@ TEXT_TOOL = {"name": "f", "parameters": {"type": "string"}, "format": REGEX}
         {"response_format": {"type": "json_schema", "schema": {}}},
     ],
 )
-def test_a_request_is_slow_exactly_if_its_plan_compiles(monkeypatch, fields, compiles_schemas):
+def test_a_request_tells_whether_its_plan_will_compile(monkeypatch, fields, compiles_schemas):
     monkeypatch.setattr(constraints, "_exact", exact := Mock(wraps=constraints._exact))
     plan(request := TurnRequest(GUARD, **fields, compiles_schemas=compiles_schemas))
-    assert request.is_slow == exact.called
+    assert request.may_compile == exact.called
 
 
 def test_a_plan_for_a_prompt_is_finished():

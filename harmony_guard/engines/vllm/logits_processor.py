@@ -201,7 +201,7 @@ def _wants_mask(host: Host, params: SamplingParams) -> bool:
 
 def _new_guard(host: Host, params: SamplingParams, prompt: list[int]) -> Guard | None:
     sent = EnginePlan.of(params, PROCESSOR)
-    request = raw_request(host, host.settings_for(params, sent), params, prompt, waits=True)
+    request = raw_request(host, host.settings_for(params, sent), params, prompt)
     _check_compile_cost(TurnSpec(**request.arguments or {}))
     planned = plan(request)
     if planned.unenforced:

@@ -44,9 +44,13 @@ def turn_request(
 
 
 def raw_request(
-    host: Host, settings: GuardSettings, params: SamplingParams, prompt: Sequence[int], waits: bool
+    host: Host,
+    settings: GuardSettings,
+    params: SamplingParams,
+    prompt: Sequence[int],
+    compiles_schemas: bool = True,
 ) -> TurnRequest:
-    """For one that passed no endpoint of ours. `waits` is `compiles_schemas`. Raises SpecError."""
+    """For one that passed no endpoint of ours. Raises SpecError."""
     if settings.mode is Mode.OFF:
         return TurnRequest(settings)
     extra, is_masked = params.extra_args or {}, settings.mode is Mode.GUARD
@@ -62,7 +66,7 @@ def raw_request(
         is_literal=True,
         wants_scores=params.max_tokens == 1 and has_scores,
         is_prefill_only=host.is_prefill_only(params.max_tokens, extra.get("kv_transfer_params")),
-        compiles_schemas=waits and is_masked,
+        compiles_schemas=compiles_schemas and is_masked,
     )
 
 

@@ -41,7 +41,7 @@ def prompt_with(tool="f", question="Hi", end="<|end|><|start|>assistant"):
 
 def planned(prompt, **fields):
     sent = SamplingParams(**fields)
-    return plan(params.raw_request(Host(SETTINGS, 1000), SETTINGS, sent, prompt, waits=True))
+    return plan(params.raw_request(Host(SETTINGS, 1000), SETTINGS, sent, prompt))
 
 
 def test_a_batch_has_its_tools_read_once_and_each_prompt_keeps_its_room():

@@ -50,8 +50,8 @@ def _planned(host: Host, params: SamplingParams, prompt: list[int] | None) -> Sa
             if prompt is not None:
                 # Offline, wait for the schemas: the engine's refusal would be an empty output.
                 may_wait = not _on_event_loop()
-                request = raw_request(host, settings, params, prompt, may_wait)
-                if may_wait or not request.is_slow:
+                request = raw_request(host, settings, params, prompt, compiles_schemas=may_wait)
+                if may_wait or not request.may_compile:
                     return params_for(plan(request), params)
             # It is still text, or would hold the loop. The engine plans it, with our settings.
             params = copy.copy(params)

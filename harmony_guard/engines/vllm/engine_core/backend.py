@@ -90,8 +90,8 @@ class Backend:
             sent = EnginePlan.of(params)
             if sent is None or sent.policy is None:  # Such as from the Rust front end.
                 settings = self._host.settings_for(params, sent)
-                planned = plan(raw_request(self._host, settings, params, prompt, waits=False))
-                request.sampling_params = params_for(planned, params)
+                raw = raw_request(self._host, settings, params, prompt, compiles_schemas=False)
+                request.sampling_params = params_for(plan(raw), params)
                 sent = EnginePlan.of(request.sampling_params)
             refresh_stop_tokens(request.sampling_params or params)
             if sent is None or not sent.spec:
