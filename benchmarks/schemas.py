@@ -74,7 +74,7 @@ def summary(times):
 
 
 def real_costs(tools):
-    compiles, tokens = [], []
+    compiles, starts, tokens = [], [], []
     for schema, calls in tools:
         started = time.thread_time()
         try:
@@ -82,8 +82,12 @@ def real_costs(tools):
         except SpecError:
             continue
         compiles.append(1e6 * (time.thread_time() - started))
+        started = time.thread_time()
+        compiled.matcher()
+        starts.append(1e6 * (time.thread_time() - started))
         tokens += (each for value, _ in calls for each in steps(compiled, value))
-    return [["Compiling a real tool", *summary(compiles)], ["A token of a call", *summary(tokens)]]
+    costs = {"Compiling a real tool": compiles, "Its lexer": starts, "A token of a call": tokens}
+    return [[name, *summary(times)] for name, times in costs.items()]
 
 
 def string_costs():

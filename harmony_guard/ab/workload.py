@@ -104,7 +104,7 @@ def _entries(path: str) -> Iterator[tuple[int, Any]]:
             yield from ((line, each) for each in (value if type(value) is list else [value]))
         return
     prompts = [(number, line.strip()) for number, line in lines if line.strip()]
-    if "\0" in text or (prompts and all("\t" in prompt for _, prompt in prompts)):
+    if "\0" in text or (prompts[1:] and all("\t" in prompt for _, prompt in prompts)):
         cause = "holds NULs" if "\0" in text else "has columns"
         raise CommandError(f"{display_name(path)} {cause}; save one prompt a line, in UTF-8")
     yield from prompts

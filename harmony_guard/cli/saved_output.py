@@ -15,8 +15,8 @@ from harmony_guard.streams import Unreadable, event_data, json_values
 _MAX_HEADER = 600
 
 _IDS = re.compile(r"[\d\s,;()\[\]]*")
-_JSON = re.compile(r'\s*(?!\[[\[\d\s]*\d\s+\d|.*\|>\s*$)[{\["]')
-"""Not numpy's print of ids, which has no commas, nor text that ends in a marker."""
+_JSON = re.compile(r'\s*(?!\[[\[\d\s]*\d\s+\d|.*\|>\s*$)(?:[{\[]|"(?:[^"\\]|\\.)*+"\s*$)')
+"""Not numpy's print of ids, which has no commas, text that ends in a marker, or quoted cells."""
 _BLANK = re.compile(r"\s*|[-=*_~#\s]{3,}|[-=]{3}[^<]*[-=]{3}\s*")
 """A line with nothing on it, or only a rule."""
 _OPENS = re.compile(r"\s*(?:(?:<\|endoftext\|>)*<\|(?:channel|start)\|>|to=.*<\|channel\|>)")

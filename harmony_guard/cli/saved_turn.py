@@ -14,7 +14,7 @@ from harmony_guard.protocol.vocabulary import END_OF_TEXT, LOGITS_WIDTH, Marker,
 from harmony_guard.serving.capture_format import Captured, as_captured
 from harmony_guard.streams import Unreadable
 
-_FIELDS = ("token_ids", "completion", "generated_text", "output", "response", "text")
+_FIELDS = ("token_ids", "output_ids", "completion", "generated_text", "output", "response", "text")
 """The first that holds a turn is read."""
 _TOKENS = re.compile(r"<\||[\[ ]20000\d,")
 """A marker, or its id in a list."""
