@@ -40,7 +40,7 @@ def client(url):
 def gateway(upstream, mode=Mode.GUARD, key="", timeout=300, engine=None, capture=None, origins=()):
     """A client of a new gateway in front of the URL `upstream`."""
     found = asyncio.run(connect(Upstream(upstream, 300), engine, mode))
-    found.adapter.upstream._timeout = timeout  # A short one must not cut the start-up checks.
+    found.adapter.upstream.timeout = timeout  # A short one must not cut the start-up checks.
     app = create_app(found, GuardSettings(mode), key, capture, origins)
     with hosted(app) as url, client(url) as talker:
         yield talker
