@@ -13,6 +13,7 @@ ENCODING = load_harmony_encoding(HarmonyEncodingName.HARMONY_GPT_OSS)
 RETURN, CONSTRAIN, CHANNEL, START = 200002, 200003, 200005, 200006
 END, MESSAGE, CALL, END_OF_TEXT = 200007, 200008, 200012, 199999
 MARKERS = (RETURN, CONSTRAIN, CHANNEL, START, END, MESSAGE, CALL)
+_WITHHELD = ("unknown_function", "unoffered_tool", "tool_choice_ignored")
 
 # A marker is written as 0xFF and a letter. No valid text holds 0xFF.
 _LETTERS = dict(zip(MARKERS, (b"R", b"K", b"C", b"S", b"E", b"M", b"L"), strict=True))
@@ -58,8 +59,18 @@ def verdict(tokens, functions=(), builtins=(), may_answer=True):
     )
 
 
-def served_verdict(tokens, functions=(), builtins=(), may_answer=True):
-    """A server also lets calls follow an answer or a call, and an answer stand on `commentary`."""
+def served_verdict(tokens, report, functions=(), may_answer=True, choice=0):
+    """A server also lets calls follow an answer or a call, and an answer stand on `commentary`.
+
+    Where its report has a call withheld after an answer, the model goes on as in a new turn.
+    """
+    found = (each for each in report.get("interventions", ()) if each.get("choice", 0) == choice)
+    for at in (each["position"] for each in found if each["kind"] in _WITHHELD):
+        if b"<|channel|>final" in raw(tokens[:at]) and tokens[at - 3 : at - 1] == [END, START]:
+            later = [each | {"position": each["position"] - at} for each in found]
+            return served_verdict([*tokens[: at - 3], RETURN], {}, functions) or served_verdict(
+                tokens[at:], {"interventions": later}, functions, may_answer, choice
+            )
     starts = [0, *(at + 1 for at, token in enumerate(tokens) if token == END)]
     messages = [tokens[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True)]
     headers = [raw(m[: m.index(MESSAGE)] if MESSAGE in m else m) for m in messages]
@@ -67,7 +78,7 @@ def served_verdict(tokens, functions=(), builtins=(), may_answer=True):
     if first is None:
         on_final = raw(tokens[starts[-1] :]).replace(b"|>commentary<|", b"|>final<|", 1)
         tokens = tokens[: starts[-1]] + ids(on_final.decode(errors="replace"))
-        return verdict(tokens, functions, builtins, may_answer)
+        return verdict(tokens, functions, (), may_answer)
     for number in range(first, len(messages)):
         message, is_call = messages[number], b" to=" in headers[number]
         if number > first and not is_call:
@@ -76,7 +87,7 @@ def served_verdict(tokens, functions=(), builtins=(), may_answer=True):
         closed = (
             opened if number == len(messages) - 1 else [*opened[:-1], CALL if is_call else RETURN]
         )
-        if found := verdict(closed, functions, builtins, may_answer):
+        if found := verdict(closed, functions, (), may_answer):
             return found
     return None
 

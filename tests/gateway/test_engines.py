@@ -101,7 +101,7 @@ def test_hot_turns_stray_and_come_out_well_formed(chat):
 
     assert any(judge.verdict(c.token_ids, FUNCTIONS) for c, _ in turns("repair", 10))
     guarded = turns("guard", 20)
-    assert not any(judge.served_verdict(c.token_ids, FUNCTIONS) for c, _ in guarded)
+    assert not any(judge.served_verdict(c.token_ids, report, FUNCTIONS) for c, report in guarded)
     assert {report["mode"] for _, report in guarded} == {"guard"}
     assert sum("interventions" in report for _, report in guarded) >= 3
 

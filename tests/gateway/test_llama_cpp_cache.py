@@ -58,8 +58,9 @@ def hot_turns(pair, prompts, clients):
     with ThreadPoolExecutor(clients) as pool:
         replies = list(pool.map(turn, range(len(prompts)), prompts))
     assert sum("interventions" in reply["harmony_guard"] for reply in replies) > 0.8 * len(replies)
-    whole = [c for reply in replies for c in reply["choices"] if c["finish_reason"] != "length"]
-    assert not any(judge.served_verdict(choice["token_ids"], FUNCTIONS) for choice in whole)
+    for reply in replies:
+        if (choice := reply["choices"][0])["finish_reason"] != "length":
+            assert not judge.served_verdict(choice["token_ids"], reply["harmony_guard"], FUNCTIONS)
     lengths = [reply["usage"]["prompt_tokens"] for reply in replies]
     return lengths, engine.metric("llamacpp:prompt_tokens_total") - before
 

@@ -10,7 +10,7 @@ from harmony_guard.protocol.faults import MALFORMING, UNOFFERED
 from harmony_guard.protocol.policy import Unoffered
 from harmony_guard.serving.settings import GuardSettings, Mode
 from tests.engines.vllm.turns import ANSWER, PROMPT, THOUGHT
-from tests.judge import ids, raw
+from tests.judge import ids, raw, served_verdict
 from tests.serving.scripted import serve
 
 NEXT = "<|end|><|start|>assistant"
@@ -202,6 +202,14 @@ def test_a_missing_tool_after_an_answer_is_chosen_again():
     reader = served(SAID + NEXT + call("get_user") + "<|call|>", THOUGHT + call() + "<|call|>")
     assert (reader.turn.content, calls(reader)) == ("Let me check.", [("note", '{"id":7}')])
     assert (kinds(reader.interventions), reader.turn.faults) == (["unknown_function"], [])
+
+
+def test_an_answer_that_announced_a_missing_tool_is_followed_by_another():
+    reader = served(SAID + NEXT + call("get_user") + "<|call|>", ANSWER)
+    assert reader.tokens == ids(SAID + NEXT + ANSWER)
+    assert (kinds(reader.interventions), reader.turn.faults) == (["unknown_function"], [])
+    report = {"interventions": [each._asdict() for each in reader.interventions]}
+    assert served_verdict(reader.tokens, {}) and not served_verdict(reader.tokens, report)
 
 
 def test_end_is_no_way_round_min_tokens():

@@ -32,7 +32,10 @@ def malformed(choices):
     """The verdicts on the finished turns that are malformed. Most turns must have finished."""
     finished = [choice for choice in choices if choice["finish_reason"] != "length"]
     assert len(finished) > len(choices) / 2
-    verdicts = (judge.served_verdict(choice["token_ids"], FUNCTIONS) for choice in finished)
+    verdicts = (
+        judge.served_verdict(c["token_ids"], c["report"] or {}, FUNCTIONS, choice=c["index"])
+        for c in finished
+    )
     return [verdict for verdict in verdicts if verdict]
 
 

@@ -65,7 +65,7 @@ def _outcome(server, seed):
         is_cut = is_full and last["choices"][0]["finish_reason"] == "length"
         return "cut by max_tokens" if is_cut else "stopped early"
     functions = {tool["function"]["name"]: tool["function"] for tool in tools if choice != "none"}
-    verdict = judge.served_verdict(tokens, functions, may_answer=choice != "required")
+    verdict = judge.served_verdict(tokens, last["harmony_guard"], functions, choice != "required")
     return f"malformed: {verdict}" if verdict else _schema_outcome(tokens, functions)
 
 

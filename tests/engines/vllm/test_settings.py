@@ -97,7 +97,8 @@ def test_other_settings_keep_the_mask(server, body):
     assert set(reply["harmony_guard"]["faults"]) <= {"truncated", "schema_mismatch"}
     for choice in reply["choices"]:
         if choice["finish_reason"] != "length":
-            assert judge.served_verdict(choice["token_ids"], FUNCTIONS) is None
+            tokens, report = choice["token_ids"], reply["harmony_guard"]
+            assert judge.served_verdict(tokens, report, FUNCTIONS, choice=choice["index"]) is None
 
 
 @pytest.mark.parametrize("stream", [False, True])
