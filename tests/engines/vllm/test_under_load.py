@@ -113,7 +113,8 @@ class TestOneEngine:
         def turn(chosen, seed):
             xargs = {"harmony_guard_sampling": "off", "harmony_guard_mask": mask}
             body = {"tools": loose, "temperature": 1.6, "top_p": 1, "max_tokens": 150}
-            return chosen.chat(messages=QUESTION, seed=seed, vllm_xargs=xargs, **body)["choices"][0]
+            reply = chosen.chat(messages=QUESTION, seed=seed, vllm_xargs=xargs, **body)
+            return reply["choices"][0] | {"report": reply["harmony_guard"]}
 
         with ThreadPoolExecutor(48) as pool:
             pressed = list(pool.map(turn, [rigged] * 48, range(48)))
