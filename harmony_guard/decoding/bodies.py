@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from harmony_guard import cancellation
-from harmony_guard.constraints import check_size, compile_constraint, compile_quickly
+from harmony_guard.constraints import Compiled, check_size, compile_constraint, compile_quickly
 from harmony_guard.constraints.limits import MAX_COMPILE_SECONDS, MAX_WHITESPACE, cpu_seconds
 from harmony_guard.decoding.constrained import ConstrainedPhase
 from harmony_guard.decoding.either import Either
@@ -35,8 +35,11 @@ class Strict(NamedTuple):
     recipient: str | None
     name: str
     constraint: Constraint
-    owner: str
-    """What a message calls it."""
+
+    @property
+    def owner(self) -> str:
+        """What a message calls it."""
+        return f"tool {self.name!r}" if self.recipient else self.name
 
 
 class Bodies:
@@ -45,10 +48,10 @@ class Bodies:
     def __init__(self, spec: TurnSpec, policy: Policy) -> None:
         check_names(spec)
         self._spec, self._policy = spec, policy
-        self._strict = {
-            recipient: (each, compile_constraint(each, owner, policy.is_lenient))
-            for recipient, _, each, owner in to_compile(spec)
-        }
+        self._strict: dict[str | None, tuple[Strict, Compiled]] = {}
+        for each in to_compile(spec):
+            compiled = compile_constraint(each.constraint, each.owner, policy.is_lenient)
+            self._strict[each.recipient] = each, compiled
         for _, compiled in self._strict.values():
             if compiled.size > _QUICK_TO_START:
                 compiled.matcher()  # Its lexer is built now, and not between two steps.
@@ -68,10 +71,11 @@ class Bodies:
         recipient = recipient and self._spec.addressed(recipient)
         takes_text = (function := self._spec.function_at(recipient or "")) and function.takes_text
         if recipient in self._strict:
-            constraint, compiled = self._strict[recipient]
+            strict, compiled = self._strict[recipient]
             if takes_text:
-                compiled = Either((compiled, compile_constraint(_WRAPPED, "a tool")))
-            return ConstrainedPhase(compiled, closer, constraint.is_schema and not takes_text)
+                compiled = Either((compiled, compile_constraint(_WRAPPED, strict.owner)))
+            is_json = strict.constraint.is_schema and not takes_text
+            return ConstrainedPhase(compiled, closer, is_json)
         if takes_text or (recipient and "." not in recipient):  # Such as `python`.
             return TextPhase(closer, may_be_empty=True)
         if header.kind is forms.Kind.CALL or self._answer_is_object:
@@ -103,10 +107,10 @@ def validate(spec: TurnSpec) -> None:
 def constraints_of(spec: TurnSpec) -> Iterator[Strict]:
     for recipient in spec.may_call.names:
         if (function := spec.function_at(recipient)) and function.constraint:
-            yield Strict(recipient, function.name, function.constraint, f"tool {function.name!r}")
+            yield Strict(recipient, function.name, function.constraint)
     answer = spec.answer_constraint
     if answer and spec.may_answer and answer.kind is not ConstraintKind.JSON_OBJECT:
-        yield Strict(None, "response_format", answer, "response_format")
+        yield Strict(None, "response_format", answer)
 
 
 def to_compile(spec: TurnSpec) -> Iterator[Strict]:
