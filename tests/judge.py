@@ -65,12 +65,18 @@ def served_verdict(tokens, report, functions=(), may_answer=True, choice=0):
     Where its report has a call withheld after an answer, the model goes on as in a new turn.
     """
     found = (each for each in report.get("interventions", ()) if each.get("choice", 0) == choice)
-    for at in (each["position"] for each in found if each["kind"] in _WITHHELD):
-        if b"<|channel|>final" in raw(tokens[:at]) and tokens[at - 3 : at - 1] == [END, START]:
-            later = [each | {"position": each["position"] - at} for each in found]
-            return served_verdict([*tokens[: at - 3], RETURN], {}, functions) or served_verdict(
-                tokens[at:], {"interventions": later}, functions, may_answer, choice
-            )
+    withheld = [each["position"] for each in found if each["kind"] in _WITHHELD]
+    start = 0
+    for at in withheld:
+        before = tokens[start:at]
+        if b"<|channel|>final" in raw(before) and before[-3:-1] == [END, START]:
+            if wrong := _verdict_on_one_try([*before[:-3], RETURN], functions, True):
+                return wrong
+            start = at
+    return _verdict_on_one_try(tokens[start:], functions, may_answer)
+
+
+def _verdict_on_one_try(tokens, functions, may_answer):
     starts = [0, *(at + 1 for at, token in enumerate(tokens) if token == END)]
     messages = [tokens[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True)]
     headers = [raw(m[: m.index(MESSAGE)] if MESSAGE in m else m) for m in messages]

@@ -25,14 +25,14 @@ def cost(neighbours=0, blocks=2000, **options):
 
     engine.step_until(request.is_finished, crowd)
     # The next turn reads the blocks that the redraws wrote to, if the prefix cache has them.
-    guard = engine.add([*prompt, *engine.turns[name][:-1], *engine.prompt(20)], 5)
+    next_turn = engine.add([*prompt, *engine.turns[name][:-1], *engine.prompt(20)], 5)
     engine.drain()
     return {
         "redraws": request.num_preemptions,
         "recomputed": worker.recomputed[name],
         "missed_steps": worker.missed_steps[name],
         "peak_usage": peak,
-        "reused": worker.cache_hits[guard.request_id] - PROMPT,
+        "reused": worker.cache_hits[next_turn.request_id] - PROMPT,
     }
 
 

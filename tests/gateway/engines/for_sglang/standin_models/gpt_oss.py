@@ -24,8 +24,8 @@ class GptOssForCausalLM(torch.nn.Module):
     @torch.no_grad()
     def forward(self, input_ids, positions, forward_batch, **_):
         slots, windows = forward_batch.req_pool_indices.tolist(), []
-        is_prefill_only = forward_batch.forward_mode.is_extend()
-        sizes = forward_batch.extend_seq_lens.tolist() if is_prefill_only else 1
+        is_prefill = forward_batch.forward_mode.is_extend()
+        sizes = forward_batch.extend_seq_lens.tolist() if is_prefill else 1
         for slot, new, at in zip(
             slots, input_ids.split(sizes), positions.split(sizes), strict=True
         ):
