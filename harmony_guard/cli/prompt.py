@@ -4,17 +4,20 @@ import argparse
 import difflib
 import json
 import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from harmony_guard.ab.records import files_at, json_records
 from harmony_guard.errors import CommandError
 from harmony_guard.files import STDIN, display_name, printable, read_lines
+from harmony_guard.protocol.prompt_faults import PromptFault
 from harmony_guard.streams import Unreadable
 
 if TYPE_CHECKING:
-    from harmony_guard.serving.prompt import Prompt
+    from harmony_guard import Rendered
 
 HELP = "Show the prompt of a request, and its faults."
 
@@ -36,19 +39,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not args.file and (sys.stdin is None or sys.stdin.isatty()):
         raise CommandError("name a file, or pipe a request in")
-    status = shown = 0
+    status = shown = faulty = 0
+    totals: Counter[str] = Counter()
     for place, record in _records(args.file or STDIN):
         try:
-            prompt = _prompt(record, fix=not args.stock)
-            text = json.dumps(_as_json(prompt)) if args.json else _as_text(place, prompt)
+            render = _renderer(record)
+            prompt = render(fix=not args.stock)
+            text = json.dumps(_as_json(prompt)) if args.json else _as_text(place, prompt, render)
         except ValueError as error:
             print(f"harmony-guard prompt: {place}: {printable(str(error))}", file=sys.stderr)
             status = 2
         else:
             print("\n" * bool(shown and not args.json) + text)
-            shown += 1
+            shown, faulty = shown + 1, faulty + bool(prompt.faults)
+            totals.update(map(_label, prompt.faults))
     if not (status or shown):
         raise CommandError(f"{display_name(args.file or STDIN)} holds no request")
+    if shown > 1 and not args.json:
+        print(f"\n{shown:,} requests, {faulty:,} with faults")
+        for label, count in totals.most_common():
+            print(f"{count:>7,}  {label}")
     return status
 
 
@@ -62,51 +72,51 @@ def _records(given: str) -> Iterator[tuple[str, Any]]:
                 yield f"{display_name(path)}, line {line}", record
 
 
-def _prompt(record: Any, fix: bool) -> "Prompt":
+def _renderer(record: Any) -> Callable[..., "Rendered"]:
+    from harmony_guard import render
     from harmony_guard.ab.bodies import unwrap
-    from harmony_guard.apis.responses import STORED_ON_SERVER
-    from harmony_guard.apis.routes import api_at, api_of
-    from harmony_guard.serving.prompt import Prompt
+    from harmony_guard.apis.routes import api_at
 
     if isinstance(record, Unreadable):
         raise ValueError(record.cause)
     body = {"messages": record} if isinstance(record, list) else unwrap(record)
-    if not isinstance(body, dict) or not body.keys() & {"messages", "input"}:
-        raise ValueError("expected a request with `messages` or an `input`")
-    if field := next((field for field in STORED_ON_SERVER if body.get(field)), None):
-        raise ValueError(f"`{field}` refers to what a server has stored, which is not here to show")
     paths = [record.get(key) for key in ("route", "path", "url")] if type(record) is dict else []
-    named = (api_at(path) for path in paths if isinstance(path, str))
-    return Prompt(next(filter(None, named), None) or api_of(body), body, fix)
+    return partial(render, body, next((p for p in paths if type(p) is str and api_at(p)), None))
 
 
-def _as_json(prompt: "Prompt") -> dict[str, Any]:
+def _as_json(prompt: "Rendered") -> dict[str, Any]:
     from harmony_guard.parsing.tokens import spell
 
-    faults = prompt.fixes.to_json()
-    return {"prompt": spell(prompt.tokens), "token_ids": prompt.tokens, "faults": faults}
+    tokens = prompt.token_ids
+    return {"prompt": spell(tokens), "token_ids": tokens, "faults": prompt.faults}
 
 
-def _as_text(place: str, prompt: "Prompt") -> str:
-    lines = [*_lines(prompt), "", f"{place}: {len(prompt.tokens):,} tokens"]
-    if not prompt.fixes.found:
+def _as_text(place: str, prompt: "Rendered", render: Callable[..., "Rendered"]) -> str:
+    own = _lines(prompt.token_ids)
+    lines = [*own, "", f"{place}: {len(prompt.token_ids):,} tokens"]
+    if not prompt.faults:
         lines[-1] += ", no faults"
-    for kind, is_fixed in prompt.fixes.found:
-        lines += [f"{kind} ({'fixed' if is_fixed else 'not fixed'}): {kind.problem}."]
-        lines += [f"    {kind.fix}."] if is_fixed else []
-    if prompt.fixes.is_on and prompt.fixes.changed_prompt:
-        changes = difflib.unified_diff(_lines(prompt.unfixed()), _lines(prompt), n=1, lineterm="")
+    for fault in prompt.faults:
+        kind = PromptFault[str(fault["kind"]).upper()]
+        lines += [f"{_label(fault)}: {kind.problem}."]
+        lines += [f"    {kind.fix}."] if fault["fixed"] else []
+    if any(fault["fixed"] for fault in prompt.faults):
+        changes = difflib.unified_diff(_lines(render(fix=False).token_ids), own, n=1, lineterm="")
         if changed := list(changes)[2:]:
             lines += ["", "--- stock vLLM", "+++ harmony-guard", *changed]
     return "\n".join(lines)
 
 
-def _lines(prompt: "Prompt") -> list[str]:
+def _label(fault: dict[str, object]) -> str:
+    return f"{fault['kind']} ({'fixed' if fault['fixed'] else 'not fixed'})"
+
+
+def _lines(tokens: list[int]) -> list[str]:
     """Each message begins a line. A marker that is only spelled out in text is shown as `<¦`."""
     from harmony_guard.parsing.tokens import spell
     from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker
 
-    runs = (list(run) for _, run in groupby(prompt.tokens, lambda t: t < FIRST_SPECIAL or t))
+    runs = (list(run) for _, run in groupby(tokens, lambda t: t < FIRST_SPECIAL or t))
     text = "".join(
         spell(run).replace("<|", "<¦")
         if run[0] < FIRST_SPECIAL

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import os
 from collections.abc import Mapping
 from functools import lru_cache
 from threading import Lock
@@ -33,7 +34,7 @@ def compose(conversation: Conversation, fixes: Fixes) -> list[harmony.Message]:
 def _system_message(conversation: Conversation) -> harmony.Message:
     content = harmony.SystemContent(
         reasoning_effort=harmony.ReasoningEffort[(conversation.effort or "medium").upper()],
-        conversation_start_date=datetime.date.today().isoformat(),
+        conversation_start_date=os.getenv("VLLM_SYSTEM_START_DATE") or str(datetime.date.today()),
     )
     for name in _BUILTINS:
         if any(offered.partition(".")[0] == name for offered in conversation.builtin_tools):

@@ -62,14 +62,18 @@ class Capture:
             raise SpecError(f"{_VARIABLE} is {name!r}, where this user cannot write")
         return cls(folder, int(megabytes * 10**6), sample)
 
-    def recorder(self, route: str, body: bytes) -> Recorder:
-        """For the turns of one HTTP request. It neither waits nor raises. `route` has no query."""
-        return partial(self._record, route, body)
+    def recorder(self, route: str, body: bytes, waits: bool = False) -> Recorder:
+        """For the turns of one request. It never raises. `route` has no query.
+
+        An offline job `waits` for the disk, where a server drops the turn.
+        """
+        return partial(self._record, route, body, waits)
 
     def _record(
         self,
         route: str,
         body: bytes,
+        waits: bool,
         report: Report,
         choice: int,
         reader: TurnReader,
@@ -78,7 +82,7 @@ class Capture:
         is_notable = reader.turn.faults or reader.interventions or reader.failure
         if not (is_notable or self._dice.random() < self._sample):
             return
-        if not self._room.acquire(blocking=False):
+        if not self._room.acquire(blocking=waits):
             _drop("backlog", "the disk cannot keep up")
             return
         try:

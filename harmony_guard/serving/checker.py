@@ -6,6 +6,7 @@
 This is rejection sampling. docs/guard.md has where it differs from a mask on every step.
 """
 
+from bisect import bisect
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -32,6 +33,12 @@ class MaskStatus(NamedTuple):
     interventions: Sequence[tuple[str, int]] = ()
     mask_reason: str | None = None
     """Why the mask stays on, although it was to come on demand."""
+    switches: Sequence[int] = ()
+    """The positions from which tokens were drawn under the mask, and without it, by turns."""
+
+    def masked(self, length: int) -> list[bool]:
+        """For each of so many tokens."""
+        return [bisect(self.switches, at) % 2 == 1 for at in range(length)]
 
 
 class TurnChecker:
@@ -56,6 +63,7 @@ class TurnChecker:
         self.always = self.wants_mask = always or mask_reason is not None
         self._mask_reason = mask_reason
         self.interventions: list[Intervention] = []
+        self._switches: list[int] = []
         self._min_tokens, self._may_stay_on = min_tokens, may_stay_on
         self._stray: Stray | None = None
         self._position = -1
@@ -89,7 +97,8 @@ class TurnChecker:
         self.always, self.wants_mask, self._stray = False, False, None
 
     def status(self) -> MaskStatus:
-        return MaskStatus(self.guard.failure, tuple(self.interventions), self._mask_reason)
+        found, switches = tuple(self.interventions), tuple(self._switches)
+        return MaskStatus(self.guard.failure, found, self._mask_reason, switches)
 
     def mask(self) -> rows.Bitmask | None:
         closer = self._stray and self.guard.length == self._position and self._stray.closer
@@ -102,6 +111,7 @@ class TurnChecker:
 
         If one is illegal all the same, the parser serves a client better than an error would.
         """
+        self._switch(not self.guard.is_over)
         count = self.guard.advance(tokens)
         if self._stray and count:
             self.interventions.append(Intervention(self._stray.kind, self._position))
@@ -112,3 +122,8 @@ class TurnChecker:
             # One slip in a header tends to bring more, so the mask stays on to its end.
             last = self.interventions[-1].position if self.interventions else -1
             self.wants_mask = self.guard.is_in_header_since(last)
+            self._switch(self.wants_mask)
+
+    def _switch(self, is_masked: bool) -> None:
+        if is_masked != len(self._switches) % 2:
+            self._switches.append(self.guard.length)

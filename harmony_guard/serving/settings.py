@@ -118,6 +118,11 @@ class GuardSettings(NamedTuple):
             return PromptPolicy.FIX if self.mode is Mode.GUARD else PromptPolicy.REPORT
         return getattr(self, setting)
 
+    def with_values(self, **values: Any) -> "GuardSettings":
+        """None keeps a setting as it is. Raises SpecError for a bad value."""
+        given = {name: _read(name, v, name) for name, v in values.items() if v is not None}
+        return self._replace(**given)
+
     def describe(self) -> str:
         """For the log."""
         values = {setting: self._in_effect(setting) for setting in _SETTINGS if setting != "mode"}

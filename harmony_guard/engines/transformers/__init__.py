@@ -2,8 +2,9 @@
 
 from harmony_guard.decoding.effect import Effect, Estimate, well_formed_alone
 from harmony_guard.decoding.sampling import Change
+from harmony_guard.engines.rollouts import Reply
 from harmony_guard.engines.transformers.processor import HarmonyLogitsProcessor
-from harmony_guard.engines.transformers.replies import Reply, chat
+from harmony_guard.engines.transformers.replies import chat
 from harmony_guard.serving.checker import Intervention
 
 __all__ = [

@@ -2,6 +2,7 @@
 
     api_server/         chat, messages, responses, completions -> endpoints -> client -> joining;
                         `inputs` for what passes no endpoint of ours
+    offline/            llm, for `LLM`'s own methods; replies, for our `chat`
     engine_core/        backend -> grammar, scheduler -> rewind
     logits_processor    in the worker, in place of both
 
@@ -13,12 +14,24 @@ import os
 import sys
 from collections.abc import Mapping
 from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from harmony_guard.engines.vllm import compat
 from harmony_guard.serving import log
 from harmony_guard.serving.settings import NAME, GuardSettings, Mode
 
-__all__ = ["register"]
+if TYPE_CHECKING:
+    from harmony_guard.engines.vllm.offline.replies import Reply, chat
+
+__all__ = ["Reply", "chat", "register"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:  # Every vLLM process imports this module, and most need no front end.
+        from harmony_guard.engines.vllm.offline import replies
+
+        return getattr(replies, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 @cache
@@ -34,15 +47,16 @@ def register() -> None:
     log.logger = logging.getLogger(f"vllm.{NAME}")
     if not is_enabled(os.environ):
         return
-    default_mode = GuardSettings.from_environment(Mode.OFF).mode
+    is_named = _named_on_command_line()
+    settings = GuardSettings.from_environment(Mode.GUARD if is_named else Mode.OFF)
     try:
         compat.check("engine")
         from harmony_guard.engines.vllm import patches
 
-        patches.attach()
+        patches.attach(settings)
     except Exception as error:
         problem = f"harmony-guard cannot attach: {error}. It is tested with vLLM {compat.TESTED}"
-        if default_mode is not Mode.OFF or _named_on_command_line():
+        if settings.mode is not Mode.OFF or is_named:
             raise RuntimeError(problem) from error
         log.logger.warning("%s. No request will be guarded.", problem)
     else:

@@ -12,7 +12,7 @@ from harmony_guard.serving import log
 from harmony_guard.serving.settings import NAME, GuardSettings, Mode
 
 if TYPE_CHECKING:  # These bring counters, which only a front end keeps.
-    from harmony_guard.engines.vllm.api_server.prompts import Source
+    from harmony_guard.engines.vllm.api_server.admission import Source
     from harmony_guard.serving.capture_writer import Capture
     from harmony_guard.serving.report import Recorder
 
@@ -27,7 +27,7 @@ class Host(NamedTuple):
     """Only a front end has one."""
     recorder: "Recorder | None" = None
     source: "Source | None" = None
-    """Each HTTP request gets a copy of the host that has these two."""
+    """Each request to an endpoint gets a copy of the host that has these two."""
 
     def settings_for(self, params: SamplingParams, sent: EnginePlan | None) -> GuardSettings:
         return sent.settings if sent else self.settings.for_request(params.extra_args)

@@ -84,10 +84,16 @@ def params_for(plan: Plan, params: SamplingParams, number: int | None = None) ->
         params.structured_outputs = params.thinking_token_budget = None
     elif plan.settings.mode is Mode.REPAIR and plan.stood_down:
         log.warn(plan.stood_down, f"a request runs unmasked: {plan.stood_down}")
-    if spec and plan.unenforced and number is None:
-        log.warn_of_gaps(plan.unenforced)
     for name, change in plan.sampling.items():
         setattr(params, name, change.now)
-        if number is None:  # There is no report to say it.
-            log.warn(name, f"the sampling policy changed {name} from {change.was} to {change.now}")
+    if number is None:
+        warn_of_changes(plan)
     return params
+
+
+def warn_of_changes(plan: Plan) -> None:
+    """For a request that has no report, or whose caller may not know of it."""
+    if plan.guarded_spec and plan.unenforced:
+        log.warn_of_gaps(plan.unenforced)
+    for name, change in plan.sampling.items():
+        log.warn(name, f"the sampling policy changed {name} from {change.was} to {change.now}")

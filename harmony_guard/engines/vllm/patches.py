@@ -16,15 +16,20 @@ from harmony_guard.engines.vllm.engine_core.backend import Backend
 from harmony_guard.engines.vllm.host import inspect_host
 from harmony_guard.protocol.vocabulary import linear_encoding
 from harmony_guard.serving import log
-from harmony_guard.serving.settings import NAME, Mode
+from harmony_guard.serving.settings import NAME, GuardSettings, Mode
 
 
-def attach() -> None:
+def attach(settings: GuardSettings) -> None:
+    """`settings` are those that the environment and the command line give."""
     vllm.add_backend_name(NAME)
     compat.wrap(vllm.StructuredOutputManager, "__init__", _start_engine)
     compat.wrap(vllm.EngineCore, "preprocess_add_request", _admit)
     compat.wrap(vllm.InputProcessor, "__init__", _start_front_end)
     compat.wrap(vllm.InputProcessor, "process_inputs", inputs.process_inputs)
+    if line_class := vllm.batch_line_class():
+        from harmony_guard.engines.vllm.api_server import batch
+
+        batch.attach(line_class, settings)
 
 
 @functools.cache
@@ -34,12 +39,14 @@ def _attach_front_end() -> None:
         admission,
         chat,
         completions,
+        counting,
         endpoints,
         messages,
         outputs,
         responses,
     )
     from harmony_guard.engines.vllm.compat import api
+    from harmony_guard.engines.vllm.offline import llm
     from harmony_guard.serving import metrics
 
     for owner, name, wrapper in (
@@ -49,9 +56,13 @@ def _attach_front_end() -> None:
         (api.ParserManager, "get_parser", chat.parse_calls),
         (api.OpenAIServingChat, "__init__", chat.deliver_calls),
         (api.anthropic_routes, "JSONResponse", messages.respond),
-        (api.AnthropicServingMessages, "count_tokens", messages.count_tokens),
+        (api.AnthropicServingMessages, "count_tokens", counting.count_tokens),
+        (api.ServingTokenization, "create_tokenize", counting.count_tokens),
         (api.RequestState, "from_new_request", outputs.start_reading),
         (api.OutputProcessor, "process_outputs", outputs.collect_statuses),
+        (api.RequestState, "_new_request_output", outputs.hand_over),
+        (api.LLM, "_render_and_add_requests", llm.add_requests),
+        (api.LLM, "_add_chat_requests", llm.add_chats),
     ):
         compat.wrap(owner, name, wrapper)
     admission.attach()

@@ -14,12 +14,11 @@ from pydantic import BaseModel
 
 from harmony_guard.apis.reply import Failure, Head
 from harmony_guard.apis.responses import ResponsesWriter
-from harmony_guard.apis.routes import CHAT, api_at
-from harmony_guard.engines.vllm.api_server import admission
+from harmony_guard.apis.routes import CHAT
+from harmony_guard.engines.vllm.api_server.admission import Source, source_of
 from harmony_guard.engines.vllm.api_server.client import GuardedClient
 from harmony_guard.engines.vllm.api_server.joining import Outputs
-from harmony_guard.engines.vllm.api_server.parser import TolerantParser
-from harmony_guard.engines.vllm.api_server.prompts import PromptHooks, Source
+from harmony_guard.engines.vllm.api_server.prompts import PromptHooks, made_strict
 from harmony_guard.engines.vllm.compat import api
 from harmony_guard.engines.vllm.compat.engine import (
     SamplingParams,
@@ -60,10 +59,11 @@ def handler(serve: Callable[..., Awaitable[api.Serving]]) -> Callable[..., Await
                 if settings.mode is Mode.OFF:
                     metrics.REQUESTS.labels(Mode.OFF, TurnOutcome.UNREAD).inc()
                 else:
-                    if host.capture and raw_request is not None:
-                        route, body = raw_request.url.path, await raw_request.body()
-                        host = host._replace(recorder=host.capture.recorder(route, body))
-                    host = host._replace(source=await source_of(serving, raw_request))
+                    source = await source_of(serving, raw_request)
+                    host = host._replace(source=source if source and source.api else None)
+                    if host.capture and source:
+                        record = host.capture.recorder(source.route, source.body, not raw_request)
+                        host = host._replace(recorder=record)
                     served = await serve(host, settings, serving, request)
             reply = await stock(served, request, raw_request)
         except SpecError as error:
@@ -95,19 +95,8 @@ def _refuse(
 
     if failure.overflow and isinstance(request, api.ResponsesRequest) and request.stream:
         return stream(request.model or "")
-    error = (source.api if source else CHAT).writer.error(failure)["error"]
+    error = ((source and source.api) or CHAT).writer.error(failure)["error"]
     raise VLLMValidationError(error["message"]) from None
-
-
-async def source_of(serving: api.Serving, raw_request: Any) -> Source | None:
-    """None for a request that came another way, such as in a batch file."""
-    if raw_request is None or (found := api_at(raw_request.url.path)) is None:
-        return None
-    moves_system = (
-        isinstance(serving, api.AnthropicServingMessages) and serving._merge_inline_system
-    )
-    body, fields = await raw_request.body(), await raw_request.json()
-    return Source(found, body, fields, moves_system, admission.changes(raw_request))
 
 
 async def plan_request(
@@ -136,9 +125,7 @@ async def serve_messages(
     passes: Callable[[Plan], Iterator[Plan]],
 ) -> tuple[_WithMessages, GuardedClient, Plan]:
     """`passes` gives the plan of each generation, from that of the first."""
-    all_strict = TolerantParser.tool_strict_level is api.ToolStrictLevel.PARAMETER
-    for tool in arguments["tools"] if all_strict and settings.mode is Mode.GUARD else ():
-        tool["strict"] = tool["strict"] or tool["parameters"] is not None
+    arguments = {**arguments, "tools": made_strict(arguments["tools"], settings)}
     # vLLM's loop for built-in tools runs only the last call of a turn.
     is_parallel = request.parallel_tool_calls is not False and not arguments.get("builtin_tools")
     more = {"arguments": arguments, "can_retry": True, "parallel_calls": is_parallel}
@@ -152,11 +139,8 @@ async def serve_messages(
         # Without a parser the renderer builds no structural tag of its own around the request's.
         renderer.parser = None
     if host.source:
-        strict = {tool["name"] for tool in arguments["tools"] if tool["strict"]}
         on_faults = client.report.add_prompt_faults
-        PromptHooks(
-            renderer, host.source, settings.fixes_prompt, host.max_model_len, strict, on_faults
-        )
+        PromptHooks(renderer, host.source, settings, host.max_model_len, on_faults)
     return served, client, first
 
 

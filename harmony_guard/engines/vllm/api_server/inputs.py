@@ -1,4 +1,4 @@
-"""Planning for requests that pass no endpoint of ours: offline ones, and vLLM's other routes."""
+"""Planning for requests that pass no endpoint of ours, such as those to vLLM's other routes."""
 
 import asyncio
 import copy
@@ -18,7 +18,7 @@ from harmony_guard.serving.planner import plan
 from harmony_guard.serving.settings import NAME
 
 
-class _BadRequestError(VLLMValidationError, SpecError):
+class BadRequestError(VLLMValidationError, SpecError):
     """vLLM answers any other error from a generation with an empty 500."""
 
 
@@ -57,7 +57,7 @@ def _planned(host: Host, params: SamplingParams, prompt: list[int] | None) -> Sa
             params = copy.copy(params)
             EnginePlan(settings).put_on(params)
     except SpecError as error:
-        raise _BadRequestError(str(error)) from None
+        raise BadRequestError(str(error)) from None
     return params
 
 

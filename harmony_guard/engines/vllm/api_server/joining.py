@@ -19,13 +19,9 @@ from harmony_guard.engines.vllm.compat.api import (
 from harmony_guard.parsing.events import Event
 from harmony_guard.parsing.turn import FinishReason
 from harmony_guard.serving import metrics
-from harmony_guard.serving.checker import MaskStatus
 from harmony_guard.serving.reader import TurnReader
-from harmony_guard.serving.retry import Generation
 
 Outputs = AsyncGenerator[RequestOutput, None]
-
-_NO_STATUS = MaskStatus("engine_not_attached")
 
 
 class JoinedOutputs:
@@ -90,12 +86,10 @@ class JoinedOutputs:
             start, position = len(reader.tokens), reader.position
             events = reader.feed(choice.token_ids)
             if is_over := choice.finish_reason is not None:
-                missing = _NO_STATUS if tracked.plan.guarded_spec else MaskStatus()
-                retry = reader.end_generation(
-                    tracked.statuses.get(choice.index, missing), self._context
-                )
+                retry = reader.end_generation(tracked.status(choice.index), self._context)
                 if retry and choice.finish_reason == "stop":
-                    self._retries.append((index, self._track(retry, reader, index)))
+                    again = TrackedRequest.for_choice(self._request.params, index, retry, reader)
+                    self._retries.append((index, again))
                     choice.finish_reason = choice.stop_reason = None
                 else:
                     events += _finish(reader, choice)
@@ -125,17 +119,6 @@ class JoinedOutputs:
         start = len(tracked.prompt) - skipped if earlier else 0
         earlier.append(rows[start : start + max(0, wanted - sum(map(len, earlier)))])
         return None if choice.finish_reason is None else np.concatenate(earlier)[:wanted]
-
-    def _track(self, retry: Generation, reader: TurnReader, index: int) -> TrackedRequest:
-        params = copy.copy(self._request.params)
-        params.n, params.max_tokens, params.prompt_logprobs = 1, retry.room, None
-        params.min_tokens = min(max(0, params.min_tokens - reader.sampled), retry.room)
-        params.seed = None if params.seed is None else params.seed + index
-        # A prefill server's blocks can be fetched only once.
-        params.extra_args = {
-            k: v for k, v in (params.extra_args or {}).items() if k != "kv_transfer_params"
-        }
-        return TrackedRequest(retry.plan, params, retry.prompt, reader=reader)
 
 
 def _finish(reader: TurnReader, choice: CompletionOutput) -> list[Event]:

@@ -3,9 +3,8 @@
 vLLM would make it of chat's reply, which has lost the order of a turn's messages.
 """
 
-import copy
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any
 
 from fastapi import Response
@@ -15,17 +14,12 @@ from harmony_guard.apis.messages import MessagesWriter
 from harmony_guard.apis.reply import Failure, Finish, Head, Update
 from harmony_guard.apis.request import given_fields
 from harmony_guard.engines.vllm import compat
-from harmony_guard.engines.vllm.api_server import endpoints
 from harmony_guard.engines.vllm.api_server.client import GuardedClient
 from harmony_guard.engines.vllm.api_server.joining import Outputs
-from harmony_guard.engines.vllm.api_server.prompts import PromptHooks
 from harmony_guard.engines.vllm.channels import ReadTokens
 from harmony_guard.engines.vllm.compat import api
-from harmony_guard.engines.vllm.host import Host
 from harmony_guard.parsing.events import Event
 from harmony_guard.parsing.turn import FinishReason
-from harmony_guard.protocol.errors import SpecError
-from harmony_guard.serving.settings import NAME, Mode
 
 _TRANSFERS = ("kv_transfer_params", "ec_transfer_params")
 
@@ -109,23 +103,3 @@ def respond(stock: Callable[..., Response], content: Any, **rest: Any) -> Respon
     if isinstance(content, bytes):
         return Response(content, media_type="application/json")
     return stock(content, **rest)
-
-
-async def count_tokens(
-    stock: Callable[..., Any],
-    serving: api.AnthropicServingMessages,
-    request: Any,
-    raw_request: Any = None,
-) -> Any:
-    """Of the prompt that `/v1/messages` would give the model."""
-    host: Host | None = getattr(serving.input_processor, NAME, None)
-    if host and (source := await endpoints.source_of(serving, raw_request)):
-        with suppress(SpecError):
-            settings = host.settings.for_request(source.fields.get("vllm_xargs"))
-            if settings.mode is not Mode.OFF:
-                serving = copy.copy(serving)
-                renderer = serving.online_renderer = copy.copy(serving.online_renderer)
-                PromptHooks(
-                    renderer, source, settings.fixes_prompt, host.max_model_len, must_fit=False
-                )
-    return await stock(serving, request, raw_request)

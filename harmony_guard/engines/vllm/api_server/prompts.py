@@ -8,17 +8,18 @@ request that has no messages. What we cannot read, it renders or refuses as it a
 import asyncio
 import copy
 import json
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from openai_harmony import Message
 
-from harmony_guard.apis.request import EFFORTS, Json
-from harmony_guard.apis.routes import MESSAGES, Api
+from harmony_guard.apis.request import EFFORTS
+from harmony_guard.apis.routes import MESSAGES
 from harmony_guard.apis.tools import Toolbox
 from harmony_guard.engines.vllm import compat
-from harmony_guard.engines.vllm.api_server.admission import Changes
+from harmony_guard.engines.vllm.api_server.admission import Source
+from harmony_guard.engines.vllm.api_server.parser import TolerantParser
 from harmony_guard.engines.vllm.compat import api as vllm
 from harmony_guard.prompting.fixes import Fixes
 from harmony_guard.prompting.messages import developer_messages, past_message, with_identity
@@ -28,18 +29,7 @@ from harmony_guard.protocol.errors import ContextError, SpecError
 from harmony_guard.protocol.prompt_faults import PromptFault
 from harmony_guard.serving import background, log, metrics
 from harmony_guard.serving.prompt import Compose, Prompt
-
-
-class Source(NamedTuple):
-    """A request as its client sent it. vLLM's own reading has dropped or changed some of it."""
-
-    api: Api
-    body: bytes
-    fields: Json
-    """The body as vLLM has left it, with the fields that it does not know."""
-    moves_system: bool
-    """vLLM glues later system messages to the first, as it does under some chat templates."""
-    changes: Changes
+from harmony_guard.serving.settings import GuardSettings, Mode
 
 
 class _VllmAnswersError(Exception):
@@ -50,7 +40,6 @@ class PromptHooks:
     """On a copy of the renderer.
 
     Args:
-        strict: the tools that the server has made strict.
         on_faults: told of the prompt's faults.
         must_fit: a prompt that is longer than the context raises ContextError.
     """
@@ -59,15 +48,14 @@ class PromptHooks:
         self,
         renderer: vllm.OnlineRenderer,
         source: Source,
-        fix: bool,
+        settings: GuardSettings,
         context: int,
-        strict: Collection[str] = (),
         on_faults: Callable[[Fixes], None] = lambda _: None,
         must_fit: bool = True,
     ) -> None:
         self._renderer, self._source, self._context = renderer, source, context
-        self._fix = fix and not vllm.has_instructions_in_system_message()
-        self._strict, self._on_faults, self._must_fit = strict, on_faults, must_fit
+        self._fix = settings.fixes_prompt and not vllm.has_instructions_in_system_message()
+        self._settings, self._on_faults, self._must_fit = settings, on_faults, must_fit
         self._bare = copy.copy(renderer)
         self._bare.parser = None
         compat.wrap(renderer, "_make_request_with_harmony", self._chat)
@@ -164,6 +152,7 @@ class PromptHooks:
     ) -> Prompt | None:
         """None leaves it to vLLM."""
         api, body, changes = self._source.api, self._source.body, self._source.changes
+        assert api is not None
         try:
             with metrics.contained("prompt", _VllmAnswersError):
                 fields = json.loads(body) | changes.stored.fields
@@ -196,19 +185,24 @@ class PromptHooks:
         return prompt
 
     def _developer(self, conversation: Conversation, fixes: Fixes) -> list[Message]:
-        tools = [
-            {**tool, "strict": True} if tool["name"] in self._strict else tool
-            for tool in conversation.tools
-        ]
+        tools = made_strict(conversation.tools, self._settings)
         return developer_messages(conversation._replace(tools=tools), fixes)
 
     def _input(
         self, prompt: Prompt, cache_salt: str | None, limits: vllm.TokenizeParams | None
     ) -> vllm.EngineInput:
         tokens = vllm.TokensPrompt(prompt_token_ids=prompt.tokens)
-        if limits is not None and self._must_fit:  # It truncates if asked to, or refuses.
+        if limits is not None:  # It truncates if asked to, or refuses.
             limits.apply_post_tokenization(self._renderer.renderer.tokenizer, tokens)
         return vllm.tokens_input(tokens["prompt_token_ids"], cache_salt=cache_salt)
+
+
+def made_strict(tools: Sequence[Mapping[str, Any]], settings: GuardSettings) -> Sequence[Any]:
+    """As `--tool-strict-level` has them."""
+    is_on = TolerantParser.tool_strict_level is vllm.ToolStrictLevel.PARAMETER
+    if not (is_on and settings.mode is Mode.GUARD):
+        return tools
+    return [each if each.get("parameters") is None else {**each, "strict": True} for each in tools]
 
 
 def _is_ours(prompt: Prompt) -> bool:

@@ -18,6 +18,7 @@ from vllm.entrypoints.generate.base.protocol import (
     DeltaToolCall,
     FunctionCall,
 )
+from vllm.entrypoints.llm import LLM
 from vllm.entrypoints.mcp.tool_server import ToolServer
 from vllm.entrypoints.openai.chat_completion.api_router import router as chat_router
 from vllm.entrypoints.openai.chat_completion.protocol import (
@@ -34,7 +35,10 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest, Respons
 from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.entrypoints.openai.responses.utils import extract_tool_types
 from vllm.entrypoints.serve.engine.protocol import ErrorInfo, ErrorResponse
+from vllm.entrypoints.serve.tokenize.api_router import router as tokens_router
+from vllm.entrypoints.serve.tokenize.serving import ServingTokenization
 from vllm.inputs import EngineInput, TokensPrompt, tokens_input
+from vllm.logprobs import FlatLogprobs, Logprob
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.parser.harmony import ChunkResult, HarmonyParser, Segment
 from vllm.parser.parser_manager import ParserManager
@@ -46,6 +50,7 @@ from vllm.sampling_params import BeamSearchParams, RequestOutputKind
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 from vllm.utils.async_utils import merge_async_iterators
 from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
+from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.engine.output_processor import OutputProcessor, RequestState
 
 from harmony_guard.engines.vllm.compat import version
@@ -69,6 +74,7 @@ USED = {
     OpenAIServingCompletion: _SERVING + "_create_completion(request,raw_request) "
     "render_completion_request(request)",
     AnthropicServingMessages: "count_tokens(request,raw_request) _merge_inline_system",
+    ServingTokenization: "create_tokenize(request,raw_request) online_renderer",
     anthropic_routes: "router JSONResponse",
     ParserManager: "get_parser(tool_parser_name,reasoning_parser_name,enable_auto_tools)",
     ChatCompletionRequest: _REQUEST + "tools tool_choice include_reasoning max_tokens "
@@ -87,17 +93,24 @@ USED = {
     "render_chat(request) render_responses(request) "
     "_make_request_with_harmony(request,should_include_tools) "
     "_render_responses_with_harmony(request,previous_messages,previous_response_outputs)",
-    BaseRenderer: "tokenizer",
+    BaseRenderer: "tokenizer default_chat_tok_params",
     ResponsesRenderResult: "messages engine_input",
-    TokenizeParams: "apply_post_tokenization(tokenizer,prompt)",
+    TokenizeParams: "apply_post_tokenization(tokenizer,prompt) with_kwargs",
     ToolServer: "has_tool",
     EngineClient: "generate(prompt,sampling_params,request_id)",
+    LLM: "llm_engine renderer model_config chat_template enqueue(prompts,sampling_params) "
+    "wait_for_completion _add_chat_requests _render_and_add_requests(prompts,params) "
+    "_preprocess_chat_one(conversation)",
+    LLMEngine: "input_processor get_num_unfinished_requests abort_request(request_ids,internal)",
     BeamSearchParams: "beam_width",
     RequestOutputKind: "DELTA",
     RequestOutput: "request_id outputs finished",
     CompletionOutput: "index token_ids logprobs finish_reason stop_reason routed_experts",
+    FlatLogprobs: "__iter__",
+    Logprob: "logprob",
     OutputProcessor: "process_outputs(engine_core_outputs) request_states",
-    RequestState: "from_new_request(tokenizer,request) request_index detokenizer",
+    RequestState: "from_new_request(tokenizer,request) request_index detokenizer "
+    "_new_request_output",
     BaseIncrementalDetokenizer: "update(new_token_ids,stop_terminated) stop output_text",
     HarmonyParser: "parse(model_output,request) parse_delta(delta_text,delta_token_ids,request) "
     "process_chunk(token_ids) flush count_reasoning_tokens(token_ids) tool_strict_level",

@@ -1,6 +1,8 @@
 """For every process that loads the plugin."""
 
+import sys
 import typing
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -45,7 +47,8 @@ USED = {
     "kv_transfer_config num_speculative_tokens "
     + ("use_v2_model_runner" if _HAS_TWO_RUNNERS else ""),
     KVTransferConfig: "is_kv_producer is_kv_consumer",
-    ModelConfig: "model hf_config max_model_len get_vocab_size override_generation_config",
+    ModelConfig: "model hf_config max_model_len get_vocab_size override_generation_config "
+    "get_diff_sampling_param",
     ParallelConfig: "tensor_parallel_size pipeline_parallel_size",
     SchedulerConfig: "max_num_seqs",
     StructuredOutputsConfig: "backend",
@@ -93,6 +96,14 @@ def add_backend_name(name: str) -> None:
     field.type = config.__annotations__["backend"] = names
     config.__pydantic_fields__["backend"].annotation = names
     rebuild_dataclass(config, force=True)
+
+
+def batch_line_class() -> type | None:
+    """None unless this process may run a batch file. The runner is slow to import."""
+    name = "vllm.entrypoints.launchers.run_batch"
+    if name in sys.modules or sys.argv[1:2] == ["run-batch"]:
+        return typing.cast(type, import_module(name).BatchRequestInput)
+    return getattr(sys.modules["__main__"], "BatchRequestInput", None)  # Under `python -m`.
 
 
 def allocate_bitmask(manager: StructuredOutputManager, config: VllmConfig) -> None:
