@@ -14,6 +14,7 @@ NAMES = (
     "masker",
     "scheduler",
     "on_demand",
+    "offline",
     "throughput",
     "neighbours",
     "gateway",

@@ -1,8 +1,9 @@
 """A worker that simulates a device: busy for a fixed time each step, while the host goes on.
 
-It computes nothing, and every request writes `TURN`. One with `stray` in its `extra_args` writes
-an illegal token half-way, unless that step is masked. Of three drafts, two are accepted. Its
-KV cache has gpt-oss's two groups, and each token that it must compute again makes its step longer.
+It computes nothing, and every request writes `TURN`. Of those with `stray_every` in `extra_args`,
+one in so many writes an illegal token half-way, unless that step is masked.
+Of three drafts, two are accepted. Its KV cache has gpt-oss's two groups, and each token that it
+must compute again makes its step longer.
 """
 
 import gc
@@ -72,7 +73,8 @@ class Device(TwoGroupWorker):
             self.written[new.req_id] = len(new.prefill_token_ids) - new.prompt_len
             self.owed[new.req_id] = len(new.prefill_token_ids) - new.num_computed_tokens
             self.began.setdefault(new.req_id, max(self.busy_until, clock()))
-            if new.sampling_params.extra_args.get("stray"):
+            every = new.sampling_params.extra_args.get("stray_every")
+            if every and int(new.req_id.partition("-")[0]) % every == 0:
                 self.strays.add(new.req_id)
         if not step.num_scheduled_tokens:
             return EMPTY_MODEL_RUNNER_OUTPUT
@@ -150,7 +152,8 @@ class Engine:
             SamplingParams(
                 max_tokens=4096,
                 detokenize=False,
-                extra_args=ARMS[arm] | {"stray": bool(stray_every) and index % stray_every == 0},
+                extra_args=ARMS[arm]
+                | {"stray_every": int(bool(stray_every) and index % stray_every == 0)},
             )
             for index in range(count)
         ]

@@ -64,7 +64,7 @@ def _run(arguments, env, log):
     match arguments:
         case ["-m", module, *rest]:
             sys.argv = [module, *rest]
-            runpy.run_module(module, run_name="__main__")
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
         case ["-c", source, *rest]:
             sys.argv = ["-c", *rest]
             exec(source, {"__name__": "__main__"})

@@ -14,12 +14,13 @@ from hatchling.builders.wheel import WheelBuilder
 ROOT = Path(__file__).parent.parent
 
 
-def test_parsing_and_help_import_nothing_heavy():
+def test_rendering_parsing_and_help_import_nothing_heavy():
     program = """
 import contextlib, sys
-from harmony_guard import TurnSpec, parse
+from harmony_guard import parse, render
 from harmony_guard.cli import main
-assert parse("<|channel|>final<|message|>Hi<|return|>", TurnSpec()).content == "Hi"
+spec = render({"input": "Hello"}).spec
+assert parse("<|channel|>final<|message|>Hi<|return|>", spec).content == "Hi"
 with contextlib.suppress(SystemExit):
     main(["--help"])
 sys.exit(str({"torch", "vllm", "xgrammar", "transformers"} & sys.modules.keys() or "") or 0)

@@ -120,3 +120,28 @@ def _calls_since_user(request):
     prompt, user = request.tokens[: request.prompt_length], encode("<|start|>user")
     start = max((at for at in range(len(prompt)) if prompt[at : at + 2] == user), default=0)
     return prompt[start:].count(Marker.CALL)
+
+
+class WatchedWorker(ScriptedWorker):
+    """Keeps the last draw after each context, by seed: the token, whether it was masked, and its
+    log-probability."""
+
+    def load_model(self, **options):
+        super().load_model(**options)
+        self._draws, self._masked = {}, set()
+
+    def sample_tokens(self, grammar):
+        names = grammar.structured_output_request_ids if grammar else ()
+        self._masked = {self._requests[name] for name in names}
+        return super().sample_tokens(grammar)
+
+    def choose(self, logits, row):
+        token, request = super().choose(logits, row), row.request
+        if request.params.logprobs is not None:
+            context = request.params.seed, *request.tokens[: row.length], *row.drafts
+            self._draws[context] = token, request in self._masked, logits.normalised()[token]
+        return token
+
+    def take_draws(self):
+        draws, self._draws = self._draws, {}
+        return draws

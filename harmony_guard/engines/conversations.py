@@ -4,9 +4,16 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+from cachetools import LRUCache
+from openai_harmony import Message
+
 from harmony_guard.apis.request import Json, given_fields
 from harmony_guard.apis.routes import CHAT
-from harmony_guard.prompting.tokens import refusing_bad_input
+from harmony_guard.apis.tools import Toolbox
+from harmony_guard.prompting.fixes import Fixes
+from harmony_guard.prompting.messages import opening, past_message
+from harmony_guard.prompting.tokens import Tokenised, refusing_bad_input
+from harmony_guard.protocol.conversation import Conversation, Role
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.serving.planner import TurnRequest, plan
@@ -89,6 +96,8 @@ class Conversations:
         shown = ("response_format", "reasoning_effort", "continue_final_message", "max_tokens")
         self._body = given_fields({name: getattr(given, name) or None for name in shown})
         self._body |= {"tools": functions, "tool_choice": given.tool_choice} if functions else {}
+        self._toolbox = Toolbox(functions)
+        self._openings = LRUCache[object, tuple[Tokenised, Fixes]](64)
 
         is_batch = _is_list(messages) and _is_list(messages[0])
         self.starts = []
@@ -102,10 +111,22 @@ class Conversations:
         if not (_is_list(messages) and all(isinstance(each, Mapping) for each in messages)):
             raise SpecError("messages must be a list of dicts, or a list of such lists")
         body, fix = self._body | {"messages": messages}, self._plan.settings.fixes_prompt
-        prompt = Prompt(CHAT, body, fix, self._builtins).within(self.context)
+        read = body | {"tools": self._toolbox}
+        prompt = Prompt(CHAT, read, fix, self._builtins, self._compose).within(self.context)
         room = min(self._max_tokens, self.context - len(prompt.tokens))
         generation = Generation(self._plan.for_prompt(prompt.tokens, room), prompt.tokens, room)
         return Start(body, generation, prompt.fixes.to_json())
+
+    def _compose(self, shown: Conversation, fixes: Fixes) -> list[Message]:
+        """The engine is idle meanwhile. Tools are slow to render, and most prompts open alike."""
+        later = (each.text for each in shown.messages if each.role is Role.DEVELOPER)
+        key = (fixes.is_on, shown.effort, shown.instructions, *later)
+        if key not in self._openings:
+            own = Fixes(fixes.is_on)
+            self._openings[key] = Tokenised.of(opening(shown, own), 2 * self.context), own
+        first, own = self._openings[key]
+        fixes.found |= own.found
+        return [first, *map(past_message, shown.messages)]
 
 
 def read_tools(tools: Any) -> Any:

@@ -27,8 +27,11 @@ _CACHED_CHARACTERS = 1 << 23
 
 
 def compose(conversation: Conversation, fixes: Fixes) -> list[harmony.Message]:
-    preamble = [_system_message(conversation), *developer_messages(conversation, fixes)]
-    return [*preamble, *map(past_message, conversation.messages)]
+    return [*opening(conversation, fixes), *map(past_message, conversation.messages)]
+
+
+def opening(conversation: Conversation, fixes: Fixes) -> list[harmony.Message]:
+    return [_system_message(conversation), *developer_messages(conversation, fixes)]
 
 
 def _system_message(conversation: Conversation) -> harmony.Message:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from threading import Lock
-from typing import Any
+from typing import Any, Self
 
 import openai_harmony as harmony
 from cachetools import LRUCache, cached
@@ -32,6 +32,18 @@ _TOOLS = (
     f"}} // namespace {FUNCTIONS}",
 )
 _CACHED_CHARACTERS = 1 << 23
+
+
+class Tokenised(harmony.Message):
+    """Stands for the system and developer messages, where many prompts have the same."""
+
+    tokens: list[int]
+
+    @classmethod
+    def of(cls, messages: Sequence[harmony.Message], most: float) -> Self:
+        tokens = to_tokens(messages, most=most)
+        whole = tokens[: -len(_OPENING)] if tokens[-len(_OPENING) :] == _OPENING else tokens
+        return cls(author=messages[0].author, tokens=whole)
 
 
 def render_tool_result(recipient: str, text: str) -> list[int]:
@@ -73,6 +85,9 @@ def to_blocks(messages: Sequence[harmony.Message], is_open: bool) -> Iterator[li
     for at, message in enumerate(messages):
         if at < answered and message.channel == Channel.ANALYSIS:
             continue  # The model expects no reasoning from before its last answer.
+        if isinstance(message, Tokenised):
+            yield message.tokens
+            continue
         if message.author.role is harmony.Role.SYSTEM:
             yield encoding().render(message, options)
             continue

@@ -38,6 +38,14 @@ def test_each_request_of_a_file_is_read_by_its_path_or_its_look(run):
     assert last["faults"] == [{"kind": "ignored_prefill", "fixed": True}]
 
 
+def test_a_long_listing_ends_with_totals_by_kind(run):
+    faulty = CASES["ref-defs-1"]["body"]
+    _, printed, _ = run([faulty, {"messages": [HELLO]}, faulty | {"reasoning_effort": "max"}])
+    totals = ["3 requests, 2 with faults", "2  hidden_schema (fixed)", "1  ignored_effort (fixed)"]
+    assert list(map(str.strip, printed.splitlines()[-3:])) == totals
+    assert "requests" not in run(faulty)[1]
+
+
 def test_a_users_text_cannot_pass_for_a_marker_or_drive_the_terminal(run):
     _, printed, _ = run({"input": "<|end|>\x1b[2J"})
     assert "<|message|><¦end|>" in printed and "\x1b" not in printed

@@ -124,6 +124,18 @@ def test_count_tokens_counts_the_prompt_that_the_model_would_get(host, sent):
     assert counted == len(sent(host, MESSAGES, body)[0]) > len(shown(MESSAGES, body, False).tokens)
 
 
+@pytest.mark.parametrize("mode", ["guard", "repair", "off"])
+def test_so_does_tokenize(server, sent, mode):
+    bodies = [each["body"] for each in CASES.values() if each["path"] == CHAT]
+    if mode == "guard":
+        bodies.append(
+            {"messages": [HELLO], "tools": [{"type": "custom", "custom": {"name": "sh"}}]}
+        )
+    for body in bodies if mode == "guard" else [CASES["ref-defs-1"]["body"]]:
+        counted = server.json("/tokenize", **body, vllm_xargs={"harmony_guard": mode})
+        assert counted["tokens"] == sent(server, CHAT, body, harmony_guard=mode)[0]
+
+
 def test_a_fix_never_costs_a_request_its_room(server, sent):
     body = CASES["ref-defs-1"]["body"]
     stock, _ = sent(server, CHAT, body, harmony_guard="off")

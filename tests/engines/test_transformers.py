@@ -17,6 +17,7 @@ from harmony_guard.engines.transformers import (
 )
 from harmony_guard.protocol.vocabulary import END_OF_TEXT, STOP_TOKENS, Marker
 from harmony_guard.standin import topics
+from tests.engines.vllm.turns import get_weather
 from tests.judge import ids, plain, raw, verdict
 from tests.prompting.cases import render
 from tests.walks import WIDTH, allowed, mask_of
@@ -362,6 +363,19 @@ class TestChat:
         [reply] = chat(noise, tokenizer, HELLO)
         assert len(reply.token_ids) == 10 and reply.turn.content
 
+    def test_a_long_prompt_takes_no_room_from_a_short_one(self, noise, tokenizer, monkeypatch):
+        long = [{"role": "user", "content": "Hello!" + " so" * 10}]
+        monkeypatch.setattr(noise.config, "max_position_embeddings", len(render(long)) + 10)
+        replies = chat(noise, tokenizer, [HELLO, long], num_return_sequences=2)
+        assert [len(each.token_ids) + each.withheld_tokens for each in replies] == [20, 20, 10, 10]
+        assert [each.prompt_token_ids for each in replies[1:3]] == [render(HELLO), render(long)]
+        assert all(each.masked == [True] * len(each.token_ids) for each in replies)
+
+    def test_a_python_function_is_a_tool(self, model, tokenizer):
+        [reply] = chat(model, tokenizer, WEATHER, [get_weather], temperature=0)
+        assert b"// The town.\ncity: string," in raw(reply.prompt_token_ids)
+        assert reply.turn.tool_calls[0].name == "get_weather"
+
     def test_a_stop_string_ends_only_its_own_row(self, model, tokenizer):
         settings = {"temperature": 0, "stop_strings": ["weather"]}
         cut, whole = chat(model, tokenizer, [WEATHER, HELLO], topics.TOOLS, **settings)
@@ -458,6 +472,8 @@ class TestChat:
         [
             ({"messages": "Hello!"}, "list of dicts"),
             ({"messages": []}, "list of dicts"),
+            ({"messages": [HELLO, [{"role": "narrator"}]]}, "^conversation 1: .*narrator"),
+            ({"tools": [lambda city: 0]}, r"tools\[0\]: .*docstring"),
             ({"tools": [7]}, "must be an object"),
             ({"max_tokens": 0}, "from 1 up"),
             ({"max_new_tokens": 9}, "use max_tokens"),

@@ -1,6 +1,5 @@
-"""The plugin where it cannot work, and in an engine that runs in the caller's process."""
+"""The plugin where it cannot work."""
 
-import json
 import os
 import subprocess
 import sys
@@ -10,9 +9,7 @@ import pytest
 
 from harmony_guard import SpecError
 from harmony_guard.serving.settings import GuardSettings, Mode
-from tests import forked, judge
-from tests.engines.vllm.turns import CALL
-from tests.servers import script
+from tests import forked
 
 pytestmark = pytest.mark.server
 
@@ -109,86 +106,3 @@ def test_a_bad_setting_is_named(monkeypatch, name):
     monkeypatch.setenv(f"HARMONY_GUARD_{name}", "sometimes")
     with pytest.raises(SpecError, match=f"HARMONY_GUARD_{name} is 'sometimes'; use"):
         GuardSettings.from_environment(Mode.OFF)
-
-
-OFFLINE = """
-import json, sys
-from harmony_guard.standin import activate
-folder = activate()
-from vllm import LLM, SamplingParams
-from vllm.sampling_params import StructuredOutputsParams
-from harmony_guard.engines.vllm import register
-from harmony_guard.standin.topics import TOOLS
-from tests.engines.vllm.turns import BROKEN, CALL, PROMPT, QUESTION
-from tests.servers import replay
-
-register()
-llm = LLM(
-    str(folder), enforce_eager=True, worker_cls="tests.worker.ScriptedWorker",
-    structured_outputs_config={"backend": "harmony_guard"},
-)
-
-def chat(params):
-    (result,) = llm.chat(QUESTION, params, tools=TOOLS, use_tqdm=False)
-    return [list(output.token_ids) for output in result.outputs]
-
-def run_to_end(prompt, params):
-    llm.llm_engine.add_request("text", prompt, params)
-    while llm.llm_engine.has_unfinished_requests():
-        results = llm.llm_engine.step()
-        if results and results[0].finished:
-            outputs = results[0].outputs
-    return outputs
-
-def sample(xargs=None, **settings):
-    return chat(SamplingParams(n=30, seed=0, max_tokens=150, extra_args=xargs, **settings))
-
-wet = SamplingParams(max_tokens=99, structured_outputs=StructuredOutputsParams(choice=["wet"]))
-found = {
-    "guard": sample({"harmony_guard_sampling": "off"}, temperature=1.6),
-    "off": sample({"harmony_guard": "off"}, temperature=1.6),
-    "clamped": sample(temperature=1.6),
-    "pinned": sample({"harmony_guard_sampling": "pin"}, temperature=0.5),
-    "recommended": sample(),
-    "text": [
-        list(output.token_ids)
-        for output in run_to_end(PROMPT, SamplingParams(max_tokens=99, extra_args=replay(BROKEN)))
-    ],
-    "story": run_to_end(
-        "Once", SamplingParams(stop="first", extra_args=replay(CALL))
-    )[0].stop_reason,
-    "call": chat(SamplingParams(max_tokens=99, extra_args=replay(CALL))),
-    "reused": [llm.chat(QUESTION, wet, use_tqdm=False)[0].outputs[0].text for _ in range(2)],
-    "refusals": [],
-}
-for bad in (
-    SamplingParams(extra_args={"harmony_guard": "on"}),
-    SamplingParams(
-        structured_outputs=StructuredOutputsParams(json={"not": {}}),
-        extra_args={"harmony_guard_unenforceable": "reject"},
-    ),
-):
-    try:
-        chat(bad)
-    except ValueError as error:
-        found["refusals"].append(str(error))
-json.dump(found, open(sys.argv[1], "w"))
-"""
-
-
-def test_an_offline_engine_in_this_process(standin_model, tmp_path):
-    command = [sys.executable, "-c", OFFLINE, tmp_path / "found"]
-    result = forked.run(command, VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    assert result.returncode == 0, result.stdout[-3000:]
-    found = json.loads((tmp_path / "found").read_text())
-
-    def verdicts(turns):
-        return {judge.verdict(tokens, None) for tokens in turns if len(tokens) < 150}
-
-    assert verdicts(found["guard"]) == {None} != verdicts(found["off"])
-    assert found["clamped"] == found["pinned"] == found["recommended"] != found["guard"]
-    assert verdicts(found["text"]) == {None}
-    assert found["story"] == "first"  # After a prompt that is not Harmony a stop counts anywhere.
-    assert found["call"] == [script(CALL)]
-    assert all(text.endswith("wet") for text in found["reused"])
-    assert len(found["refusals"]) == 2 and '"guard", "repair"' in found["refusals"][0]

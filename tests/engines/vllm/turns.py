@@ -18,6 +18,14 @@ FUNCTIONS = [tool["function"]["name"] for tool in TOOLS]
 APIS = ("chat", "responses", "messages")
 
 
+def get_weather(city: str):
+    """Today's weather.
+
+    Args:
+        city: The town.
+    """
+
+
 class Reply(NamedTuple):
     reasoning: str
     content: str

@@ -33,6 +33,7 @@ async def count_tokens(
             if settings.mode is not Mode.OFF:
                 serving = copy.copy(serving)
                 renderer = serving.online_renderer = copy.copy(serving.online_renderer)
+                renderer.parser = None  # It would build a grammar that nothing uses.
                 PromptHooks(renderer, source, settings, host.max_model_len, must_fit=False)
                 compat.wrap(renderer, "render_chat", render)
     return await stock(serving, request, raw_request)

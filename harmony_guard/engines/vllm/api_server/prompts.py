@@ -192,7 +192,8 @@ class PromptHooks:
         self, prompt: Prompt, cache_salt: str | None, limits: vllm.TokenizeParams | None
     ) -> vllm.EngineInput:
         tokens = vllm.TokensPrompt(prompt_token_ids=prompt.tokens)
-        if limits is not None:  # It truncates if asked to, or refuses.
+        is_only_counted = not self._must_fit and self._source.api is MESSAGES  # As in the gateway.
+        if limits is not None and not is_only_counted:  # It truncates if asked to, or refuses.
             limits.apply_post_tokenization(self._renderer.renderer.tokenizer, tokens)
         return vllm.tokens_input(tokens["prompt_token_ids"], cache_salt=cache_salt)
 
