@@ -40,10 +40,13 @@ def test_a_client(plain_server, name):
 
 
 @pytest.mark.server
-@pytest.mark.parametrize("name", ["offline_vllm", "with_transformers"])
-def test_an_offline_example(standin_model, name):
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [("offline_vllm", r"answer: .+\ncall: get_weather\(\{"), ("with_transformers", CLEAN_ANSWER)],
+)
+def test_an_offline_example(standin_model, name, printed):
     result = forked.run([sys.executable, EXAMPLES / f"{name}.py"])
-    assert result.returncode == 0 and re.search(CLEAN_ANSWER, result.stdout), result.stdout[-3000:]
+    assert result.returncode == 0 and re.search(printed, result.stdout), result.stdout[-3000:]
 
 
 def alert_queries():
