@@ -76,5 +76,7 @@ def test_the_api_page_lists_every_public_name_and_every_type_of_a_result():
     for result in (parsing.Attempts, parsing.Event, transformers.Reply, transformers.Estimate):
         exposed(result, types)
     names = {name for module in modules for name in module.__all__ if getattr(module, name)}
-    listed = set(re.findall(r"`(\w+)", prose(ROOT / "docs/api.md") + prose(ROOT / "docs/offline.md")))
+    listed = set(
+        re.findall(r"`(\w+)", prose(ROOT / "docs/api.md") + prose(ROOT / "docs/offline.md"))
+    )
     assert {"Channel", "Change"} <= {each.__name__ for each in types} <= listed >= names

@@ -75,13 +75,16 @@ def _records(given: str) -> Iterator[tuple[str, Any]]:
 def _renderer(record: Any) -> Callable[..., "Rendered"]:
     from harmony_guard import render
     from harmony_guard.ab.bodies import unwrap
+    from harmony_guard.apis.request import member
     from harmony_guard.apis.routes import api_at
 
     if isinstance(record, Unreadable):
         raise ValueError(record.cause)
     body = {"messages": record} if isinstance(record, list) else unwrap(record)
     paths = [record.get(key) for key in ("route", "path", "url")] if type(record) is dict else []
-    return partial(render, body, next((p for p in paths if type(p) is str and api_at(p)), None))
+    route = next((path for path in paths if type(path) is str and api_at(path)), None)
+    builtins = member(member(record, "spec"), "builtin_tools") or ()  # A capture has them.
+    return partial(render, body, route, builtin_tools=builtins)
 
 
 def _as_json(prompt: "Rendered") -> dict[str, Any]:

@@ -64,6 +64,7 @@ _OF_A_SPEC = ChatArguments._fields[:6]
 
 
 class Start(NamedTuple):
+    number: int
     body: Json
     """The conversation as a request for a chat completion."""
     generation: Generation
@@ -99,15 +100,15 @@ class Conversations:
         self._toolbox = Toolbox(functions)
         self._openings = LRUCache[object, tuple[Tokenised, Fixes]](64)
 
-        is_batch = _is_list(messages) and _is_list(messages[0])
+        is_batch = _is_list(messages) and any(isinstance(m, list | tuple) for m in messages)
         self.starts = []
         for index, each in enumerate(messages if is_batch else [messages]):
             try:
-                self.starts.append(self._start(each))
+                self.starts.append(self._start(index, each))
             except SpecError as error:
                 raise SpecError(f"conversation {index}: {error}") if is_batch else error from None
 
-    def _start(self, messages: Any) -> Start:
+    def _start(self, number: int, messages: Any) -> Start:
         if not (_is_list(messages) and all(isinstance(each, Mapping) for each in messages)):
             raise SpecError("messages must be a list of dicts, or a list of such lists")
         body, fix = self._body | {"messages": messages}, self._plan.settings.fixes_prompt
@@ -115,7 +116,7 @@ class Conversations:
         prompt = Prompt(CHAT, read, fix, self._builtins, self._compose).within(self.context)
         room = min(self._max_tokens, self.context - len(prompt.tokens))
         generation = Generation(self._plan.for_prompt(prompt.tokens, room), prompt.tokens, room)
-        return Start(body, generation, prompt.fixes.to_json())
+        return Start(number, body, generation, prompt.fixes.to_json())
 
     def _compose(self, shown: Conversation, fixes: Fixes) -> list[Message]:
         """The engine is idle meanwhile. Tools are slow to render, and most prompts open alike."""

@@ -1,7 +1,7 @@
 """`render`: a request's prompt and spec, for an engine or a trainer that we do not host."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -40,12 +40,19 @@ class Rendered:
         return spec
 
 
-def render(request: Mapping[str, Any], route: str | None = None, *, fix: bool = True) -> Rendered:
+def render(
+    request: Mapping[str, Any],
+    route: str | None = None,
+    *,
+    fix: bool = True,
+    builtin_tools: Sequence[str] = (),
+) -> Rendered:
     """The prompt of a chat, Responses or Messages body, as a server in mode `guard` has it.
 
     Args:
         route: such as `/v1/messages`. Without it, the body's fields tell which API it is for.
         fix: False gives stock vLLM's prompt.
+        builtin_tools: as in `TurnSpec`.
 
     Raises:
         SpecError: the request is at fault.
@@ -54,6 +61,6 @@ def render(request: Mapping[str, Any], route: str | None = None, *, fix: bool = 
         raise SpecError("expected a request with `messages` or an `input`")
     if field := next((field for field in STORED_ON_SERVER if request.get(field)), None):
         raise SpecError(f"`{field}` refers to what a server has stored, which is not here to show")
-    if (api := api_of(request) if route is None else api_at(route)) is None:
+    if (api := api_of(request) if route is None else api_at(str(route))) is None:
         raise SpecError(f"route is {route!r}; use one of {', '.join(each.path for each in APIS)}")
-    return Rendered(Prompt(api, request, fix))
+    return Rendered(Prompt(api, request, fix, TurnSpec(None, builtin_tools).builtin_tools))

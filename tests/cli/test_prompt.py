@@ -38,6 +38,14 @@ def test_each_request_of_a_file_is_read_by_its_path_or_its_look(run):
     assert last["faults"] == [{"kind": "ignored_prefill", "fixed": True}]
 
 
+def test_a_capture_shows_the_built_in_tools_that_its_turn_had(run):
+    spec = {"builtin_tools": ["python"]}
+    turn = Captured(
+        "", "id", "/v1/chat/completions", 0, {"messages": [HELLO]}, [], {"faults": []}, spec
+    )
+    assert "## python" in run(turn.to_line().decode())[1]
+
+
 def test_a_long_listing_ends_with_totals_by_kind(run):
     faulty = CASES["ref-defs-1"]["body"]
     _, printed, _ = run([faulty, {"messages": [HELLO]}, faulty | {"reasoning_effort": "max"}])

@@ -136,6 +136,10 @@ def test_so_does_tokenize(server, sent, mode):
         assert counted["tokens"] == sent(server, CHAT, body, harmony_guard=mode)[0]
 
 
+def test_tokenize_ignores_a_flag_that_it_cannot_read(server):
+    assert server.json("/tokenize", messages=[HELLO], vllm_xargs="odd")["count"]
+
+
 def test_a_fix_never_costs_a_request_its_room(server, sent):
     body = CASES["ref-defs-1"]["body"]
     stock, _ = sent(server, CHAT, body, harmony_guard="off")

@@ -11,9 +11,13 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
+from itertools import pairwise
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harmony_guard.engines.vllm import compat
@@ -73,6 +77,9 @@ def is_enabled(environment: Mapping[str, str]) -> bool:
 
 
 def _named_on_command_line() -> bool:
-    line = " ".join(sys.argv[1:]).replace("_", "-")
-    _, flag, value = line.partition("--structured-outputs-config")
-    return bool(flag) and "harmony-guard" in value.partition(" --")[0]
+    """Or in the file that `--config` names. vLLM has parsed neither yet."""
+    text = " ".join(sys.argv[1:])
+    for flag, path in pairwise(sys.argv):
+        with suppress(OSError, ValueError):  # vLLM will say what is wrong with it.
+            text += re.sub("#.*", "", Path(path).read_text()) if flag == "--config" else ""
+    return bool(re.search(rf"backend\W+{NAME}\b", text))

@@ -29,6 +29,7 @@ pytestmark = pytest.mark.server
 
 ORDER = json.loads((Path(__file__).parents[3] / "examples/order.json").read_text())
 MISSING = CALL.replace("get_weather", "get_user")
+CUT = {"truncate_prompt_tokens": 20}
 RUNS_ON = CALL.replace("<|call|>", "<|end|><|start|>user")
 PAY = {"name": "pay", "strict": True, "parameters": {"properties": {"n": {"type": "integer"}}}}
 FRACTION = '<|channel|>commentary to=functions.pay<|message|>{"n":7.5}<|return|>'
@@ -126,7 +127,9 @@ class TestChat:
 
     def test_withheld_calls_are_retried_together_under_a_progress_bar(self, call):
         turns = replay(MISSING, MISSING, ANSWER)
-        replies, sizes = call(offline.batches, [QUESTION] * 3, TOOLS, n=2, extra_args=turns)
+        replies, sizes = call(
+            offline.batches, [QUESTION] * 3, TOOLS, n=2, extra_args=turns, lora_request=[None] * 3
+        )
         assert sizes == [6, 6, 6] and {each.turn.content for each in replies} == {"It is sunny. 🫙"}
 
     def test_it_samples_as_llm_chat_does(self, call):
@@ -166,6 +169,9 @@ class TestChat:
             ({"messages": [QUESTION, QUESTION, [{"role": "tool"}, 7]]}, "^conversation 2: "),
             ({"messages": [QUESTION, [{"role": "user", "content": "so " * 140_000}]]}, "1: .*max"),
             ({"tools": [PAY | {"parameters": {"not": {}}}]}, "pay"),
+            ({"messages": [[], QUESTION]}, "^conversation 0: "),
+            ({"lora_request": [None] * 2}, "2 entries for 1"),
+            ({"extra_args": {"harmony_guard": "off"}}, "guard=False"),
             ({"temprature": 1}, "temprature"),
             ({"top_p": 7}, "top_p"),
             ({"sampling_params": 1}, "pass its fields"),
@@ -192,7 +198,14 @@ class TestItsOwnMethods:
         assert guard.prompt == spell(guard.prompt_token_ids)
         assert guard.harmony_guard["prompt"] == [{"kind": "hidden_schema", "fixed": True}]
         assert repair.prompt == off.prompt and "to: any" in off.prompt
-        assert repair.harmony_guard["mode"] == "repair" and not hasattr(off, "harmony_guard")
+        assert repair.harmony_guard["prompt"] == [{"kind": "hidden_schema", "fixed": False}]
+        assert not hasattr(off, "harmony_guard")
+
+    def test_a_prompt_that_is_only_scored_is_fixed_too_and_says_so(self, call):
+        scoring = {"max_tokens": 1, "logprobs": 2}
+        [output] = call(stock, "chat", ORDER["messages"], scoring, tools=ORDER["tools"])
+        assert output.prompt_token_ids == render(ORDER).token_ids
+        assert output.harmony_guard["stood_down"] == "scoring" and output.harmony_guard["prompt"]
 
     @pytest.mark.parametrize(
         ("messages", "options"),
@@ -200,6 +213,7 @@ class TestItsOwnMethods:
             (QUESTION, {"chat_template": PROMPT + "{# mine #}"}),
             (QUESTION, {"add_generation_prompt": False}),
             ([{"role": "narrator", "content": "Once"}, HELLO], {}),
+            ([{"role": "user", "content": "so " * 140_000}], {"tokenization_kwargs": CUT}),
         ],
     )
     def test_what_only_a_template_can_render_is_left_to_it(self, call, messages, options):

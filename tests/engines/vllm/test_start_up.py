@@ -43,6 +43,14 @@ def test_another_vllm_stops_only_a_server_that_asked_for_the_guard(arguments, en
     assert "vLLM is at 0.32.0. It is tested with vLLM 0.33 to 0.36" in result.stderr
 
 
+@pytest.mark.parametrize(("comment", "stops"), [("", True), ("# ", False)])
+def test_a_file_of_options_can_ask_for_it_too(tmp_path, comment, stops):
+    (path := tmp_path / "c.yaml").write_text(
+        f"structured-outputs-config:\n  {comment}backend: harmony_guard"
+    )
+    assert bool(python(OTHER_VERSION, "run-batch", "--config", path).returncode) == stops
+
+
 NEWER = """
 import sys
 from importlib import metadata

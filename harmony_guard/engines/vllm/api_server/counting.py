@@ -9,7 +9,6 @@ from harmony_guard.engines.vllm import compat
 from harmony_guard.engines.vllm.api_server import admission
 from harmony_guard.engines.vllm.api_server.prompts import PromptHooks
 from harmony_guard.engines.vllm.compat import api
-from harmony_guard.protocol.errors import SpecError
 from harmony_guard.serving.settings import Mode, with_mode_flag
 
 
@@ -28,7 +27,7 @@ async def count_tokens(
                 chat.tool_choice = "none"
             return stock(chat, **rest)
 
-        with suppress(SpecError):
+        with suppress(ValueError, TypeError, AttributeError):  # vLLM ignores these fields here.
             settings = host.settings.for_request(with_mode_flag(fields.get("vllm_xargs"), fields))
             if settings.mode is not Mode.OFF:
                 serving = copy.copy(serving)

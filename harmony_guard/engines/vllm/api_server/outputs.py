@@ -91,12 +91,13 @@ def start_reading(
     """vLLM makes this state for each choice, with the detokenizer that finds stop strings."""
     state, params = stock(request=request, **kwargs), request.sampling_params
     with contained("stop"):
-        if not params or not (sent := EnginePlan.of(params)) or sent.settings.mode is Mode.OFF:
+        if not params or not (sent := EnginePlan.of(params)):
             return state
         tracked = None if sent.number is None else _tracked.get(sent.number)
         if tracked:
             setattr(state, NAME, tracked)
-        if not params.stop or not isinstance(state.detokenizer, BaseIncrementalDetokenizer):
+        has_stops = params.stop and sent.settings.mode is not Mode.OFF
+        if not has_stops or not isinstance(state.detokenizer, BaseIncrementalDetokenizer):
             return state
         prompt = () if request.prompt_token_ids is None else request.prompt_token_ids
         if tracked is None and (written := open_message(prompt)) is not None:

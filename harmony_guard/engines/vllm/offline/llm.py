@@ -20,11 +20,15 @@ from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.params import params_for, raw_request, warn_of_changes
 from harmony_guard.parsing.tokens import spell
 from harmony_guard.protocol.errors import ContextError, SpecError
+from harmony_guard.protocol.prompt_faults import PromptFault
 from harmony_guard.serving import log, metrics
 from harmony_guard.serving.planner import TurnRequest, plan
 from harmony_guard.serving.prompt import Prompt
 from harmony_guard.serving.report import Report
 from harmony_guard.serving.settings import NAME, Mode
+
+_HIDDEN_BY_TEMPLATE = {PromptFault.HIDDEN_SCHEMA, PromptFault.HIDDEN_FORMAT}
+"""The other faults are those of vLLM's server."""
 
 
 def host_of(llm: api.LLM) -> Host | None:
@@ -103,9 +107,12 @@ class _Chat:
             has_template = self._options["chat_template"] or self._llm.chat_template
             ends_alike = prompt.conversation.is_open != self._options["add_generation_prompt"]
             if request.settings.fixes_prompt and ends_alike and not has_template:
-                with suppress(ContextError):  # vLLM will cut it or refuse it.
-                    prompt = prompt.within(context)
-                return self._as_input(prompt), request
+                with suppress(ContextError):  # The template's prompt may be shorter.
+                    return self._as_input(prompt.within(context)), request
+            hidden = (
+                () if has_template else _HIDDEN_BY_TEMPLATE & {k for k, _ in prompt.fixes.found}
+            )
+            self.faults = [{"kind": kind.value, "fixed": False} for kind in sorted(hidden)]
         except SpecError:
             log.warn("prompt", "a conversation cannot be read, so the chat template renders it")
         return self.by_template(), request
@@ -145,7 +152,7 @@ def _track(host: Host, given: Any, params: object) -> tuple[Any, TrackedRequest 
     prompt, request = chat.render(request, host.max_model_len) if chat else (given, request)
     tokens = prompt.get("prompt_token_ids") or []
     planned = plan(request._replace(prompt=tokens, room=host.room(tokens, params.max_tokens)))
-    if planned.settings.mode is Mode.OFF:
+    if planned.settings.mode is Mode.OFF and not chat:
         return prompt, None
     warn_of_changes(planned)
     report = new_report(host, settings.mode, chat.body if chat else {"prompt": tokens}, params)
@@ -161,6 +168,9 @@ def _add_report(
 ) -> None:
     with metrics.contained("parser"):
         for choice in output.outputs:
+            if tracked.plan.settings.mode is Mode.OFF:
+                report.add_unread_turn(tracked.plan.stood_down)
+                continue
             reader = tracked.reader(choice.index)
             reader.feed(choice.token_ids)
             reader.end_generation(tracked.status(choice.index), context)

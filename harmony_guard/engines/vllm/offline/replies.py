@@ -14,6 +14,7 @@ from harmony_guard.engines.vllm.compat.engine import SamplingParams, VLLMValidat
 from harmony_guard.engines.vllm.offline.llm import host_of, new_report
 from harmony_guard.engines.vllm.params import params_for, turn_request
 from harmony_guard.protocol.errors import SpecError
+from harmony_guard.serving.settings import SPEC_KEY, Mode
 
 __all__ = ["Reply", "chat"]
 
@@ -39,6 +40,7 @@ def chat(
 
     Args:
         tools: OpenAI's tool dicts, or Python functions with type hints and a docstring.
+        lora_request: one for all, or a list with one for each conversation.
         arguments: the fields of `ChatArguments`. Any other is passed on to `SamplingParams`.
 
     Raises:
@@ -52,13 +54,23 @@ def chat(
     if llm.llm_engine.get_num_unfinished_requests():
         raise RuntimeError("this LLM has requests in its queue; call wait_for_completion() first")
     ours, given = ChatArguments.take(arguments), given_fields(arguments)
-    settings = ours.settings(host.settings.for_request(given.get("extra_args")))
+    extra = given.get("extra_args", {})
+    asked = host.settings._replace(mode=Mode.GUARD).for_request(extra)
+    if asked.mode is not Mode.GUARD or SPEC_KEY in extra:
+        raise SpecError(
+            "chat takes no mode or spec in extra_args: use guard=False, tools and so on"
+        )
+    settings = ours.settings(asked)
     defaults = llm.model_config.get_diff_sampling_param()
     changes = settings.sampling.changes({**host.chosen_sampling, **given}, defaults)
     sampling = {name: defaults[name] for name in RECOMMENDED if name in defaults} | given
     params = _params(sampling | {name: change.now for name, change in changes.items()})
     request = turn_request(host, settings, params, None)._replace(sampling={})
     conversations = Conversations(messages, tools, ours, request, host.max_model_len)
+    count = len(conversations.starts)
+    adapters = lora_request if isinstance(lora_request, Sequence) else [lora_request] * count
+    if len(adapters) != count:
+        raise SpecError(f"lora_request has {len(adapters)} entries for {count} conversations")
 
     def take(rollout: Rollout, tracked: TrackedRequest, output: RequestOutput) -> None:
         _take(rollout, tracked, output)
@@ -74,7 +86,8 @@ def chat(
             tracked.on_end = partial(take, rollout)
         prompts = [TokensPrompt(prompt_token_ids=list(each.prompt)) for each in requests]
         own = [params_for(each.plan, each.params, each.number) for each in requests]
-        names = llm.enqueue(prompts, own, lora_request=lora_request, use_tqdm=False)
+        loras = [adapters[each.start.number] for each in rollouts]
+        names = llm.enqueue(prompts, own, lora_request=loras, use_tqdm=False)
         try:
             llm.wait_for_completion(use_tqdm=use_tqdm)
         except BaseException:  # Such as Ctrl-C in a notebook, after which the LLM is used again.
