@@ -63,16 +63,17 @@ def main():
     def jobs(count):
         return [partial(run, way, count) for way in (through_stock, through_ours)]
 
+    def alone(count):
+        return [count, *take_turns([one], jobs(count)[1:])[0]]
+
     with Program(new_engine) as one, Program(new_engine) as other:
-        engines = [one, other]
-        take_turns(engines, [methodcaller("start", REQUESTS, STEP_MS)] * 2)
-        take_turns(engines, jobs(300))
-        sizes = {count: take_turns(engines, jobs(count)) for count in (JOB, 10 * JOB)}
-        rounds = compare(engines, jobs(JOB), ROUNDS)
+        take_turns([one, other], [methodcaller("start", REQUESTS, STEP_MS)] * 2)
+        take_turns([one, other], jobs(300))
+        header = ["Conversations", "Seconds", "MB"]
+        table("Simulated device: `chat` as its job grows", header, map(alone, (JOB, 10 * JOB)))
+        rounds = compare([one, other], jobs(JOB), ROUNDS)
     ratios = [ours[0] / stock[0] for stock, ours in rounds]
-    print(f"\nSimulated device, {JOB:,} conversations: our time over stock's is {spread(ratios)}")
-    header = ["Conversations", "stock, s", "stock, MB", "chat, s", "chat, MB"]
-    table("As the job grows", header, ([n, *stock, *ours] for n, (stock, ours) in sizes.items()))
+    print(f"\nFor {JOB:,} conversations, our time over stock's is {spread(ratios)}")
 
 
 if __name__ == "__main__":
