@@ -90,7 +90,8 @@ class TestRollouts:
 
     def test_the_mask_comes_on_at_the_redraw(self, call):
         [reply] = check_against_the_worker(call, QUESTION, extra_args=replay(BROKEN))
-        assert reply.masked.index(True) == reply.interventions[0].position == len(script(THOUGHT))
+        first = reply.generations[0].masked.index(True)
+        assert first == reply.interventions[0].position == len(script(THOUGHT))
 
     def test_a_retry_leaves_the_withheld_call_to_the_generations(self, call):
         turns = replay(MISSING, ANSWER)
