@@ -51,18 +51,14 @@ def spec_of(body: Json) -> TurnSpec:
         tools, choice = toolbox.functions + toolbox.hosted, toolbox.choice(choice)
     nested = (member(body.get(field), "format") for field in ("text", "output_config"))
     shapes = (*nested, body.get("output_format"), body.get("response_format"))
-    spec, obstacle, _ = read_offer(
+    return read_offer(
         {
             "tools": list(map(_tool, tools or ())),
             "builtin_tools": body.get("builtin_tools"),
             "tool_choice": choice,
             "response_format": read_format(next((s for s in shapes if s is not None), None)),
         }
-    )
-    if obstacle:
-        raise obstacle[1]
-    assert spec is not None
-    return spec
+    ).checked()
 
 
 def to_chat(body: Json) -> Json:

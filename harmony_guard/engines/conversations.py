@@ -26,7 +26,7 @@ Tools = Sequence[Mapping[str, Any] | Callable[..., Any]]
 
 
 class ChatArguments(NamedTuple):
-    """The first six are those of `TurnSpec`. The room left in the context caps `max_tokens`."""
+    """`TurnSpec`'s, and more. The room left in the context caps `max_tokens`."""
 
     builtin_tools: Sequence[str] | None = None
     tool_choice: str | Mapping[str, Any] | None = "auto"
@@ -60,9 +60,6 @@ class ChatArguments(NamedTuple):
         return own._replace(reserve=reserve, unenforceable=Unenforceable.REJECT)
 
 
-_OF_A_SPEC = ChatArguments._fields[:6]
-
-
 class Start(NamedTuple):
     number: int
     body: Json
@@ -87,7 +84,8 @@ class Conversations:
         context: int,
     ) -> None:
         self.context, self._max_tokens = context, given.max_tokens or context
-        offer = {name: getattr(given, name) for name in _OF_A_SPEC} | {"tools": read_tools(tools)}
+        arguments = given._asdict() | {"tools": read_tools(tools)}
+        offer = {name: arguments[name] for name in TurnSpec().to_dict()}
         self._builtins = TurnSpec(**offer).builtin_tools  # With no mask, a fault is refused too.
         request = request._replace(arguments=offer, can_retry=True, is_literal=True)
         self._plan = plan(

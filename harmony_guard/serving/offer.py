@@ -17,6 +17,13 @@ class Offer(NamedTuple):
     ambiguous: tuple[str, ...] = ()
     """Strict tools that are listed again with another schema. They take any object."""
 
+    def checked(self) -> TurnSpec:
+        """For a caller that cannot go on without the mask. Raises the obstacle."""
+        if self.obstacle:
+            raise self.obstacle[1]
+        assert self.spec is not None
+        return self.spec
+
 
 def read_offer(arguments: Mapping[str, Any]) -> Offer:
     """`arguments` are those of `TurnSpec`."""

@@ -31,13 +31,7 @@ class Rendered:
         hosted_types(options.get(HOSTED_TOOLS, ()), shown.tools, shown.tool_choice)
         given = (options.get(name) for name in ("max_tokens", "thinking_token_budget"))
         room, budget = (None if each == -1 else each for each in given)  # That is no limit.
-        spec, obstacle, _ = read_offer(
-            shown.offer | {"max_tokens": room, "thinking_budget": budget}
-        )
-        if obstacle:
-            raise obstacle[1]
-        assert spec is not None
-        return spec
+        return read_offer(shown.offer | {"max_tokens": room, "thinking_budget": budget}).checked()
 
 
 def render(

@@ -80,6 +80,7 @@ def _named_on_command_line() -> bool:
     """Or in the file that `--config` names. vLLM has parsed neither yet."""
     text = " ".join(sys.argv[1:])
     for flag, path in pairwise(sys.argv):
-        with suppress(OSError, ValueError):  # vLLM will say what is wrong with it.
-            text += re.sub("#.*", "", Path(path).read_text()) if flag == "--config" else ""
+        if flag == "--config":
+            with suppress(OSError, ValueError):  # vLLM will say what is wrong with it.
+                text += re.sub("#.*", "", Path(path).read_text())
     return bool(re.search(rf"backend\W+{NAME}\b", text))

@@ -96,7 +96,8 @@ def admit(route: str, body: Json, settings: GuardSettings, app_state: Any = None
             return None
         stored, is_abridged = Stored(), False
         names = body.keys() - {"input"} if found is RESPONSES else body.keys() & _STOPS
-        body |= json.loads(writable_json({name: body[name] for name in names}))
+        escaped, count = writable_json({name: body[name] for name in names})
+        body |= json.loads(escaped) if count else {}
         if found is RESPONSES:
             stored = Stored.find(app_state.openai_serving_responses, body)
             body |= copy.deepcopy(dict(stored.fields))  # vLLM changes what it validates.
@@ -116,10 +117,13 @@ def admit(route: str, body: Json, settings: GuardSettings, app_state: Any = None
     return changes
 
 
-def writable_json(value: Any) -> str:
-    """vLLM cannot write half a UTF-16 pair, to its engine or to a response that repeats it."""
+def writable_json(value: Any) -> tuple[str, int]:
+    """With the count of halves of UTF-16 pairs that it has escaped.
+
+    vLLM cannot write one, to its engine or to a response that repeats it.
+    """
     text = json.dumps(value, ensure_ascii=False)
-    return _SURROGATE.sub(lambda found: rf"\\u{ord(found[0]):x}", text)
+    return _SURROGATE.subn(lambda found: rf"\\u{ord(found[0]):x}", text)
 
 
 def _api_at(route: str) -> Api | None:

@@ -21,7 +21,8 @@ def attach(line_class: type, settings: GuardSettings) -> None:
             admission.BATCH_LINE.set(
                 admission.Source(route, sent, body, changes or admission.Changes())
             )
-            text = text if changes is None else admission.writable_json(line)
+            if changes is not None:
+                text, _ = admission.writable_json(line)
         return stock(text, **options)
 
     compat.wrap(line_class, "model_validate_json", read)
