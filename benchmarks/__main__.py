@@ -19,6 +19,7 @@ NAMES = (
     "neighbours",
     "gateway",
     "stalls",
+    "sharing",
 )
 
 failed = [

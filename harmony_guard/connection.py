@@ -15,6 +15,8 @@ import httpx
 from harmony_guard.errors import CommandError
 
 KEY_VARIABLE = "OPENAI_API_KEY"
+TRIAL = "X-Harmony-Guard-Trial"
+"""The header by which a server knows not to count or capture the commands' requests."""
 _MAX_QUOTED = 500
 
 
@@ -57,7 +59,7 @@ class Connection:
         """POST `body`, or GET if there is none. The time-out covers reading the reply."""
         method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
         request = http.stream(
-            method, path, content=content, headers={"Content-Type": "application/json"}
+            method, path, content=content, headers={"Content-Type": "application/json", TRIAL: "1"}
         )
         try:
             async with asyncio.timeout(self.timeout), request as response:

@@ -1,5 +1,6 @@
 """Fixtures that every test shares. Each is made when a test first asks for it."""
 
+import time
 from importlib.util import find_spec
 
 import pytest
@@ -27,6 +28,19 @@ def tokenizer(standin_model):
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(standin_model)
+
+
+@pytest.fixture
+def wait_for():
+    def wait(find):
+        """Returns what it finds."""
+        deadline = time.monotonic() + 120
+        while not (found := find()):
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        return found
+
+    return wait
 
 
 @pytest.fixture

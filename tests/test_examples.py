@@ -8,10 +8,14 @@ from pathlib import Path
 
 import pytest
 import yaml
-from prometheus_client import Counter
+from prometheus_client import Counter, Gauge, Histogram
 
+from harmony_guard.gateway import traffic
 from harmony_guard.serving import metrics
 from tests import forked
+from tests.engines.vllm.turns import ANSWER
+from tests.gateway import hosting
+from tests.gateway.fake import FakeEngine
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 CLEAN_ANSWER = r"answer: ['\"].+, faults: \[\]"
@@ -62,7 +66,10 @@ def dashboard_queries():
 @pytest.mark.parametrize("queries", [alert_queries, dashboard_queries])
 def test_queries_use_metrics_and_labels_that_a_server_has(server, queries):
     server.chat(max_tokens=2, temperature=1.5)  # Some series start with their first event.
-    exported = server.http.get("/metrics").text
+    with hosting.hosted((engine := FakeEngine()).app) as url, hosting.gateway(url) as gateway:
+        engine.play(ANSWER)
+        gateway.chat()
+        exported = server.http.get("/metrics").text + gateway.http.get("/metrics").text
     for query in queries():
         used = re.findall(r"(?:by \((\w+)\) \(\w+\()?([\w:]+)(?:\{([^}]*)\})?\[", query)
         assert len(used) == query.count("[") > 0, query
@@ -74,9 +81,10 @@ def test_queries_use_metrics_and_labels_that_a_server_has(server, queries):
                 assert re.search(rf"^{name}\b.*{part}", exported, re.MULTILINE), (name, part)
 
 
-def test_the_dashboard_shows_every_counter():
+def test_the_dashboard_shows_every_metric():
     shown = " ".join(dashboard_queries())
-    counters = [each for each in vars(metrics).values() if isinstance(each, Counter)]
+    found = (*vars(metrics).values(), *vars(traffic).values())
+    counters = [each for each in found if isinstance(each, Counter | Gauge | Histogram)]
     assert counters
     for counter in counters:
-        assert f"{counter.describe()[0].name}_total" in shown
+        assert counter.describe()[0].name in shown

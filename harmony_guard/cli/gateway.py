@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=600,
         metavar="SECONDS",
-        help="how long the upstream may stay silent (default: %(default)s)",
+        help="how long a turn may wait for a slot or a silent upstream (default: %(default)s)",
     )
     parser.epilog = (
         "The key that clients must send is read from HARMONY_GUARD_API_KEY, and the upstream's "
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     from harmony_guard.decoding.guard import warm_up
     from harmony_guard.gateway.admission import KEY_VARIABLE
     from harmony_guard.gateway.app import create_app
-    from harmony_guard.gateway.startup import connect
+    from harmony_guard.gateway.startup import Engine, connect, describe
     from harmony_guard.gateway.upstream import Upstream
     from harmony_guard.protocol.errors import SpecError
     from harmony_guard.protocol.vocabulary import linear_encoding
@@ -71,24 +71,38 @@ def run(args: argparse.Namespace) -> int:
         settings = GuardSettings.from_environment(Mode.GUARD)
         capture = Capture.from_environment()
         upstream = Upstream(args.upstream, args.timeout)
-        engine = asyncio.run(connect(upstream, args.engine, settings.mode))
     except SpecError as error:
         raise CommandError(str(error)) from None
     warm_up()
     linear_encoding()
     metrics.start_at_zero()
+    gc.freeze()  # Or each full collection would scan all of torch, and hold up every stream.
+
+    async def start() -> Engine:
+        engine = await connect(upstream, args.engine, settings.mode)
+        for line in describe(engine.adapter, settings):
+            log.logger.info("harmony-guard: %s", line)
+        return engine
+
+    async def serve(listener: socket.socket) -> None:
+        connecting = asyncio.create_task(start())
+        app = create_app(upstream, connecting, settings, key, capture, args.allow_origin)
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
+
+        def stop_if_unfit(task: "asyncio.Task[Engine]") -> None:
+            server.should_exit |= not task.cancelled() and task.exception() is not None
+
+        connecting.add_done_callback(stop_if_unfit)
+        await server.serve([listener])
+        if connecting.done():
+            connecting.result()
 
     with _listen(args.host, args.port) as listener:
         host, port = listener.getsockname()[:2]
-        log.logger.info(
-            "harmony-guard: serving %s from %s at http://%s:%d/v1, in mode %s (%s)",
-            *(engine.adapter.model, engine.adapter.name),
-            *(f"[{host}]" if ":" in host else host, port, settings.mode),
-            settings.describe(),
-        )
-        app = create_app(engine, settings, key, capture, args.allow_origin)
-        gc.freeze()  # Or each full collection would scan all of torch, and hold up every stream.
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none")).run([listener])
+        address = f"[{host}]" if ":" in host else host
+        log.logger.info("harmony-guard: listening at http://%s:%d/v1", address, port)
+        with asyncio.Runner(loop_factory=uvicorn.Config("").get_loop_factory()) as runner:
+            runner.run(serve(listener))
     return 0
 
 

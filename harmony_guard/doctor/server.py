@@ -7,6 +7,7 @@ import httpx
 
 from harmony_guard.connection import Connection
 from harmony_guard.doctor.findings import Finding, Status
+from harmony_guard.files import printable
 from harmony_guard.parsing import parse
 from harmony_guard.protocol.prompt import open_message
 from harmony_guard.serving.settings import NAME, Mode
@@ -32,6 +33,9 @@ def check_server(url: str, model: str | None) -> Iterator[Finding]:
     yield _prompt_format(server, reply)
     yield _guard(server, reply)
     yield _tool_calls(server)
+    match server.is_gateway and server.json(server.send("/health")):
+        case {"warning": str(message), "fix": str(fix)}:
+            yield Finding(Status.WARNING, "upstream", message, printable(fix))
 
 
 class _Probe(Connection):
@@ -68,7 +72,7 @@ def _guard(server: _Probe, reply: dict[str, Any]) -> Finding:
             return Finding(Status.OK, "guard", "active for every request")
         case {"mode": mode}:
             message = f"requests run in mode {mode}, which has no mask"
-            return Finding(Status.PROBLEM, "guard", message, server.enable)
+            return Finding(Status.WARNING, "guard", message, f"to mask them, {server.enable}")
 
     # vLLM ignores unknown `vllm_xargs`, so a refusal that names ours comes from this package.
     refused = server.chat(vllm_xargs={NAME: "doctor"})

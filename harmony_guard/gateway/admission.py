@@ -11,11 +11,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from harmony_guard.apis.body import dump
 from harmony_guard.apis.routes import CHAT, api_at
 from harmony_guard.gateway.errors import GatewayError, explain
+from harmony_guard.gateway.traffic import OPEN_PATHS
 
 KEY_VARIABLE = "HARMONY_GUARD_API_KEY"
 MAX_BODY_MIB = 8
-
-_OPEN_PATHS = ("/health", "/metrics")
 
 
 class AuthAndLimits:
@@ -57,7 +56,7 @@ class AuthAndLimits:
             raise GatewayError(403, f"pages of {origin!r:.200} may not use it; see --allow-origin")
 
     def _check_key(self, request: Request) -> None:
-        if not self._key or request.scope["path"] in _OPEN_PATHS:
+        if not self._key or request.scope["path"] in OPEN_PATHS:
             return
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
         keys = (key if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))

@@ -13,32 +13,37 @@ from starlette.middleware.cors import CORSMiddleware
 
 from harmony_guard.apis.body import dump, load
 from harmony_guard.apis.reply import Head
-from harmony_guard.apis.routes import APIS, CHAT, COUNT_TOKENS, RESPONSES, Api, api_at
+from harmony_guard.apis.routes import CHAT, COUNT_TOKENS, RESPONSES, Api, api_at
 from harmony_guard.gateway import streaming
 from harmony_guard.gateway.admission import AuthAndLimits, refusal
 from harmony_guard.gateway.errors import GatewayError
+from harmony_guard.gateway.leases import CURE
 from harmony_guard.gateway.planning import count_tokens, prepare
-from harmony_guard.gateway.startup import Engine
+from harmony_guard.gateway.startup import SHARED_CACHE, Engine
+from harmony_guard.gateway.traffic import CURRENT, HEADER, POSTED, Traffic
 from harmony_guard.gateway.turns import run_turns
-from harmony_guard.gateway.upstream import expecting_shape
+from harmony_guard.gateway.upstream import Upstream, expecting_shape
 from harmony_guard.protocol.errors import ContextError, SpecError
 from harmony_guard.serving import background, metrics
 from harmony_guard.serving.capture_writer import Capture
 from harmony_guard.serving.metrics import TurnOutcome
 from harmony_guard.serving.settings import GuardSettings, Mode, with_mode_flag
 
-_POSTED = (*(api.path for api in APIS), COUNT_TOKENS)
-
 
 def create_app(
-    engine: Engine,
+    upstream: Upstream,
+    connecting: "asyncio.Future[Engine]",
     defaults: GuardSettings,
     key: str = "",
     capture: Capture | None = None,
     origins: Collection[str] = (),
 ) -> FastAPI:
     """`key` is what clients must send, if it is not empty. Web pages must be of `origins`."""
-    upstream = engine.adapter.upstream
+
+    def connected() -> Engine:
+        if not connecting.done() or connecting.exception():
+            raise GatewayError(503, "waiting for the upstream to start")
+        return connecting.result()
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -55,12 +60,14 @@ def create_app(
             allow_origins=origins,
             allow_methods=("GET", "POST"),
             allow_headers=("*",),
+            expose_headers=(HEADER,),
             allow_private_network=True,
         )
+    app.add_middleware(Traffic)
 
     async def generate(request: Request) -> Response:
         path, raw, settings = request.scope["path"], await request.body(), defaults
-        api, body = api_at(path) or CHAT, {}
+        api, body, engine = api_at(path) or CHAT, {}, connected()
         try:
             body = await background.run_for_body(len(raw), lambda: load(raw))
             settings = defaults.for_request(with_mode_flag(body.get("vllm_xargs"), body))
@@ -72,6 +79,7 @@ def create_app(
             recorder = capture.recorder(path, raw) if capture else None
             job = await prepare(api, body, len(raw), settings, engine, recorder)
             writer = api.writer(job.head)
+            writer.id = writer.id_prefix + CURRENT.get().id
             steps = run_turns(job, engine.adapter, writer.id)
             if job.options.stream:
                 return await streaming.stream(steps, writer)
@@ -85,32 +93,36 @@ def create_app(
                 return streaming.failed_stream(error, api.writer(Head(engine.adapter.model, ())))
             return refusal(request, error)
 
-    for path in _POSTED:
+    for path in POSTED:
         app.post(path)(generate)
 
     @app.get("/v1/models")
-    async def models(request: Request) -> Response:
-        try:
-            return await streaming.relay(upstream, "/v1/models", CHAT.writer(Head("", ())))
-        except GatewayError as error:
-            return refusal(request, error)
+    async def models() -> Response:
+        connected()
+        return await streaming.relay(upstream, "/v1/models", CHAT.writer(Head("", ())))
 
     @app.get("/health")
-    async def health(request: Request) -> Response:
+    async def health() -> Response:
+        adapter = connected().adapter
         try:
             async with upstream.ask("/health") as response:
                 await response.aread()
         except GatewayError:
-            return refusal(request, GatewayError(503, "the upstream is not healthy"))
-        return _json({"status": "ok", "upstream": engine.adapter.name})
+            raise GatewayError(503, "the upstream is not healthy") from None
+        advice = {"warning": SHARED_CACHE, "fix": CURE} if adapter.shares_cache else {}
+        return _json({"status": "ok", "upstream": adapter.name, **advice})
 
     @app.get("/metrics")
     async def counters() -> Response:
         return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
 
+    @app.exception_handler(GatewayError)
+    async def refuse(request: Request, error: GatewayError) -> Response:
+        return refusal(request, error)
+
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        routes = f"POST {', '.join(_POSTED)}, and GET /v1/models, /health and /metrics"
+        routes = f"POST {', '.join(POSTED)}, and GET /v1/models, /health and /metrics"
         return refusal(
             request, GatewayError(error.status_code, f"the gateway serves only {routes}")
         )

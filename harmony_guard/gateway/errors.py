@@ -13,6 +13,10 @@ class GatewayError(Exception):
         self.status = status
 
 
+class UpstreamDownError(GatewayError):
+    """It cannot be reached, or says that it is not ready."""
+
+
 def explain(error: Exception) -> Failure:
     """Log a failure that is not the client's. One of our own is counted, and not quoted."""
     if isinstance(error, SpecError):

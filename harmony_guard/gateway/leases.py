@@ -6,18 +6,25 @@ turn computes its prompt again wherever it could otherwise find that of another 
 """
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from itertools import takewhile
 from operator import eq
 from typing import Any
 
 from cachetools import LRUCache
 
+from harmony_guard.gateway.traffic import WAITING
 from harmony_guard.serving import log
+
+CURE = "start llama-server with --parallel 4, which gives each slot a quarter of the context"
 
 _WORTH_WAITING = 512
 """In tokens. A turn that could reuse fewer computes them again, if it can then start at once."""
+_PATIENCE, _MOMENT = 1.5, 0.25
+"""The seconds that a turn waits for the cache, and those that each of two last checks may take."""
 
 
 class Lease:
@@ -25,8 +32,8 @@ class Lease:
         """Wait until the turn may send one. Returns more fields for its body."""
         return {}
 
-    def note_streaming(self) -> None:
-        """The engine is generating for that request, and will go on by itself."""
+    def note_begun(self) -> None:
+        """The engine has sent the first event for that request."""
 
 
 class Salts:
@@ -60,13 +67,15 @@ class OwnCaches:
             held = self._free[number]
             return _worth(held.get(salt, ()), prompt) if salt in held or not held else -1
 
-        async with self._room:
-            number = max(self._free, key=worth)
-            slot = _Slot(number, salt in self._free.pop(number) and self._salts.stay_in_slots)
-            try:
-                yield slot
-            finally:
-                self._free[number] = {salt: prompt} if slot.is_ours else {}
+        with WAITING.track_inprogress():
+            await self._room.acquire()
+        number = max(self._free, key=worth)
+        slot = _Slot(number, salt in self._free.pop(number) and self._salts.stay_in_slots)
+        try:
+            yield slot
+        finally:
+            self._free[number] = {salt: prompt} if slot.is_ours else {}
+            self._room.release()
 
 
 def _worth(cached: Sequence[int], prompt: Sequence[int]) -> int:
@@ -83,7 +92,7 @@ class _Slot(Lease):
         # The server queues it behind the dropped stream, and looks in no other slot.
         return {"id_slot": self._number, "cache_prompt": self.is_ours}
 
-    def note_streaming(self) -> None:
+    def note_begun(self) -> None:
         self.is_ours = True
 
 
@@ -94,88 +103,104 @@ class SharedCache:
     that have just left each other's sliding window. To get either back needs the whole window
     cache, so beside a busy slot the server computes the prompt again, or aborts.
 
-    So turns stream side by side, but a request with much to reuse waits until none does, and no
-    other starts meanwhile. That is each redraw, and a turn that begins as a recent one did.
-    Such a turn takes over that one's cache, so it also waits until that one can redraw no more.
+    So a request uses the cache only if no other turn runs. A turn that begins as a recent one did
+    waits a little for that. Nobody waits for one that waits.
 
     The server searches all that it has cached. So among several salts, only a redraw reuses any.
 
     Args:
-        until_idle: returns once no slot is busy, or False if that cannot be had.
+        until_busy: returns once at most so many slots are, or False if that cannot be had.
         park: has the server move every idle slot's cache to host memory.
     """
 
     def __init__(
         self,
         slots: int,
+        context: int,
         salts: Salts,
-        until_idle: Callable[[], Awaitable[bool]],
+        until_busy: Callable[[int], Awaitable[bool]],
         park: Callable[[], Awaitable[None]],
     ) -> None:
-        self._salts, self._until_idle, self._park = salts, until_idle, park
-        self._room = asyncio.Semaphore(slots)  # One that waited in the server could start any time.
-        self._beginnings: LRUCache[tuple[int, ...], asyncio.Lock] = LRUCache(64)
-        self._floor = asyncio.Lock()
-        """Only its holder sends requests, until one of them streams."""
-        self._holder: Lease | None = None
-        self._last_sender: Lease | None = None
-        self._streaming: set[Lease] = set()
-        self._none_streams = asyncio.Event()
-        self._none_streams.set()
-        self._is_alone = False
+        self._slots, self._context, self._salts = slots, context, salts
+        self._until_busy, self._park = until_busy, park
+        self._beginnings: LRUCache[tuple[int, ...], None] = LRUCache(64)
+        self._running: set[_Share] = set()
+        self._last_sender: _Share | None = None
+        self._changed = asyncio.Event()
 
     @asynccontextmanager
     async def lease(self, prompt: Sequence[int], salt: str | None = None) -> AsyncIterator[Lease]:
-        beginning, is_long = tuple(prompt[:_WORTH_WAITING]), len(prompt) > _WORTH_WAITING
-        is_known = beginning in self._beginnings
+        is_known = (beginning := tuple(prompt[:_WORTH_WAITING])) in self._beginnings
+        self._beginnings[beginning] = None
+        # Before a salt's first turn, the server may hold prompts from before our time.
+        is_fresh, began = bool(salt) and not is_known, time.monotonic()
+        share = _Share(self, len(prompt) + self._context // 16, is_fresh, _PATIENCE)
         if self._salts.are_mixed:
-            cure = "start llama-server with --parallel 4 to keep a cache for each"
-            log.warn("cache_salt", f"among several salts, each turn computes its prompt: {cure}")
-        # Before a salt's first turn, the server may hold prompts from before this gateway's time.
-        is_fresh = bool(salt) and not is_known
-        share = _Share(self, is_long and is_known, lambda: is_fresh or self._salts.are_mixed)
-        one_at_a_time = self._beginnings.setdefault(beginning, asyncio.Lock())
-        async with one_at_a_time if is_long else nullcontext(), self._room:
-            try:
-                yield share
-            finally:
-                self.set_streaming(share, False)
+            log.warn("cache_salt", f"among several salts, each turn computes its prompt: {CURE}")
+        elif is_known and len(prompt) > _WORTH_WAITING:
+            await share.bear(self._until(lambda: not self._running))
+            share.patience -= time.monotonic() - began
+        await self._until(lambda: not self._running or self._has_room(share))
+        self._running.add(share)
+        try:
+            yield share
+        finally:
+            self._running.remove(share)
+            self.notify()
 
-    async def take_floor(self, share: Lease, must_be_alone: bool, is_redraw: bool) -> bool:
-        """Returns whether its request may use the cache."""
-        if self._holder is not share:
-            self.set_streaming(share, False)
-            await self._floor.acquire()
-            self._holder, self._is_alone = share, not self._streaming
-            if must_be_alone:
-                await self._none_streams.wait()
-                self._is_alone = await self._until_idle()
-            if is_redraw and self._is_alone and self._last_sender is not share:
-                # Its cache may be in host memory, which is searched only if no slot is similar.
-                await self._park()
-            self._last_sender = share
-        return self._is_alone
+    async def may_reuse(self, share: "_Share") -> bool:
+        """Returns once its next request may be sent."""
+        await share.bear(self._until(lambda: not any(each.is_loading for each in self._running)))
+        others = len(self._running) - 1
+        is_safe = not others
+        if is_safe or share.has_begun:
+            # A dropped stream holds its slot, and its part of the context, for a token or two.
+            is_safe &= await share.bear(self._until_busy(others))
+        if not share.has_begun:
+            is_safe &= not (share.is_fresh or self._salts.are_mixed)
+        elif is_safe and self._last_sender is not share:
+            await self._park()  # Its cache may be in host memory, which is the last place searched.
+        self._last_sender = share
+        return is_safe and len(self._running) == 1
 
-    def set_streaming(self, share: Lease, is_streaming: bool) -> None:
-        (self._streaming.add if is_streaming else self._streaming.discard)(share)
-        (self._none_streams.clear if self._streaming else self._none_streams.set)()
-        if self._holder is share:
-            self._holder = None
-            self._floor.release()
+    def notify(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    def _has_room(self, share: "_Share") -> bool:
+        """Past the context, which the slots share too, the server would fail every turn."""
+        size = sum(each.size for each in (share, *self._running))
+        return len(self._running) < self._slots and size <= self._context
+
+    async def _until(self, holds: Callable[[], bool]) -> bool:
+        with WAITING.track_inprogress():
+            while not holds():
+                await self._changed.wait()
+        return True
 
 
+@dataclass(eq=False)
 class _Share(Lease):
-    def __init__(
-        self, cache: SharedCache, has_much_to_reuse: bool, may_meet_others: Callable[[], bool]
-    ) -> None:
-        self._cache, self._must_be_alone, self._has_begun = cache, has_much_to_reuse, False
-        self._may_meet_others = may_meet_others
+    cache: SharedCache
+    size: int
+    """Its prompt, and some output."""
+    is_fresh: bool
+    patience: float
+    has_begun = False
+    is_loading = False
+    """Its request may use the cache, and nothing may overtake that."""
 
     async def next_request(self) -> dict[str, Any]:
-        may_reuse = await self._cache.take_floor(self, self._must_be_alone, self._has_begun)
-        may_reuse &= self._has_begun or not self._may_meet_others()
-        self._must_be_alone = self._has_begun = True
-        return {"cache_prompt": may_reuse}
+        self.is_loading, self.has_begun = await self.cache.may_reuse(self), True
+        return {"cache_prompt": self.is_loading}
 
-    def note_streaming(self) -> None:
-        self._cache.set_streaming(self, True)
+    def note_begun(self) -> None:
+        self.is_loading = False
+        self.cache.notify()
+
+    async def bear(self, wait: Awaitable[bool]) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(max(self.patience, _MOMENT)):
+                return await wait
+        self.patience = 0
+        return False

@@ -1,25 +1,32 @@
 """Before it serves, the gateway finds out which engine it has and what that can do."""
 
+import asyncio
+from collections.abc import Iterator
 from contextlib import aclosing
 from typing import NamedTuple
 
 from harmony_guard.apis.routes import RESPONSES
 from harmony_guard.connection import UnusableServerError
+from harmony_guard.decoding.sampling import SamplingPolicy
 from harmony_guard.gateway.adapters import ADAPTERS
 from harmony_guard.gateway.adapters.base import Adapter, Draw
-from harmony_guard.gateway.errors import GatewayError
+from harmony_guard.gateway.errors import GatewayError, UpstreamDownError
+from harmony_guard.gateway.leases import CURE
 from harmony_guard.gateway.sampler import FULL_BIAS
 from harmony_guard.gateway.upstream import Upstream
 from harmony_guard.protocol.vocabulary import Marker, encode, encode_text, find_mismatch
 from harmony_guard.serving import log
 from harmony_guard.serving.prompt import Prompt
-from harmony_guard.serving.settings import Mode
+from harmony_guard.serving.settings import GuardSettings, Mode
 
 LLAMA_SERVER = (
     "llama-server -hf ggml-org/gpt-oss-20b-GGUF --parallel 2 --ctx-size 131072 "
     "--no-prefill-assistant --temp 1 --top-p 1 --top-k 0 --min-p 0"
 )
 
+SHARED_CACHE = "llama.cpp's slots share a cache, so turns that overlap compute their prompts again"
+
+_RETRY_SECONDS = 0.5
 _INSTEAD = f"Serve the model with llama.cpp, and make that the upstream: {LLAMA_SERVER}"
 _IF_OLLAMA = f"If it is Ollama or LM Studio, the gateway cannot work there. {_INSTEAD}"
 _WITHOUT_TOKEN_IDS = {"library": "Ollama", "organization_owner": "LM Studio"}
@@ -33,14 +40,22 @@ class Engine(NamedTuple):
 
 
 async def connect(upstream: Upstream, name: str | None, mode: Mode) -> Engine:
-    """`name` is the engine's, or None to recognise it. Raises UnusableServerError."""
-    try:
-        async with upstream:
-            adapter = await _recognise(upstream, name)
-            await _check_vocabulary(adapter)
-            problem = await _why_no_mask(adapter)
-    except GatewayError as error:
-        raise UnusableServerError(f"{upstream.url}: {error}") from None
+    """Waits for the engine to be up. Raises UnusableServerError if it is unfit.
+
+    `name` is the engine's, or None to recognise it.
+    """
+    while True:
+        try:
+            async with upstream:
+                adapter = await _recognise(upstream, name)
+                await _check_vocabulary(adapter)
+                problem = await _why_no_mask(adapter)
+            break
+        except UpstreamDownError as error:
+            log.warn("waiting", f"waiting for {upstream.url}: {error}")
+            await asyncio.sleep(_RETRY_SECONDS)
+        except GatewayError as error:
+            raise UnusableServerError(f"{upstream.url}: {error}") from None
     if problem and mode is Mode.GUARD:
         raise UnusableServerError(
             f"the gateway cannot mask on {upstream.url}: {problem}. Turn off its speculative "
@@ -49,6 +64,20 @@ async def connect(upstream: Upstream, name: str | None, mode: Mode) -> Engine:
     if problem:
         log.logger.warning("harmony-guard: no request can be masked: %s", problem)
     return Engine(adapter, problem and "no_logit_bias")
+
+
+def describe(adapter: Adapter, settings: GuardSettings) -> Iterator[str]:
+    """For the log."""
+    mode = f"in mode {settings.mode} ({settings.describe()})"
+    yield f"serving {adapter.model} from {adapter.name}, {mode}"
+    changes = settings.sampling.changes({}, adapter.sampling_defaults)
+    if settings.sampling is not SamplingPolicy.OFF:
+        replaced = ", ".join(f"{name} {was} with {now}" for name, (was, now) in changes.items())
+        if not adapter.sampling_defaults:
+            replaced = "any that is not the recommended one, but the engine does not tell them"
+        yield f"of {adapter.name}'s sampling defaults, mode guard replaces {replaced or 'none'}"
+    if adapter.shares_cache:
+        yield f"{SHARED_CACHE}. To avoid that, {CURE}"
 
 
 async def _recognise(upstream: Upstream, name: str | None) -> Adapter:
@@ -99,6 +128,8 @@ async def _why_no_mask(adapter: Adapter) -> str | None:
         try:
             if await adapter.one(draw._replace(bias={token: FULL_BIAS})) != token:
                 return "it ignores logit_bias"
+        except UpstreamDownError:
+            raise
         except GatewayError as error:
             return f"it refuses logit_bias ({error})"
     return None

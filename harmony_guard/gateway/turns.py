@@ -1,10 +1,13 @@
 """The turns of one request in mode `guard` or `repair`, from the first token to the report."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 
 from harmony_guard.apis.reply import Finish, ReasoningCount, Update
-from harmony_guard.gateway.adapters.base import Adapter
+from harmony_guard.gateway import traffic
+from harmony_guard.gateway.adapters.base import Adapter, Draw
+from harmony_guard.gateway.errors import GatewayError
 from harmony_guard.gateway.planning import Job
 from harmony_guard.gateway.sampler import Sampler
 from harmony_guard.parsing.bodies import Allowance
@@ -21,6 +24,7 @@ async def run_turns(job: Job, adapter: Adapter, request_id: str) -> AsyncGenerat
     options, _, first, draw, report = job
     sampled, allowance, reasoning = 0, Allowance(), ReasoningCount()
     cached: int | None = None
+    exchange = traffic.CURRENT.get()
 
     def update(events: list[Event], tokens: list[int]) -> Update:
         for event in events:
@@ -33,11 +37,12 @@ async def run_turns(job: Job, adapter: Adapter, request_id: str) -> AsyncGenerat
         generation: Generation | None = first
         sent, has_stopped = 0, False
         try:
-            async with adapter.lease(first.prompt, draw.cache_salt) as lease:
-                sampler = Sampler(adapter, draw._replace(seed=seed, lease=lease), request_id)
+            async with _in_slot(adapter, draw._replace(seed=seed)) as own:
+                sampler = Sampler(adapter, own, request_id)
                 while generation:
                     async with aclosing(sampler.generate(generation)) as batches:
                         async for tokens in batches:
+                            exchange.note_token()
                             events = _feed(reader, tokens, bool(options.stop))
                             has_stopped = tokens[-1] in STOP_TOKENS or bool(reader.stops.matched)
                             yield update(events, reader.tokens[sent:])
@@ -50,11 +55,32 @@ async def run_turns(job: Job, adapter: Adapter, request_id: str) -> AsyncGenerat
             raise
         last = update(reader.finish(has_stopped), reader.tokens[sent:])
         sampled, cached = sampled + reader.sampled, cached if choice else sampler.cached
+        exchange.tokens = {"prompt": len(first.prompt), "cached": cached or 0, "sampled": sampled}
         report.add_redraw_sampling(sampler.suspended)
         report.add_turn(choice, reader, request_id)
         reason = reader.finish_reason(has_stopped)
         stop, counts = reader.stops.matched, (reasoning.total, cached)
         yield last._replace(ending=Finish(reason, stop, sampled, report.to_json(), *counts))
+
+
+@asynccontextmanager
+async def _in_slot(adapter: Adapter, draw: Draw) -> AsyncIterator[Draw]:
+    """One time-out covers the wait for a slot, and that for the engine's first event."""
+    cause = "no slot of the upstream came free in time"
+
+    def stop_clock() -> None:
+        if not clock.expired():
+            clock.reschedule(None)
+
+    try:
+        async with (
+            asyncio.timeout(adapter.upstream.timeout) as clock,
+            adapter.lease(draw.prompt, draw.cache_salt) as lease,
+        ):
+            cause = "the upstream did not answer in time"
+            yield draw._replace(lease=lease, on_begun=stop_clock)
+    except TimeoutError:
+        raise GatewayError(504, cause) from None
 
 
 def _feed(reader: TurnReader, tokens: list[int], has_stops: bool) -> list[Event]:

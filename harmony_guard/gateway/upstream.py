@@ -1,7 +1,7 @@
 """HTTP to the engine. Every failure on the way becomes a `GatewayError`."""
 
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any, Self
@@ -10,7 +10,7 @@ import httpx
 
 from harmony_guard.apis.body import dump
 from harmony_guard.connection import Connection
-from harmony_guard.gateway.errors import GatewayError
+from harmony_guard.gateway.errors import GatewayError, UpstreamDownError
 
 KEY_VARIABLE = "HARMONY_GUARD_UPSTREAM_KEY"
 
@@ -25,10 +25,10 @@ class Upstream(Connection):
 
     def __init__(self, address: str, timeout: float) -> None:
         super().__init__(address, timeout, KEY_VARIABLE)
-
-    async def __aenter__(self) -> Self:
         self._tls = httpx.create_ssl_context()
         self._idle: list[httpx.AsyncClient] = []
+
+    async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -36,21 +36,26 @@ class Upstream(Connection):
             await self._idle.pop().aclose()
 
     @asynccontextmanager
-    async def relay(self, path: str, body: bytes | None = None) -> AsyncIterator[httpx.Response]:
+    async def relay(
+        self, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None
+    ) -> AsyncIterator[httpx.Response]:
         """POST `body`, or GET if there is none. Leaving early cancels the engine's work."""
         try:
-            async with self._lend() as http, aclosing(await _send(http, path, body)) as response:
+            async with (
+                self._lend() as http,
+                aclosing(await _send(http, path, body, headers or {})) as response,
+            ):
                 if (status := response.status_code) in (401, 403):
                     raise failure(f"answered HTTP {status}; put its key in {KEY_VARIABLE}")
                 if 300 <= status < 400:
                     raise failure("answered with a redirect, and the gateway follows none")
                 yield response
         except httpx.TimeoutException:
-            raise GatewayError(504, "the upstream did not answer in time") from None
-        except httpx.ConnectError as error:
-            raise failure(f"cannot be reached: {self.redact(str(error))}") from None
+            raise UpstreamDownError(504, "the upstream did not answer in time") from None
         except httpx.RequestError as error:
-            raise failure(f"broke off: {self.redact(str(error) or type(error).__name__)}") from None
+            what = "cannot be reached" if isinstance(error, httpx.ConnectError) else "broke off"
+            cause = self.redact(str(error) or type(error).__name__)
+            raise UpstreamDownError(502, f"the upstream {what}: {cause}") from None
 
     @asynccontextmanager
     async def ask(self, path: str, body: Any = None) -> AsyncIterator[httpx.Response]:
@@ -72,7 +77,8 @@ class Upstream(Connection):
         """An error that the engine has reported, in a reply's status or inside a stream."""
         what = f"the upstream gave the error {status!s:.8}: {self.redact(str(message))}"
         is_kept = isinstance(status, int) and status in _CLIENTS_TO_KNOW
-        return GatewayError(status if is_kept else 502, what)
+        kind = UpstreamDownError if status in (502, 503, 504) else GatewayError
+        return kind(status if is_kept else 502, what)
 
     @asynccontextmanager
     async def _lend(self) -> AsyncIterator[httpx.AsyncClient]:
@@ -98,9 +104,11 @@ class Upstream(Connection):
                     await http.aclose()
 
 
-async def _send(http: httpx.AsyncClient, path: str, body: bytes | None) -> httpx.Response:
+async def _send(
+    http: httpx.AsyncClient, path: str, body: bytes | None, headers: Mapping[str, str]
+) -> httpx.Response:
     method = "GET" if body is None else "POST"
-    request = http.build_request(method, path, content=body, headers=_HEADERS)
+    request = http.build_request(method, path, content=body, headers={**_HEADERS, **headers})
     with _on_the_wire():
         try:
             response = await http.send(request, stream=True)

@@ -80,7 +80,7 @@ class Capture:
         request_id: str,
     ) -> None:
         is_notable = reader.turn.faults or reader.interventions or reader.failure
-        if not (is_notable or self._dice.random() < self._sample):
+        if metrics.IS_TRIAL.get() or not (is_notable or self._dice.random() < self._sample):
             return
         if not self._room.acquire(blocking=waits):
             _drop("backlog", "the disk cannot keep up")

@@ -1,11 +1,13 @@
 """Prometheus counters. They live in the API process, which is the one that serves `/metrics`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import StrEnum
 
 from prometheus_client import Counter
 
+from harmony_guard.connection import TRIAL
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.faults import BUDGET, FaultKind
 from harmony_guard.protocol.prompt_faults import PromptFault
@@ -27,9 +29,22 @@ class TurnOutcome(StrEnum):
     """Mode `off`, or a request that only computes a prompt."""
 
 
+IS_TRIAL = ContextVar(TRIAL, default=False)
+"""The request is `ab`'s or `doctor`'s. They provoke faults, which must raise no alert."""
+
+
+def note_trial(headers: Mapping[str, str]) -> None:
+    IS_TRIAL.set(TRIAL in headers)
+
+
+class _OfRealTraffic(Counter):
+    def inc(self, amount: float = 1, exemplar: dict[str, str] | None = None) -> None:
+        super().inc(0 if IS_TRIAL.get() else amount, exemplar)
+
+
 def _counter(name: str, meaning: str, *labels: str) -> Counter:
     # No `vllm:` prefix: vLLM unregisters every metric that has one.
-    return Counter(f"{NAME}_{name}", meaning, labels)
+    return _OfRealTraffic(f"{NAME}_{name}", meaning, labels)
 
 
 REQUESTS = _counter("requests", "Generated turns, and refused requests.", "mode", "outcome")
@@ -43,7 +58,7 @@ STAND_DOWNS = _counter("stand_downs", "Turns that were to be masked, and were no
 UNENFORCED = _counter("unenforced_schemas", "Schemas that a mask cannot enforce in full.")
 UNGUARDABLE = _counter("unguardable", "Repaired requests that could not be guarded.", "reason")
 CAPTURE_DROPS = _counter("capture_drops", "Turns that capture could not write.", "reason")
-ERRORS = _counter("errors", "Errors inside harmony-guard, each contained to one request.", "hook")
+ERRORS = Counter(f"{NAME}_errors", "Errors of our own, each contained to one request.", ["hook"])
 
 HOOKS = (
     "request",

@@ -61,11 +61,14 @@ def test_a_server_where_it_is_merely_installed(doctor, plain_server):
     assert "off unless a request asks" in outcome.text
 
 
-@pytest.mark.parametrize(("mode", "words"), [("repair", "mode repair"), ("off", "not loaded")])
-def test_a_server_with_no_mask(doctor, server, mode, words):
+@pytest.mark.parametrize(
+    ("mode", "status", "level", "words"),
+    [("repair", 0, "warning", "mode repair"), ("off", 1, "PROBLEM", "not loaded")],
+)
+def test_a_server_with_no_mask(doctor, server, mode, status, level, words):
     with gateway(server, {"harmony_guard": mode}) as url:
         outcome = doctor(url)
-    assert (outcome.status, outcome.having("PROBLEM")) == (1, ["guard"])
+    assert (outcome.status, outcome.having(level)) == (status, ["guard"])
     assert words in outcome.text
 
 

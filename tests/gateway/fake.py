@@ -46,6 +46,8 @@ class FakeEngine:
         return Response(status_code=200 if self.is_healthy else 500)
 
     async def _models(self, request):
+        if not self.is_healthy:
+            return JSONResponse({"error": {"message": "Loading model"}}, 503)
         card = {"id": "fake", "owned_by": self.owner, "max_model_len": CONTEXT}
         return JSONResponse({"object": "list", "data": [card]})
 
@@ -54,6 +56,7 @@ class FakeEngine:
 
     async def _chat(self, request):
         self.requests.append(await request.body())
+        self.headers.append(request.headers)
         return self._respond(request, self.scripts.popleft(), CONTEXT)
 
     async def _complete(self, request):

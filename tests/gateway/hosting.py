@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import threading
+from concurrent.futures import Future
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -17,10 +18,10 @@ from tests.servers import Client
 
 
 @contextmanager
-def hosted(app):
+def hosted(app, bound=None):
     """Yields its URL. The socket listens at once, so a request waits for the app to start."""
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with bound or socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
         try:
@@ -41,6 +42,8 @@ def gateway(upstream, mode=Mode.GUARD, key="", timeout=300, engine=None, capture
     """A client of a new gateway in front of the URL `upstream`."""
     found = asyncio.run(connect(Upstream(upstream, 300), engine, mode))
     found.adapter.upstream.timeout = timeout  # A short one must not cut the start-up checks.
-    app = create_app(found, GuardSettings(mode), key, capture, origins)
+    connected = Future()
+    connected.set_result(found)
+    app = create_app(found.adapter.upstream, connected, GuardSettings(mode), key, capture, origins)
     with hosted(app) as url, client(url) as talker:
         yield talker

@@ -1,16 +1,19 @@
 """Bad requests, a failing upstream, a client that leaves, and keys."""
 
+import asyncio
 import json
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, asynccontextmanager
 
 import httpx
 import psutil
 import pytest
-from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.responses import JSONResponse, RedirectResponse, Response, StreamingResponse
 
 from harmony_guard.apis.chat import ChatWriter
+from harmony_guard.gateway.adapters.base import Adapter
 from harmony_guard.gateway.admission import MAX_BODY_MIB
+from harmony_guard.gateway.leases import Lease
 from tests.engines.vllm.turns import ANSWER, THOUGHT
 from tests.gateway import hosting
 from tests.gateway.fake import CONTEXT, CUT, EOF, HANG, FakeEngine
@@ -180,6 +183,27 @@ def test_a_silent_upstream_gives_a_504(own_fake, so_far):
         response = gateway.post(CHAT, messages=HELLO, stream=True)
     assert so_far or response.status_code == 504
     assert json.loads(response.text.rpartition("data: ")[2])["error"]["code"] == 504
+
+
+def test_the_wait_for_a_slot_counts_towards_the_time_out(own_fake, monkeypatch):
+    """The slot comes in time, and so would the reply, but the two together take too long."""
+
+    @asynccontextmanager
+    async def slow_lease(*_):
+        await asyncio.sleep(waits.pop())
+        yield Lease()
+
+    async def slow_reply():
+        await asyncio.sleep(0.2)
+        yield ChatWriter.frame([{"choices": [{"token_ids": ids(ANSWER), "finish_reason": "stop"}]}])
+
+    waits = [0.2, 600]
+    monkeypatch.setattr(Adapter, "lease", slow_lease)
+    with hosting.gateway(own_fake.url, timeout=0.3) as gateway:
+        own_fake.play(StreamingResponse(slow_reply()))
+        for cause in ("no slot", "did not answer"):
+            status, message = problem(gateway.post(CHAT, messages=HELLO))
+            assert status == 504 and cause in message
 
 
 def test_an_upstream_that_goes_down_gives_a_502():

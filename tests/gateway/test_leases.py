@@ -2,10 +2,16 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from types import SimpleNamespace
 
+import pytest
+from prometheus_client import REGISTRY
+
+from harmony_guard.gateway import leases
 from harmony_guard.gateway.leases import OwnCaches, Salts, SharedCache
 
 LONG = list(range(1000))
+WAITING = "harmony_guard_gateway_waiting_turns"
 
 
 async def has_come(task):
@@ -19,7 +25,7 @@ def test_a_turn_takes_the_free_slot_that_holds_most_of_its_prompt():
 
     async def slot_for(prompt):
         async with slots.lease(prompt) as lease:
-            lease.note_streaming()
+            lease.note_begun()
             return (await lease.next_request())["id_slot"]
 
     async def scenario():
@@ -41,7 +47,7 @@ def test_a_turn_that_never_reached_the_engine_does_not_inherit_a_slots_cache():
         async with slots.lease(LONG, salt) as lease:
             fields = await lease.next_request()
             if is_served:
-                lease.note_streaming()
+                lease.note_begun()
             return fields["cache_prompt"]
 
     async def scenario():
@@ -50,52 +56,132 @@ def test_a_turn_that_never_reached_the_engine_does_not_inherit_a_slots_cache():
     assert asyncio.run(scenario()) == [False, True, False, False]
 
 
-def test_turns_stream_side_by_side_but_go_back_in_a_shared_cache_alone():
-    parked = []
+class Shared:
+    """A shared cache, and what it has asked of its server."""
 
-    async def until_idle():
+    def __init__(self, slots=4, context=9999):
+        self.asked, self.turns, self.is_busy = [], [], False
+        self.cache = SharedCache(slots, context, Salts(), self.until_busy, self.park)
+
+    async def until_busy(self, most):
+        self.asked.append(most)
+        while self.is_busy:
+            await asyncio.sleep(0.001)
         return True
 
-    async def park():
-        parked.append(True)
+    async def park(self):
+        self.asked.append("park")
 
-    cache = SharedCache(4, Salts(), until_idle, park)
-
-    async def begin(prompt):
+    async def begin(self, prompt, is_answered=True):
         stack = AsyncExitStack()
-        lease = await stack.enter_async_context(cache.lease(prompt))
-        fields = await lease.next_request()
-        lease.note_streaming()
-        return lease, stack.aclose, fields["cache_prompt"]
+        lease = await stack.enter_async_context(self.cache.lease(prompt))
+        turn = SimpleNamespace(end=stack.aclose, lease=lease)
+        self.turns.append(turn)  # Or the garbage collector would end it.
+        turn.reuses = (await lease.next_request())["cache_prompt"]
+        if is_answered:
+            lease.note_begun()
+        return turn
 
-    async def scenario():
-        first, end_first, first_reuses = await begin(LONG)
-        second, end_second, second_reuses = await begin([1, 2])
-        assert (first_reuses, second_reuses) == (True, False)
+    async def redraw(self, turn):
+        fields = await turn.lease.next_request()
+        turn.lease.note_begun()
+        return fields["cache_prompt"]
 
-        redraw = asyncio.create_task(first.next_request())
-        newcomer = asyncio.create_task(begin([3]))
-        assert not await has_come(redraw)
-        abandoned = asyncio.create_task(second.next_request())
-        assert await redraw == await first.next_request() == {"cache_prompt": True}
-        assert len(parked) == 1 and not await has_come(newcomer)
-        abandoned.cancel()
-        await end_second()
-        first.note_streaming()
-        _, end_newcomer, _ = await newcomer
 
-        alike = asyncio.create_task(begin([*LONG, 1]))
-        await end_newcomer()
-        assert not await has_come(alike)
-        assert await first.next_request() == {"cache_prompt": True}  # Not behind `alike`.
-        first.note_streaming()
-        _, end_unlike, _ = await begin([4])
-        await end_first()
-        assert not await has_come(alike)
-        await end_unlike()
-        lease, end, reuses = await alike
-        await lease.next_request()
-        await end()
-        assert reuses and len(parked) == 2
-
+def run(scenario):
     asyncio.run(asyncio.wait_for(scenario(), 60))
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    monkeypatch.setattr(leases, "_PATIENCE", 600)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(leases, "_PATIENCE", 0.05)
+    monkeypatch.setattr(leases, "_MOMENT", 0.01)
+
+
+def test_the_longest_wait_for_the_cache_is_as_the_manual_says():
+    assert leases._PATIENCE + 2 * leases._MOMENT <= 2
+
+
+def test_a_turn_uses_a_shared_cache_alone_and_nobody_waits_for_one_that_waits(patient):
+    async def scenario():
+        shared = Shared()
+        first = await shared.begin(LONG)
+        alike = [asyncio.create_task(shared.begin([*LONG, n])) for n in range(2)]
+        assert first.reuses and not await has_come(alike[0]) and await shared.redraw(first)
+        for prompt in ([3], LONG[::-1]):
+            other = await shared.begin(prompt)
+            assert not (other.reuses or await shared.redraw(first) or await shared.redraw(other))
+            await other.end()
+        assert await shared.redraw(first) and await shared.redraw(first)
+        assert shared.asked.count("park") == 1
+        for waiting in alike:
+            assert not await has_come(waiting)
+            await first.end()
+            first = await waiting
+            assert first.reuses
+
+    run(scenario)
+
+
+def test_a_turn_waits_once_and_then_computes_its_prompt_again(impatient):
+    async def scenario():
+        shared = Shared()
+        await shared.begin(LONG)
+        alike = await shared.begin(LONG)
+        redraw = asyncio.create_task(shared.redraw(alike))
+        assert await has_come(redraw) and not (alike.reuses or await redraw)
+
+    run(scenario)
+
+
+def test_so_it_does_beside_a_client_that_is_not_the_gateways(impatient):
+    async def scenario():
+        shared = Shared()
+        shared.is_busy = True
+        turn = await shared.begin(LONG)
+        assert not (turn.reuses or await shared.redraw(turn)) and turn.lease.patience == 0
+
+    run(scenario)
+
+
+def test_nothing_overtakes_a_request_that_is_about_to_use_the_cache(patient):
+    async def scenario():
+        shared = Shared()
+        first = await shared.begin(LONG, is_answered=False)
+        second = asyncio.create_task(shared.begin([1]))
+        assert first.reuses and not await has_come(second)
+        first.lease.note_begun()
+        await (await second).end()
+
+        shared.is_busy = True  # With its dropped stream. So another turn gets in first.
+        redraw = asyncio.create_task(shared.redraw(first))
+        assert not await has_come(redraw)
+        await shared.begin([2])
+        shared.is_busy = False
+        assert not await redraw
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("limit", [{"slots": 2}, {"context": 1500}])
+def test_a_turn_waits_for_a_slot_and_for_room_in_the_context(impatient, limit):
+    async def scenario():
+        shared = Shared(**limit)
+        first, _ = await shared.begin(LONG), await shared.begin([1])
+        left, late = (asyncio.create_task(shared.begin(LONG[::-1])) for _ in range(2))
+        await asyncio.sleep(0.1)
+        assert not late.done() and REGISTRY.get_sample_value(WAITING) == 2
+        left.cancel()
+        assert not await shared.redraw(first)
+        # Two copies of its prompt must not overflow the context.
+        assert shared.asked[-1] == 1
+        await first.end()
+        await late
+        assert REGISTRY.get_sample_value(WAITING) == 0
+
+    run(scenario)

@@ -7,10 +7,12 @@ from contextlib import contextmanager
 
 import pytest
 
+from harmony_guard.cli import main
+from harmony_guard.gateway import leases
 from harmony_guard.gateway.adapters.base import Draw
-from harmony_guard.gateway.startup import connect
+from harmony_guard.gateway.startup import connect, describe
 from harmony_guard.gateway.upstream import Upstream
-from harmony_guard.serving.settings import Mode
+from harmony_guard.serving.settings import GuardSettings, Mode
 from harmony_guard.standin.topics import TOOLS
 from tests import judge
 from tests.engines.vllm.turns import FUNCTIONS, QUESTION
@@ -70,15 +72,27 @@ def test_a_prompt_that_fills_most_of_the_context_is_computed_once(default):
     assert 6300 < computed < lengths[0] + 3 * MOST_AGAIN
 
 
-def test_four_clients_each_keep_their_own_cache(default):
-    lengths, computed = hot_turns(default, [instructions(n, 1200) for n in range(1, 7)], clients=4)
-    assert computed < sum(lengths) + 6 * MOST_AGAIN
+@pytest.mark.parametrize("patience", [0.02, 600], ids=["side by side", "one at a time"])
+def test_four_clients_do_not_abort_the_server(default, monkeypatch, patience):
+    """llama-server alone does abort here: it restores a checkpoint beside a busy slot."""
+    monkeypatch.setattr(leases, "_PATIENCE", patience)
+    prompt = instructions(patience, 1200)
+    hot_turns(default, [prompt], clients=1)
+    _, computed = hot_turns(default, [prompt] * 6, clients=4)
+    assert (computed < 6 * MOST_AGAIN) == (patience > 1)
 
 
-def test_clients_with_one_beginning_do_not_take_over_each_others_cache(default):
-    prompts = [instructions(7, 1000) + instructions(n, 600) for n in range(10, 14)]
-    lengths, computed = hot_turns(default, prompts, clients=4)
-    assert computed < sum(lengths) + 4 * MOST_AGAIN
+def test_prompts_that_do_not_fit_together_take_turns(default, monkeypatch):
+    monkeypatch.setattr(leases, "_PATIENCE", 0.5)
+    hot_turns(default, [instructions(n, 4500) for n in (1, 2)] + [instructions(3, 600)], clients=3)
+
+
+def test_start_up_and_doctor_name_the_cost_and_the_flag(default, capsys):
+    engine, gateway = default
+    assert main(["doctor", gateway.url]) == 0 and "--parallel 4" in capsys.readouterr().out
+    adapter, _ = asyncio.run(connect(Upstream(engine.url, 300), None, Mode.GUARD))
+    _, sampling, cache = describe(adapter, GuardSettings(Mode.GUARD))
+    assert "top_k 40 with 0" in sampling and "--parallel 4" in cache
 
 
 def test_a_redraw_finds_its_cache_after_another_turn_came_between(default):
@@ -105,14 +119,6 @@ def test_a_redraw_finds_its_cache_after_another_turn_came_between(default):
     assert 0 < asyncio.run(scenario()) < MOST_AGAIN
 
 
-def test_clients_that_share_a_long_prompt_do_not_abort_the_server(default):
-    """llama-server alone does abort here: it restores a checkpoint beside a busy slot."""
-    prompt = instructions(9, 1200)
-    hot_turns(default, [prompt], clients=1)
-    _, computed = hot_turns(default, [prompt] * 6, clients=4)
-    assert computed < 6 * MOST_AGAIN
-
-
 @pytest.mark.parametrize("flags", [(), ("--parallel", "3")], ids=["shared", "own"])
 def test_no_client_finds_the_cache_of_another_salt(flags):
     def reuses(salt, mode="guard"):
@@ -130,6 +136,11 @@ def test_no_client_finds_the_cache_of_another_salt(flags):
         assert not any(map(reuses, ("a", "b", None)))
         off = {"messages": QUESTION, "max_tokens": 1, "vllm_xargs": {"harmony_guard": "off"}}
         assert "cache_salt" in gateway.post("/v1/messages", **off).json()["error"]["message"]
+
+
+@pytest.mark.slow
+def test_the_default_flags_take_200_hot_requests_from_four_clients(default):
+    hot_turns(default, [instructions(0, 1200)] * 200, clients=4)
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ class Draw(NamedTuple):
     xargs: Mapping[str, Any] = {}
     lease: Lease = Lease()
     on_cached: Callable[[int], None] | None = None
+    on_begun: Callable[[], None] = lambda: None
 
 
 class Progress(NamedTuple):
@@ -46,6 +47,8 @@ class Adapter(ABC):
     takes_xargs: ClassVar[bool] = False
     asks_for_cached: ClassVar[Mapping[str, Any]] = {}
     """The fields that make a stream tell how much of its prompt was cached."""
+    shares_cache = False
+    """Turns that run side by side compute their prompts again."""
     repeats_ids = False
     """Each event of a stream holds all the ids so far, so only the latest needs reading."""
 
@@ -110,7 +113,6 @@ class Adapter(ABC):
                     progress = self._read(json.loads(data), progress.total, draw)
                     tokens += progress.tokens
                 if tokens:
-                    draw.lease.note_streaming()
                     yield tokens
         if not progress.is_last:
             raise failure("broke off inside a turn")
@@ -126,6 +128,9 @@ class Adapter(ABC):
             error = error if isinstance(error, dict) else {"message": error}
             raise self.upstream.refusal(error.get("code"), error.get("message"))
         progress = self.read(event, seen)
+        if not seen:
+            draw.lease.note_begun()
+            draw.on_begun()
         if draw.on_cached and isinstance(progress.cached, int):
             draw.on_cached(progress.cached)
         return progress

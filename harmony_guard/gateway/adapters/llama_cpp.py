@@ -1,10 +1,9 @@
 """llama.cpp's `/completion`."""
 
 import asyncio
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
-from typing import Any, ClassVar
+from typing import Any
 
 from harmony_guard.apis.request import member
 from harmony_guard.apis.routes import MESSAGES
@@ -22,14 +21,12 @@ _RANDOM_SEED = 2**32 - 1
 _PARSE_NOTHING = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
 """Even this route runs a chat parser. The default one answers text that is not UTF-8 with a 500,
 as is that of a request which starts inside a character."""
-_IDLE_SECONDS, _POLL_SECONDS = 2, 0.005
-"""A dropped stream ends within a token or two. What takes longer is some other client's."""
+_POLL_SECONDS = 0.005
 
 
 class LlamaCpp(Adapter):
     name, owner = "llama.cpp", "llamacpp"
     route = "/completion"
-    asks_for_cached: ClassVar[Mapping[str, Any]] = {"return_progress": True}
 
     async def inspect(self) -> Adapter:
         async with self.upstream.fetch("/props") as props:
@@ -43,10 +40,9 @@ class LlamaCpp(Adapter):
         self._salts = Salts()
         self._slots: OwnCaches | SharedCache = OwnCaches(slots, self._salts)
         if slots > 1 and await self._clears_idle_slots():
-            self._slots = SharedCache(slots, self._salts, self._until_idle, self._park)
-            log.logger.info(
-                "harmony-guard: the slots of this llama-server share a cache, so a redraw waits "
-                "for the other turns. With --parallel 4, which divides the context, it need not"
+            self.shares_cache = True
+            self._slots = SharedCache(
+                slots, self.context, self._salts, self._until_busy, self._park
             )
         return self
 
@@ -89,16 +85,14 @@ class LlamaCpp(Adapter):
         async with self.upstream.fetch(self.route, body) as reply:
             return len(prompt) - int(reply["timings"]["prompt_n"])
 
-    async def _until_idle(self) -> bool:
-        deadline = time.monotonic() + _IDLE_SECONDS
-        with suppress(GatewayError):  # Such as under --no-slots.
-            while time.monotonic() < deadline:
+    async def _until_busy(self, most: int) -> bool:
+        with suppress(GatewayError):
+            while True:
                 async with self.upstream.fetch("/slots") as slots:
-                    if not any(slot["is_processing"] for slot in slots):
+                    if sum(slot["is_processing"] for slot in slots) <= most:
                         return True
                 await asyncio.sleep(_POLL_SECONDS)
-        cause = "/slots is off, or another client keeps llama-server busy"
-        log.warn("slots", f"a redraw computes its prompt again: {cause}")
+        log.warn("slots", "each request computes its whole prompt, as llama-server's /slots is off")
         return False
 
     async def tokenize(self, text: str) -> list[int]:
@@ -113,6 +107,7 @@ class LlamaCpp(Adapter):
             "seed": _RANDOM_SEED if draw.seed is None else draw.seed % _RANDOM_SEED,
             "logit_bias": list(draw.bias.items()),
             "return_tokens": True,
+            "return_progress": True,
             "cache_prompt": True,
             "chat_parser": _PARSE_NOTHING,
         }

@@ -23,6 +23,7 @@ from harmony_guard.engines.vllm.api_server.stored import Stored
 from harmony_guard.engines.vllm.api_server.toolbox import OtherTools, is_function
 from harmony_guard.engines.vllm.compat import api
 from harmony_guard.engines.vllm.host import Host
+from harmony_guard.serving import metrics
 from harmony_guard.serving.settings import NAME, GuardSettings, Mode, with_mode_flag
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -61,9 +62,9 @@ BATCH_LINE: ContextVar[Source] = ContextVar(NAME)
 def attach() -> None:
     """Before vLLM builds its app from these routers."""
     routers = api.chat_router, api.responses_router, api.anthropic_routes.router, api.tokens_router
-    routes: list[Any] = [route for router in routers for route in router.routes]
+    routes: list[Any] = [r for router in (*routers, api.completion_router) for r in router.routes]
     for route in routes:
-        if _api_at(route.path):
+        if _api_at(route.path) or route.path == "/v1/completions":
             route.dependencies.append(Depends(_admit))
 
 
@@ -80,6 +81,7 @@ async def source_of(serving: object, request: Request | None) -> Source | None:
 
 
 async def _admit(request: Request) -> None:
+    metrics.note_trial(request.headers)
     with suppress(ValueError, AttributeError):
         if host := host_of(request):
             body = await request.json()  # FastAPI is about to validate this very object.
