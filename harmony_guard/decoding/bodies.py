@@ -75,7 +75,7 @@ class Bodies:
             if takes_text:
                 compiled = Either((compiled, compile_constraint(_WRAPPED, strict.owner)))
             is_json = strict.constraint.is_schema and not takes_text
-            return ConstrainedPhase(compiled, closer, is_json)
+            return ConstrainedPhase(compiled, closer, is_json, self._policy.keeps_fractions)
         if takes_text or (recipient and "." not in recipient):  # Such as `python`.
             return TextPhase(closer, may_be_empty=True)
         if header.kind is forms.Kind.CALL or self._answer_is_object:
@@ -93,7 +93,8 @@ class Bodies:
         if function and function.parameters:
             with suppress(SpecError, RuntimeError):
                 constraint = Constraint.from_parameters(function.parameters, function.name)
-                held = ConstrainedPhase(compile_quickly(constraint), body.closer, is_json=True)
+                compiled = compile_quickly(constraint)
+                held = ConstrainedPhase(compiled, body.closer, True, self._policy.keeps_fractions)
                 if all(map(held.push, body.tokens)):
                     return held
         return body

@@ -10,10 +10,18 @@ from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker
 
 
 class ConstrainedPhase:
-    """What the constraint's matcher allows, as non-empty valid UTF-8, and then `closer`."""
+    """What the constraint's matcher allows, as non-empty valid UTF-8, and then `closer`.
 
-    def __init__(self, constraint: Compiled, closer: Marker, is_json: bool = False) -> None:
-        self.closer, self._is_json = closer, is_json
+    Under `keeps_fractions`, a numeral that `lacks_exponent` may end all the same. The matcher then
+    reads a line break in the fraction's place.
+    """
+
+    def __init__(
+        self, constraint: Compiled, closer: Marker, is_json: bool, keeps_fractions: bool = False
+    ) -> None:
+        self.closer, self._is_json, self._keeps_fractions = closer, is_json, keeps_fractions
+        self._hidden: list[int] = []
+        """Where each fraction ends that the matcher has not read."""
         self.tokens = array("I")
         self.constraint, self._matcher = constraint, constraint.matcher()
         self._utf8 = utf8.tables()
@@ -25,7 +33,11 @@ class ConstrainedPhase:
     def is_whole(self) -> bool:
         if self._error:
             raise self._error
-        return self._states[-1] == utf8.BOUNDARY and bool(self.tokens) and self._matcher.complete
+        is_complete = self._matcher.complete
+        if not is_complete and self._hide_fraction():
+            is_complete = self._matcher.complete
+            self._show_fraction()
+        return self._states[-1] == utf8.BOUNDARY and bool(self.tokens) and is_complete
 
     @property
     def lacks_exponent(self) -> bool:
@@ -42,10 +54,25 @@ class ConstrainedPhase:
             self._matcher.rollback(1)
         return is_taken
 
+    def _hide_fraction(self) -> bool:
+        if may_end := self._keeps_fractions and self.lacks_exponent:
+            self._matcher.rollback(fraction_length(self.tokens))
+            self._matcher.accept(LINE_BREAK)
+        return may_end
+
+    def _show_fraction(self) -> None:
+        self._matcher.rollback(1)
+        for token in self.tokens[-fraction_length(self.tokens) :]:
+            self._matcher.accept(token)
+
     def row(self) -> rows.Bitmask:
         valid, row = self._utf8.valid[self._states[-1]], rows.blank()
         try:
             self._matcher.fill(row)
+            if self._hide_fraction():
+                self._matcher.fill(endings := rows.blank())
+                self._show_fraction()
+                row |= endings
             row &= valid
             if self.is_whole:
                 row |= rows.only(self.closer)
@@ -62,12 +89,28 @@ class ConstrainedPhase:
         if token >= FIRST_SPECIAL:
             return False
         state = self._utf8.following[self._states[-1]][token]
-        if state == utf8.INVALID or not self._matcher.accept(token):
+        if state == utf8.INVALID or not (self._matcher.accept(token) or self._ends_fraction(token)):
             return False
         self._states.append(state)
         self.tokens.append(token)
         return True
 
+    def _ends_fraction(self, token: int) -> bool:
+        if self._hide_fraction():
+            if self._matcher.accept(token):
+                self._hidden.append(len(self.tokens))
+                return True
+            self._show_fraction()
+        return False
+
     def pop(self, count: int) -> None:
-        self._matcher.rollback(count)
-        del self._states[-count:], self.tokens[-count:]
+        length = len(self.tokens) - count
+        while self._hidden and self._hidden[-1] >= length:
+            self._cut(self._hidden.pop())
+            self._show_fraction()
+        self._cut(length)
+
+    def _cut(self, length: int) -> None:
+        if count := len(self.tokens) - length:
+            self._matcher.rollback(count)
+            del self._states[-count:], self.tokens[-count:]

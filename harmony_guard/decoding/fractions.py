@@ -5,6 +5,8 @@ to 75. So where the host has a gate, the model may end the numeral. The guard th
 generation with the wrong stop token, as a signal, and the turn goes on from before the point:
 
     sampled   {"n":7.5} <|return|>        next prompt   {"n":7\\n        client   {"n":7
+
+With no gate, the numeral passes as written, and fails the client's validation.
 """
 
 from collections.abc import Sequence

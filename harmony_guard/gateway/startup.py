@@ -70,12 +70,14 @@ def describe(adapter: Adapter, settings: GuardSettings) -> Iterator[str]:
     """For the log."""
     mode = f"in mode {settings.mode} ({settings.describe()})"
     yield f"serving {adapter.model} from {adapter.name}, {mode}"
-    changes = settings.sampling.changes({}, adapter.sampling_defaults)
     if settings.sampling is not SamplingPolicy.OFF:
+        changes = settings.sampling.changes({}, adapter.sampling_defaults)
         replaced = ", ".join(f"{name} {was} with {now}" for name, (was, now) in changes.items())
-        if not adapter.sampling_defaults:
-            replaced = "any that is not the recommended one, but the engine does not tell them"
-        yield f"of {adapter.name}'s sampling defaults, mode guard replaces {replaced or 'none'}"
+        yield (
+            f"of {adapter.name}'s sampling defaults, mode guard replaces {replaced or 'none'}"
+            if adapter.sampling_defaults
+            else f"{adapter.name} hides its sampling defaults; mode guard uses the recommended ones"
+        )
     if adapter.shares_cache:
         yield f"{SHARED_CACHE}. To avoid that, {CURE}"
 

@@ -33,6 +33,8 @@ class Policy(NamedTuple):
     """The guard has stepped in before this generation."""
     has_gate: bool = False
     """The host can keep tokens from its client, so a call or an answer need not end the turn."""
+    keeps_fractions: bool = False
+    """It cannot, so `7.5` passes for an integer: see `decoding.fractions`."""
     masks_always: bool = False
     """A wrong end token then gives way to the model's second choice, unseen."""
     parallel_calls: bool = True

@@ -50,6 +50,7 @@ class Plan(NamedTuple):
             unoffered = Unoffered.STEER
         elif unoffered is Unoffered.RETRY and not can_retry:
             unoffered = Unoffered.without_retry(spec)
+        own = own._replace(keeps_fractions=not own.has_gate)
         return own._replace(unoffered=unoffered, is_lenient=is_lenient)
 
     def for_prompt(self, prompt: Sequence[int], room: int) -> "Plan":

@@ -461,6 +461,13 @@ class TestChat:
         [reply] = chat(model, tokenizer, WEATHER, [tool | {"strict": True}], **how)
         assert json.loads(reply.turn.tool_calls[0].arguments) == {"n": 7}
 
+        written = ids(written.partition("<|return|>")[0] + "<|call|>")
+        processor = HarmonyLogitsProcessor(TurnSpec([tool | {"strict": True}]))
+        prompt = torch.tensor([reply.prompt_token_ids])
+        how = {"do_sample": False, "logits_processor": [preferring(written), processor]}
+        output = model.generate(prompt, max_new_tokens=len(written), **how)
+        assert output[0, prompt.shape[1] :].tolist() == written
+
     def test_it_needs_no_chat_template(self, model, tokenizer, monkeypatch):
         monkeypatch.setattr(tokenizer, "chat_template", None)
         messages = [{"role": "user", "content": [{"type": "text", "text": "Hello!"}]}]

@@ -5,9 +5,11 @@ import random
 
 import pytest
 
-from harmony_guard import TurnSpec, parse
+from harmony_guard import Guard, TurnSpec, parse
+from harmony_guard.decoding.guard import current_row
+from harmony_guard.protocol import rows
 from harmony_guard.protocol.faults import MALFORMING, UNOFFERED
-from harmony_guard.protocol.policy import Unoffered
+from harmony_guard.protocol.policy import Policy, Unoffered
 from harmony_guard.serving.settings import GuardSettings, Mode
 from tests.engines.vllm.turns import ANSWER, PROMPT, THOUGHT
 from tests.judge import ids, raw, served_verdict
@@ -161,7 +163,32 @@ def test_a_fraction_in_an_integer_is_dropped_and_never_scaled(written, rest, rec
     assert reader.sampled == len(reader.tokens) and reader.reason == "tool_calls"
 
 
-def test_so_is_each_in_a_formatted_answer():
+@each_mask
+@pytest.mark.parametrize("written", ["7.5", "[1.5,2,19.99 ]", '{"id":-0.25}', "[2.5e6]"])
+def test_with_no_gate_a_fraction_passes_as_written(written, always):
+    whole = {"type": "integer"}
+    schema = {"anyOf": [whole, {"type": "array", "items": whole}, ID | {"type": "object"}]}
+    arguments = {"response_format": {"type": "json_schema", "schema": schema}}
+    turn = f"<|channel|>final<|message|>{written}<|return|>"
+    reader = serve(turn, arguments=arguments, can_retry=False, always=always)
+    assert (reader.turn.content, reader.interventions) == (written, [])
+    assert kinds(reader.turn.faults) == ["schema_mismatch"] * ("e" not in written)
+
+
+def test_past_such_a_fraction_the_schema_holds_and_tokens_can_be_taken_back():
+    shape = {"type": "json_schema", "schema": {"items": {"type": "integer"}, "type": "array"}}
+    guard = Guard(TurnSpec(response_format=shape), policy=Policy(keeps_fractions=True))
+    tokens, masks = ids("<|channel|>final<|message|>[1.5,2.2525,3.5]<|return|>"), []
+    for token in tokens:
+        masks.append(current_row(guard).copy())
+        assert rows.allows(masks[-1], token) and guard.accept(token)
+    for count in range(1, len(tokens) - 3):
+        guard.rollback(count)
+        assert (current_row(guard) == masks[-count]).all() and not guard.accept(ids('"')[0])
+        assert all(map(guard.accept, tokens[-count:]))
+
+
+def test_each_fraction_in_a_formatted_answer_is_dropped():
     shape = {"type": "json_schema", "schema": {"items": {"type": "integer"}, "type": "array"}}
     turns = "<|channel|>final<|message|>[1.5,", ",2.25]", "]<|return|>"
     turn = serve(*turns, arguments={"response_format": shape}).turn

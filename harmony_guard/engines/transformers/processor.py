@@ -61,7 +61,8 @@ class HarmonyLogitsProcessor(LogitsProcessor):
             validate(each)  # Now, so that a bad spec fails before the model has run.
         self._meter = Meter(temperature) if measure else None
         self._temperature, self._in_place = temperature, in_place
-        self._open_recipient, self._policy = open_recipient, policy
+        self._open_recipient = open_recipient
+        self._policy = policy._replace(keeps_fractions=not policy.has_gate)
         self._masker: Masker | None = None
         self._guards: list[FailOpenGuard] = []
         self._seen: _Tokens = np.empty((0, 0), np.int64)
