@@ -34,7 +34,9 @@ def served(flags, is_direct):
         if not is_direct:
             command = [*engines.COMMAND, "gateway", "--upstream", server.url]
             server = stack.enter_context(launch(command))
-        yield stack.enter_context(hosting.client(server.url))
+        client = stack.enter_context(hosting.client(server.url))
+        client.http.headers["Connection"] = "close"  # llama-server drops one after a stream.
+        yield client
 
 
 def ask(client, seed, temperature=0.0):

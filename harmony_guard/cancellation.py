@@ -1,7 +1,8 @@
 """Work on a thread cannot be interrupted, so its long loops ask whether it is still wanted."""
 
 from collections.abc import Callable
-from contextvars import Context, ContextVar
+from contextvars import ContextVar, copy_context
+from functools import partial
 from threading import Event
 from typing import TypeVar
 
@@ -13,10 +14,11 @@ class Cancelled(BaseException):
     """As with asyncio's, no handler of errors is to take it for a failure."""
 
 
-def run_until(unwanted: Event, work: Callable[[], _T]) -> _T:
-    context = Context()
+def until(unwanted: Event, work: Callable[[], _T]) -> Callable[[], _T]:
+    """The work for another thread, with the caller's context variables."""
+    context = copy_context()
     context.run(_UNWANTED.set, unwanted)
-    return context.run(work)
+    return partial(context.run, work)
 
 
 def check() -> None:

@@ -17,11 +17,11 @@ from harmony_guard.apis.routes import CHAT, COUNT_TOKENS, RESPONSES, Api, api_at
 from harmony_guard.gateway import streaming
 from harmony_guard.gateway.admission import AuthAndLimits, refusal
 from harmony_guard.gateway.errors import GatewayError
-from harmony_guard.gateway.leases import CURE
 from harmony_guard.gateway.planning import count_tokens, prepare
+from harmony_guard.gateway.shared_cache import CURE
 from harmony_guard.gateway.startup import SHARED_CACHE, Engine
 from harmony_guard.gateway.traffic import CURRENT, HEADER, POSTED, Traffic
-from harmony_guard.gateway.turns import run_turns
+from harmony_guard.gateway.turns import NO_SLOT, run_turns
 from harmony_guard.gateway.upstream import Upstream, expecting_shape
 from harmony_guard.protocol.errors import ContextError, SpecError
 from harmony_guard.serving import background, metrics
@@ -135,7 +135,12 @@ async def _pass_on(
 ) -> Response:
     adapter, writer = engine.adapter, api.writer(Head(engine.adapter.model, ()))
     if path != COUNT_TOKENS:
-        if more := adapter.keep_apart(path, body.get("cache_salt")):
+        try:
+            async with asyncio.timeout(adapter.upstream.timeout):
+                more = await adapter.admit(path, body.get("cache_salt"), CURRENT.get().held)
+        except TimeoutError:
+            raise GatewayError(504, NO_SLOT) from None
+        if more:
             raw = dump(body := {**body, **more})
         metrics.REQUESTS.labels(Mode.OFF, TurnOutcome.UNREAD).inc()
     wants_ids = api is CHAT and body.get("return_token_ids") and not body.get("stream")

@@ -1,30 +1,18 @@
 """What a turn holds at its engine from its first request to its last, so that its cache lasts.
 
 vLLM and SGLang find any cached prefix by themselves. llama.cpp keeps a cache in each of a few
-slots, and has two ways of doing so: `OwnCaches` and `SharedCache`. It knows no `cache_salt`, so a
+slots, and has two ways of doing so: `OwnCaches` and `shared_cache`. It knows no `cache_salt`, so a
 turn computes its prompt again wherever it could otherwise find that of another salt.
 """
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from itertools import takewhile
 from operator import eq
 from typing import Any
 
-from cachetools import LRUCache
-
 from harmony_guard.gateway.traffic import WAITING
-from harmony_guard.serving import log
-
-CURE = "start llama-server with --parallel 4, which gives each slot a quarter of the context"
-
-_WORTH_WAITING = 512
-"""In tokens. A turn that could reuse fewer computes them again, if it can then start at once."""
-_PATIENCE, _MOMENT = 1.5, 0.25
-"""The seconds that a turn waits for the cache, and those that each of two last checks may take."""
 
 
 class Lease:
@@ -94,113 +82,3 @@ class _Slot(Lease):
 
     def note_begun(self) -> None:
         self.is_ours = True
-
-
-class SharedCache:
-    """llama.cpp's default: one cache for all slots, which is safe to go back in only when alone.
-
-    Each request moves the caches of idle slots out to host memory. Busy slots overwrite the keys
-    that have just left each other's sliding window. To get either back needs the whole window
-    cache, so beside a busy slot the server computes the prompt again, or aborts.
-
-    So a request uses the cache only if no other turn runs. A turn that begins as a recent one did
-    waits a little for that. Nobody waits for one that waits.
-
-    The server searches all that it has cached. So among several salts, only a redraw reuses any.
-
-    Args:
-        until_busy: returns once at most so many slots are, or False if that cannot be had.
-        park: has the server move every idle slot's cache to host memory.
-    """
-
-    def __init__(
-        self,
-        slots: int,
-        context: int,
-        salts: Salts,
-        until_busy: Callable[[int], Awaitable[bool]],
-        park: Callable[[], Awaitable[None]],
-    ) -> None:
-        self._slots, self._context, self._salts = slots, context, salts
-        self._until_busy, self._park = until_busy, park
-        self._beginnings: LRUCache[tuple[int, ...], None] = LRUCache(64)
-        self._running: set[_Share] = set()
-        self._last_sender: _Share | None = None
-        self._changed = asyncio.Event()
-
-    @asynccontextmanager
-    async def lease(self, prompt: Sequence[int], salt: str | None = None) -> AsyncIterator[Lease]:
-        is_known = (beginning := tuple(prompt[:_WORTH_WAITING])) in self._beginnings
-        self._beginnings[beginning] = None
-        # Before a salt's first turn, the server may hold prompts from before our time.
-        is_fresh, began = bool(salt) and not is_known, time.monotonic()
-        share = _Share(self, len(prompt) + self._context // 16, is_fresh, _PATIENCE)
-        if self._salts.are_mixed:
-            log.warn("cache_salt", f"among several salts, each turn computes its prompt: {CURE}")
-        elif is_known and len(prompt) > _WORTH_WAITING:
-            await share.bear(self._until(lambda: not self._running))
-            share.patience -= time.monotonic() - began
-        await self._until(lambda: not self._running or self._has_room(share))
-        self._running.add(share)
-        try:
-            yield share
-        finally:
-            self._running.remove(share)
-            self.notify()
-
-    async def may_reuse(self, share: "_Share") -> bool:
-        """Returns once its next request may be sent."""
-        await share.bear(self._until(lambda: not any(each.is_loading for each in self._running)))
-        others = len(self._running) - 1
-        is_safe = not others
-        if is_safe or share.has_begun:
-            # A dropped stream holds its slot, and its part of the context, for a token or two.
-            is_safe &= await share.bear(self._until_busy(others))
-        if not share.has_begun:
-            is_safe &= not (share.is_fresh or self._salts.are_mixed)
-        elif is_safe and self._last_sender is not share:
-            await self._park()  # Its cache may be in host memory, which is the last place searched.
-        self._last_sender = share
-        return is_safe and len(self._running) == 1
-
-    def notify(self) -> None:
-        self._changed.set()
-        self._changed.clear()
-
-    def _has_room(self, share: "_Share") -> bool:
-        """Past the context, which the slots share too, the server would fail every turn."""
-        size = sum(each.size for each in (share, *self._running))
-        return len(self._running) < self._slots and size <= self._context
-
-    async def _until(self, holds: Callable[[], bool]) -> bool:
-        with WAITING.track_inprogress():
-            while not holds():
-                await self._changed.wait()
-        return True
-
-
-@dataclass(eq=False)
-class _Share(Lease):
-    cache: SharedCache
-    size: int
-    """Its prompt, and some output."""
-    is_fresh: bool
-    patience: float
-    has_begun = False
-    is_loading = False
-    """Its request may use the cache, and nothing may overtake that."""
-
-    async def next_request(self) -> dict[str, Any]:
-        self.is_loading, self.has_begun = await self.cache.may_reuse(self), True
-        return {"cache_prompt": self.is_loading}
-
-    def note_begun(self) -> None:
-        self.is_loading = False
-        self.cache.notify()
-
-    async def bear(self, wait: Awaitable[bool]) -> bool:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(max(self.patience, _MOMENT)):
-                return await wait
-        self.patience = 0
-        return False

@@ -11,8 +11,8 @@ from harmony_guard.decoding.sampling import SamplingPolicy
 from harmony_guard.gateway.adapters import ADAPTERS
 from harmony_guard.gateway.adapters.base import Adapter, Draw
 from harmony_guard.gateway.errors import GatewayError, UpstreamDownError
-from harmony_guard.gateway.leases import CURE
 from harmony_guard.gateway.sampler import FULL_BIAS
+from harmony_guard.gateway.shared_cache import CURE
 from harmony_guard.gateway.upstream import Upstream
 from harmony_guard.protocol.vocabulary import Marker, encode, encode_text, find_mismatch
 from harmony_guard.serving import log

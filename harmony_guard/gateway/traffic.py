@@ -4,6 +4,7 @@ import logging
 import re
 import secrets
 import time
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
 
 from prometheus_client import Counter, Gauge, Histogram
@@ -27,7 +28,7 @@ FIRST_TOKEN = Histogram(_PREFIX + "first_token_seconds", "Since arrival.", bucke
 DURATION = Histogram(_PREFIX + "duration_seconds", "Of a request.", ["route"], buckets=_SECONDS)
 WAITING = Gauge(_PREFIX + "waiting_turns", "Turns that wait for a slot or a cache of llama.cpp.")
 
-_ID = re.compile(r"[!-~]{1,128}")
+_WORD = re.compile(r"[!-~]{1,128}")
 _CLIENT_LEFT = 499
 _log = logging.getLogger(f"{NAME}.access")
 
@@ -36,10 +37,12 @@ class Exchange:
     """One request, for as long as it is served."""
 
     def __init__(self, given_id: str = "") -> None:
-        self.id = given_id if _ID.fullmatch(given_id) else secrets.token_hex(12)
+        self.id = given_id if _WORD.fullmatch(given_id) else secrets.token_hex(12)
         self.status = _CLIENT_LEFT
         """Until its reply is whole. A stream that fails has the status of its error."""
         self.tokens: dict[str, int] = {}
+        self.held = AsyncExitStack()
+        """What is let go once the reply has been sent."""
         self._began = time.monotonic()
         self._first_token: float | None = None
 
@@ -56,6 +59,7 @@ class Exchange:
         for kind, count in self.tokens.items():
             TOKENS.labels(kind).inc(count)
         client = (scope.get("client") or "-")[0]
+        client = client if _WORD.fullmatch(client) else "-"  # It may be from X-Forwarded-For.
         fields: dict[str, object] = {"id": self.id, "seconds": f"{seconds:.3f}"}
         fields |= {"first_token": f"{self._first_token:.3f}"} if self._first_token else {}
         rest = " ".join(f"{name}={value}" for name, value in (fields | self.tokens).items())
@@ -87,7 +91,8 @@ class Traffic:
             await send(message)
 
         try:
-            await self._app(scope, receive, watched)
+            async with exchange.held:
+                await self._app(scope, receive, watched)
         finally:
             if scope["path"] not in OPEN_PATHS:
                 exchange.end(scope)

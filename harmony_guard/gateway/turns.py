@@ -18,6 +18,8 @@ from harmony_guard.serving.metrics import TurnOutcome
 from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.retry import Generation
 
+NO_SLOT = "no slot of the upstream came free in time"
+
 
 async def run_turns(job: Job, adapter: Adapter, request_id: str) -> AsyncGenerator[Update, None]:
     """Several choices are drawn one after the other."""
@@ -66,7 +68,7 @@ async def run_turns(job: Job, adapter: Adapter, request_id: str) -> AsyncGenerat
 @asynccontextmanager
 async def _in_slot(adapter: Adapter, draw: Draw) -> AsyncIterator[Draw]:
     """One time-out covers the wait for a slot, and that for the engine's first event."""
-    cause = "no slot of the upstream came free in time"
+    cause = NO_SLOT
 
     def stop_clock() -> None:
         if not clock.expired():

@@ -52,7 +52,7 @@ async def run(work: Callable[[], _T]) -> _T:
     """If the caller is cancelled, the work ends at its next `cancellation.check`."""
     unwanted = threading.Event()
     try:
-        return await asyncio.wrap_future(submit(lambda: cancellation.run_until(unwanted, work)))
+        return await asyncio.wrap_future(submit(cancellation.until(unwanted, work)))
     finally:
         unwanted.set()
 

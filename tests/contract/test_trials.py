@@ -33,7 +33,9 @@ def test_only_real_traffic_is_counted_and_captured(capturing, tmp_path, wait_for
         return [line for path in folder.glob("*.jsonl") for line in path.read_text().splitlines()]
 
     def broken(name, **headers):
+        # It has a prompt fault, and is large enough to be read on a thread.
         body = {"messages": QUESTION, "stream": True, "vllm_xargs": replay(BROKEN)}
+        body |= {"reasoning_effort": "minimal", "user": "x" * 20_000}
         headers["x-request-id"] = name
         assert (
             "interventions"

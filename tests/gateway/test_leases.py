@@ -3,12 +3,14 @@
 import asyncio
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from prometheus_client import REGISTRY
 
-from harmony_guard.gateway import leases
-from harmony_guard.gateway.leases import OwnCaches, Salts, SharedCache
+from harmony_guard.gateway import shared_cache
+from harmony_guard.gateway.leases import OwnCaches, Salts
+from harmony_guard.gateway.shared_cache import SharedCache
 
 LONG = list(range(1000))
 WAITING = "harmony_guard_gateway_waiting_turns"
@@ -64,7 +66,7 @@ class Shared:
         self.cache = SharedCache(slots, context, Salts(), self.until_busy, self.park)
 
     async def until_busy(self, most):
-        self.asked.append(most)
+        self.asked.append(most())
         while self.is_busy:
             await asyncio.sleep(0.001)
         return True
@@ -94,17 +96,49 @@ def run(scenario):
 
 @pytest.fixture
 def patient(monkeypatch):
-    monkeypatch.setattr(leases, "_PATIENCE", 600)
+    monkeypatch.setattr(shared_cache, "_PATIENCE", 600)
 
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(leases, "_PATIENCE", 0.05)
-    monkeypatch.setattr(leases, "_MOMENT", 0.01)
+    monkeypatch.setattr(shared_cache, "_PATIENCE", 0.05)
 
 
-def test_the_longest_wait_for_the_cache_is_as_the_manual_says():
-    assert leases._PATIENCE + 2 * leases._MOMENT <= 2
+def test_a_turn_waits_for_others_under_two_seconds_in_all():
+    async def scenario():
+        loop, now = asyncio.get_running_loop(), [0.0]
+
+        async def tick():
+            while True:
+                now[0] += 0.001
+                await asyncio.sleep(0)
+
+        shared, clock = Shared(), asyncio.create_task(tick())
+        with patch.object(loop, "time", lambda: now[0]), patch("time.monotonic", lambda: now[0]):
+            loading = await shared.begin(LONG, is_answered=False)
+            turn = await shared.begin(LONG)
+            await loading.end()
+            shared.is_busy = True
+            assert not any([turn.reuses, *[await shared.redraw(turn) for _ in range(9)]])
+        clock.cancel()
+        assert 1.5 < now[0] < 2
+
+    asyncio.run(scenario())
+
+
+def test_small_turns_do_not_keep_a_large_one_out_for_ever():
+    async def scenario():
+        shared = Shared(context=1100)
+        older, large = await shared.begin([1]), asyncio.create_task(shared.begin(LONG))
+        assert not await has_come(large)
+        newer = await shared.begin([2])
+        await older.end()
+        newest = asyncio.create_task(shared.begin([3]))
+        assert not await has_come(newest)
+        await newer.end()
+        assert await has_come(large) and not await has_come(newest)
+
+    run(scenario)
 
 
 def test_a_turn_uses_a_shared_cache_alone_and_nobody_waits_for_one_that_waits(patient):
@@ -144,7 +178,7 @@ def test_so_it_does_beside_a_client_that_is_not_the_gateways(impatient):
         shared = Shared()
         shared.is_busy = True
         turn = await shared.begin(LONG)
-        assert not (turn.reuses or await shared.redraw(turn)) and turn.lease.patience == 0
+        assert not (turn.reuses or await shared.redraw(turn)) and shared.asked == [0]
 
     run(scenario)
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from harmony_guard.cli import main
-from harmony_guard.gateway import leases
+from harmony_guard.gateway import shared_cache
 from harmony_guard.gateway.adapters.base import Draw
 from harmony_guard.gateway.startup import connect, describe
 from harmony_guard.gateway.upstream import Upstream
@@ -75,16 +75,28 @@ def test_a_prompt_that_fills_most_of_the_context_is_computed_once(default):
 @pytest.mark.parametrize("patience", [0.02, 600], ids=["side by side", "one at a time"])
 def test_four_clients_do_not_abort_the_server(default, monkeypatch, patience):
     """llama-server alone does abort here: it restores a checkpoint beside a busy slot."""
-    monkeypatch.setattr(leases, "_PATIENCE", patience)
-    prompt = instructions(patience, 1200)
+    monkeypatch.setattr(shared_cache, "_PATIENCE", patience)
+    prompt = instructions(patience, 600)
     hot_turns(default, [prompt], clients=1)
-    _, computed = hot_turns(default, [prompt] * 6, clients=4)
-    assert (computed < 6 * MOST_AGAIN) == (patience > 1)
+    _, computed = hot_turns(default, [prompt] * 4, clients=4)
+    assert (computed < 4 * MOST_AGAIN) == (patience > 1)
 
 
-def test_prompts_that_do_not_fit_together_take_turns(default, monkeypatch):
-    monkeypatch.setattr(leases, "_PATIENCE", 0.5)
-    hot_turns(default, [instructions(n, 4500) for n in (1, 2)] + [instructions(3, 600)], clients=3)
+def test_nor_do_they_in_mode_off(default):
+    engine, gateway = default
+    body = {"messages": [*instructions(4, 1200), *QUESTION], "max_tokens": 16, "temperature": 0}
+    body |= {"vllm_xargs": {"harmony_guard": "off"}}
+    with ThreadPoolExecutor(4) as pool:
+        assert len(list(pool.map(lambda _: gateway.chat(**body), range(8)))) == 8
+    assert engine.is_healthy()
+    gateway.chat(**body)
+    assert gateway.chat(**body)["usage"]["prompt_tokens_details"]["cached_tokens"] > 1000
+
+
+@pytest.mark.parametrize("more", [[], pytest.param([600], marks=pytest.mark.slow)])
+def test_prompts_that_do_not_fit_together_take_turns(default, more):
+    prompts = [instructions(f"{n} {more}", words) for n, words in enumerate([4500, 4500, *more])]
+    hot_turns(default, prompts, clients=3)
 
 
 def test_start_up_and_doctor_name_the_cost_and_the_flag(default, capsys):

@@ -63,6 +63,12 @@ def test_a_client_cannot_write_in_the_log(gateway, logged, given):
     assert gateway.metric("harmony_guard_gateway_responses_total", route="other", status="404")
 
 
+def test_nor_by_a_forwarded_address(gateway, logged):
+    for name, address in (("far", "10.0.0.9"), ("odd", "10.0.0.9 GET")):
+        gateway.http.get("/nope", headers={"x-request-id": name, "x-forwarded-for": address})
+    assert logged("far").startswith("10.0.0.9 GET '") and logged("odd").startswith("- GET '")
+
+
 def test_a_stream_that_fails_or_is_left_is_no_success(gateway, fake, logged):
     fake.play([HALF, *[b": pad\n\n"] * 50, CUT], [HALF, HANG])
     post(gateway, "cut", stream=True)

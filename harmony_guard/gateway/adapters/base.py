@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 from harmony_guard.gateway import sse
@@ -71,8 +71,8 @@ class Adapter(ABC):
         """For all the draws of one turn."""
         return nullcontext(Lease())
 
-    def keep_apart(self, path: str, salt: Any) -> Mapping[str, Any]:
-        """More fields for a body that goes to the engine's own route. Raises SpecError."""
+    async def admit(self, path: str, salt: Any, held: AsyncExitStack) -> Mapping[str, Any]:
+        """Wait until a body may go to the engine's own route. Returns more fields for it."""
         return {}
 
     async def tokenize(self, text: str) -> list[int]:

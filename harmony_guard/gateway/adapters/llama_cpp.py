@@ -1,8 +1,8 @@
 """llama.cpp's `/completion`."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Any
 
 from harmony_guard.apis.request import member
@@ -11,7 +11,8 @@ from harmony_guard.decoding.sampling import RECOMMENDED
 from harmony_guard.gateway.adapters.base import Adapter, Draw, Progress, token_ids
 from harmony_guard.gateway.adapters.llama_cpp_gaps import INVALID, fill_gap
 from harmony_guard.gateway.errors import GatewayError
-from harmony_guard.gateway.leases import Lease, OwnCaches, Salts, SharedCache
+from harmony_guard.gateway.leases import Lease, OwnCaches, Salts
+from harmony_guard.gateway.shared_cache import SharedCache
 from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.vocabulary import Marker, token_bytes
 from harmony_guard.serving import log
@@ -21,7 +22,7 @@ _RANDOM_SEED = 2**32 - 1
 _PARSE_NOTHING = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
 """Even this route runs a chat parser. The default one answers text that is not UTF-8 with a 500,
 as is that of a request which starts inside a character."""
-_POLL_SECONDS = 0.005
+_POLL_SECONDS, _LOADING_SECONDS = 0.005, 0.25
 
 
 class LlamaCpp(Adapter):
@@ -52,17 +53,22 @@ class LlamaCpp(Adapter):
         self._salts.add(salt)
         return self._slots.lease(prompt, salt or None)
 
-    def keep_apart(self, path: str, salt: Any) -> Mapping[str, Any]:
+    async def admit(self, path: str, salt: Any, held: AsyncExitStack) -> Mapping[str, Any]:
         self._salts.add(salt)
-        if not self._salts.are_mixed:
-            return {}
-        if path == MESSAGES.path:  # That route drops `cache_prompt`.
-            raise SpecError(
-                "llama.cpp's own /v1/messages would share a cache between clients with different "
-                "values of cache_salt; use mode repair, or another API"
-            )
-        self._salts.stay_in_slots = False
-        return {"cache_prompt": False}
+        if self._salts.are_mixed:
+            if path == MESSAGES.path:  # That route drops `cache_prompt`.
+                raise SpecError(
+                    "llama.cpp's own /v1/messages would share a cache between clients with "
+                    "different values of cache_salt; use mode repair, or another API"
+                )
+            self._salts.stay_in_slots = False
+        may_reuse = not self._salts.are_mixed
+        if self.shares_cache:
+            lease = await held.enter_async_context(self._slots.lease(()))
+            may_reuse = (await lease.next_request())["cache_prompt"]
+            # Its own routes send nothing before the first token, or the last.
+            asyncio.get_running_loop().call_later(_LOADING_SECONDS, lease.note_begun)
+        return {} if may_reuse else {"cache_prompt": False}
 
     async def _clears_idle_slots(self) -> bool:
         """No route tells, so see whether a slot's cache outlasts a request to another."""
@@ -85,15 +91,16 @@ class LlamaCpp(Adapter):
         async with self.upstream.fetch(self.route, body) as reply:
             return len(prompt) - int(reply["timings"]["prompt_n"])
 
-    async def _until_busy(self, most: int) -> bool:
-        with suppress(GatewayError):
+    async def _until_busy(self, most: Callable[[], int]) -> bool:
+        try:
             while True:
                 async with self.upstream.fetch("/slots") as slots:
-                    if sum(slot["is_processing"] for slot in slots) <= most:
+                    if sum(slot["is_processing"] for slot in slots) <= most():
                         return True
                 await asyncio.sleep(_POLL_SECONDS)
-        log.warn("slots", "each request computes its whole prompt, as llama-server's /slots is off")
-        return False
+        except GatewayError as error:  # Such as under --no-slots.
+            log.warn("slots", f"without /slots, each request computes its whole prompt: {error}")
+            return False
 
     async def tokenize(self, text: str) -> list[int]:
         async with self.upstream.fetch("/tokenize", {"content": text}) as reply:
