@@ -83,14 +83,16 @@ def test_four_clients_do_not_abort_the_server(default, monkeypatch, patience):
 
 
 def test_nor_do_they_in_mode_off(default):
-    engine, gateway = default
-    body = {"messages": [*instructions(4, 1200), *QUESTION], "max_tokens": 16, "temperature": 0}
-    body |= {"vllm_xargs": {"harmony_guard": "off"}}
+    def cached(city):
+        asked = [*instructions(4, 1200), {"role": "user", "content": f"Weather in {city}?"}]
+        body = {"messages": asked, "tools": TOOLS, "max_tokens": 6, "temperature": 0}
+        usage = gateway.chat(**body, vllm_xargs={"harmony_guard": "off"})["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    _, gateway = default
     with ThreadPoolExecutor(4) as pool:
-        assert len(list(pool.map(lambda _: gateway.chat(**body), range(8)))) == 8
-    assert engine.is_healthy()
-    gateway.chat(**body)
-    assert gateway.chat(**body)["usage"]["prompt_tokens_details"]["cached_tokens"] > 1000
+        assert sum(map(bool, pool.map(cached, ["Paris", "Oslo", "Rome", "Tokyo"] * 2))) <= 1
+    assert cached("Oslo") > 1000
 
 
 @pytest.mark.parametrize("more", [[], pytest.param([600], marks=pytest.mark.slow)])
