@@ -16,12 +16,12 @@ from harmony_guard.apis.reply import Head
 from harmony_guard.apis.routes import CHAT, COUNT_TOKENS, RESPONSES, Api, api_at
 from harmony_guard.gateway import streaming
 from harmony_guard.gateway.admission import AuthAndLimits, refusal
-from harmony_guard.gateway.errors import GatewayError
+from harmony_guard.gateway.errors import GatewayError, waiting_for_slot
 from harmony_guard.gateway.planning import count_tokens, prepare
 from harmony_guard.gateway.shared_cache import CURE
 from harmony_guard.gateway.startup import SHARED_CACHE, Engine
 from harmony_guard.gateway.traffic import CURRENT, HEADER, POSTED, Traffic
-from harmony_guard.gateway.turns import NO_SLOT, run_turns
+from harmony_guard.gateway.turns import run_turns
 from harmony_guard.gateway.upstream import Upstream, expecting_shape
 from harmony_guard.protocol.errors import ContextError, SpecError
 from harmony_guard.serving import background, metrics
@@ -135,11 +135,8 @@ async def _pass_on(
 ) -> Response:
     adapter, writer = engine.adapter, api.writer(Head(engine.adapter.model, ()))
     if path != COUNT_TOKENS:
-        try:
-            async with asyncio.timeout(adapter.upstream.timeout):
-                more = await adapter.admit(path, body.get("cache_salt"), CURRENT.get().held)
-        except TimeoutError:
-            raise GatewayError(504, NO_SLOT) from None
+        async with waiting_for_slot(adapter.upstream.timeout):
+            more = await adapter.admit(path, body.get("cache_salt"), CURRENT.get().held)
         if more:
             raw = dump(body := {**body, **more})
         metrics.REQUESTS.labels(Mode.OFF, TurnOutcome.UNREAD).inc()

@@ -23,6 +23,10 @@ class Lease:
     def note_begun(self) -> None:
         """The engine has sent the first event for that request."""
 
+    async def recovers(self, error: Exception) -> bool:
+        """Whether the turn may send a failed request again, once this has returned."""
+        return False
+
 
 class Salts:
     """Those that the engine has seen. To have none counts as one."""

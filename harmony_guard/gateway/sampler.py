@@ -6,8 +6,8 @@ for again under a `logit_bias` that does the mask's work, and a new stream goes 
 
 import math
 import random
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from harmony_guard.decoding.fail_open import FailOpenGuard
 from harmony_guard.decoding.sampling import Change
 from harmony_guard.gateway.adapters.base import Adapter, Draw
+from harmony_guard.gateway.errors import GatewayError, waiting_for_slot
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, STOP_TOKENS, TOKENIZER_SIZE
 from harmony_guard.serving import background, guards
@@ -59,29 +60,39 @@ class Sampler:
         while len(tokens) < end and tokens[-1] not in STOP_TOKENS:
             if checker.wants_mask and self._requests >= limit:
                 checker.stand_down("redraw_limit")
-            if checker.wants_mask:
-                mask = checker.mask()
-                token = await (
-                    self._one(tokens) if mask is None else self._under(mask, tokens, stray)
-                )
-                checker.commit([token])
-                tokens.append(token)
-                stray = None
-                yield [token]
-                continue
-            async with aclosing(self._adapter.stream(self._next(tokens, end))) as steps:
-                async for step in steps:
-                    length = _within_turn(step, tokens, end)
-                    if count := checker.check(step[:length]):
-                        tokens += step[:count]
-                        yield step[:count]
-                    if checker.has_strayed:
-                        stray = step[count]
-                        checker.redraw()
-                    if count < len(step):
-                        break
-            if not checker.has_strayed:
-                return
+            async with self._unless_it_recovers():
+                if checker.wants_mask:
+                    mask = checker.mask()
+                    token = await (
+                        self._one(tokens) if mask is None else self._under(mask, tokens, stray)
+                    )
+                    checker.commit([token])
+                    tokens.append(token)
+                    stray = None
+                    yield [token]
+                    continue
+                async with aclosing(self._adapter.stream(self._next(tokens, end))) as steps:
+                    async for step in steps:
+                        length = _within_turn(step, tokens, end)
+                        if count := checker.check(step[:length]):
+                            tokens += step[:count]
+                            yield step[:count]
+                        if checker.has_strayed:
+                            stray = step[count]
+                            checker.redraw()
+                        if count < len(step):
+                            break
+                if not checker.has_strayed:
+                    return
+
+    @asynccontextmanager
+    async def _unless_it_recovers(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except GatewayError as error:
+            async with waiting_for_slot(self._adapter.upstream.timeout):
+                if not await self._draw.lease.recovers(error):
+                    raise
 
     async def _under(self, mask: rows.Bitmask, prompt: list[int], stray: int | None) -> int:
         """One token under the mask. `stray` is one that the model is known to want instead."""

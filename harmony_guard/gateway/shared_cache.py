@@ -11,6 +11,7 @@ The server searches all that it has cached. So among several salts, only a redra
 """
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
@@ -61,20 +62,25 @@ class SharedCache:
         self._beginnings[beginning] = None
         # Before a salt's first turn, the server may hold prompts from before our time.
         is_fresh = bool(salt) and not is_known
-        share = _Share(self, len(prompt) + self._context // 16, is_fresh, _PATIENCE)
+        share = _Share(self, len(prompt) + self._context // 32, is_fresh, _PATIENCE)
         if self._salts.are_mixed:
             log.warn("cache_salt", f"among several salts, each turn computes its prompt: {CURE}")
         elif is_known and len(prompt) > _WORTH_WAITING:
             await share.bear(self._until(lambda: not self._running), 0.8)
-        self._queued.append(share)
         try:
-            await self._until(lambda: self._may_start(share))
-            self._queued.remove(share)
-            self._running.add(share)
+            await self.queue(share)
             yield share
         finally:
             (self._running if share in self._running else self._queued).remove(share)
             self.notify()
+
+    async def queue(self, share: "_Share") -> None:
+        self._running.discard(share)
+        self._queued.append(share)
+        self.notify()
+        await self._until(lambda: self._may_start(share))
+        self._queued.remove(share)
+        self._running.add(share)
 
     async def may_reuse(self, share: "_Share") -> bool:
         """Returns once its next request may be sent."""
@@ -120,7 +126,7 @@ class SharedCache:
 @dataclass(eq=False)
 class _Share(Lease):
     cache: SharedCache
-    size: int
+    size: float
     """Its prompt, and some output."""
     is_fresh: bool
     patience: float
@@ -132,6 +138,14 @@ class _Share(Lease):
     async def next_request(self) -> dict[str, Any]:
         self.is_loading, self.has_begun = await self.cache.may_reuse(self), True
         return {"cache_prompt": self.is_loading}
+
+    async def recovers(self, error: Exception) -> bool:
+        """Turns that outgrow the context together fail. Such a one goes on alone."""
+        if "Context size has been exceeded" not in str(error) or self.size == math.inf:
+            return False
+        self.size, self.is_loading = math.inf, False
+        await self.cache.queue(self)
+        return True
 
     def note_begun(self) -> None:
         self.is_loading = False

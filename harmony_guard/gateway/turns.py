@@ -1,13 +1,12 @@
 """The turns of one request in mode `guard` or `repair`, from the first token to the report."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
 from harmony_guard.apis.reply import Finish, ReasoningCount, Update
 from harmony_guard.gateway import traffic
 from harmony_guard.gateway.adapters.base import Adapter, Draw
-from harmony_guard.gateway.errors import GatewayError
+from harmony_guard.gateway.errors import waiting_for_slot
 from harmony_guard.gateway.planning import Job
 from harmony_guard.gateway.sampler import Sampler
 from harmony_guard.parsing.bodies import Allowance
@@ -17,8 +16,6 @@ from harmony_guard.serving import metrics
 from harmony_guard.serving.metrics import TurnOutcome
 from harmony_guard.serving.reader import TurnReader
 from harmony_guard.serving.retry import Generation
-
-NO_SLOT = "no slot of the upstream came free in time"
 
 
 async def run_turns(job: Job, adapter: Adapter, request_id: str) -> AsyncGenerator[Update, None]:
@@ -68,21 +65,16 @@ async def run_turns(job: Job, adapter: Adapter, request_id: str) -> AsyncGenerat
 @asynccontextmanager
 async def _in_slot(adapter: Adapter, draw: Draw) -> AsyncIterator[Draw]:
     """One time-out covers the wait for a slot, and that for the engine's first event."""
-    cause = NO_SLOT
 
     def stop_clock() -> None:
         if not clock.expired():
             clock.reschedule(None)
 
-    try:
-        async with (
-            asyncio.timeout(adapter.upstream.timeout) as clock,
-            adapter.lease(draw.prompt, draw.cache_salt) as lease,
-        ):
-            cause = "the upstream did not answer in time"
-            yield draw._replace(lease=lease, on_begun=stop_clock)
-    except TimeoutError:
-        raise GatewayError(504, cause) from None
+    async with (
+        waiting_for_slot(adapter.upstream.timeout) as clock,
+        adapter.lease(draw.prompt, draw.cache_salt) as lease,
+    ):
+        yield draw._replace(lease=lease, on_begun=stop_clock)
 
 
 def _feed(reader: TurnReader, tokens: list[int], has_stops: bool) -> list[Event]:

@@ -126,9 +126,23 @@ def test_a_turn_waits_for_others_under_two_seconds_in_all():
     asyncio.run(scenario())
 
 
+def test_a_turn_that_was_crowded_out_goes_on_alone_once():
+    async def scenario():
+        shared, crowded = Shared(), RuntimeError("500: Context size has been exceeded.")
+        first, second = await shared.begin([1]), await shared.begin([2])
+        assert not await first.lease.recovers(RuntimeError("it broke off"))
+        back = [asyncio.create_task(each.lease.recovers(crowded)) for each in (first, second)]
+        assert await back[0] and not await has_come(back[1])
+        assert not await first.lease.recovers(crowded)
+        await first.end()
+        assert await back[1]
+
+    run(scenario)
+
+
 def test_small_turns_do_not_keep_a_large_one_out_for_ever():
     async def scenario():
-        shared = Shared(context=1100)
+        shared = Shared(context=1050)
         older, large = await shared.begin([1]), asyncio.create_task(shared.begin(LONG))
         assert not await has_come(large)
         newer = await shared.begin([2])

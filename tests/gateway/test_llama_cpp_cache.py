@@ -101,6 +101,19 @@ def test_prompts_that_do_not_fit_together_take_turns(default, more):
     hot_turns(default, prompts, clients=3)
 
 
+@pytest.mark.slow
+def test_turns_that_outgrow_the_context_together_all_finish():
+    def written(seed):
+        endless = dict.fromkeys(("200007", "200002", "200012"), -100)
+        asked = [*instructions(seed, 700), *QUESTION]
+        body = {"max_tokens": 500, "logit_bias": endless, "temperature": 0}
+        reply = gateway.chat(messages=asked, **body, vllm_xargs={"harmony_guard": "repair"})
+        return reply["usage"]["completion_tokens"]
+
+    with started("--ctx-size", "2048") as (_, gateway), ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(written, range(2))) == [500, 500]
+
+
 def test_start_up_and_doctor_name_the_cost_and_the_flag(default, capsys):
     engine, gateway = default
     assert main(["doctor", gateway.url]) == 0 and "--parallel 4" in capsys.readouterr().out
