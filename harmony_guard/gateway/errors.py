@@ -29,9 +29,7 @@ async def waiting_for_slot(seconds: float) -> AsyncIterator[asyncio.Timeout]:
         async with asyncio.timeout(seconds) as clock:
             yield clock
     except TimeoutError:
-        raise GatewayError(
-            504, _LATE
-        ) from None
+        raise GatewayError(504, _LATE) from None
 
 
 def explain(error: Exception) -> Failure:

@@ -62,11 +62,12 @@ class SharedCache:
         self._beginnings[beginning] = None
         # Before a salt's first turn, the server may hold prompts from before our time.
         is_fresh = bool(salt) and not is_known
-        share = _Share(self, len(prompt) + self._context // 32, is_fresh, _PATIENCE)
+        share = _Share(self, beginning, len(prompt) + self._context // 32, is_fresh, _PATIENCE)
         if self._salts.are_mixed:
             log.warn("cache_salt", f"among several salts, each turn computes its prompt: {CURE}")
         elif is_known and len(prompt) > _WORTH_WAITING:
             await share.bear(self._until(lambda: not self._running), 0.8)
+            share.has_much_cached = True
         try:
             await self.queue(share)
             yield share
@@ -95,7 +96,9 @@ class SharedCache:
             if is_safe and share.has_begun:
                 share.patience = left  # The stream was its own.
         is_safe &= len(self._running) == 1
-        if is_safe and share.has_begun and self._last_sender is not share:
+        last = self._last_sender or share
+        follows_another = share.has_much_cached and last.beginning != share.beginning
+        if is_safe and last is not share and (share.has_begun or follows_another):
             await self._park()  # Its cache may be in host memory, which is the last place searched.
         self._last_sender = share
         return is_safe and len(self._running) == 1
@@ -126,12 +129,13 @@ class SharedCache:
 @dataclass(eq=False)
 class _Share(Lease):
     cache: SharedCache
+    beginning: tuple[int, ...]
     size: float
     """Its prompt, and some output."""
     is_fresh: bool
     patience: float
     since: float = field(default_factory=time.monotonic)
-    has_begun = False
+    has_much_cached = has_begun = False
     is_loading = False
     """Its request may use the cache, and nothing may overtake that."""
 

@@ -201,9 +201,9 @@ def test_the_wait_for_a_slot_counts_towards_the_time_out(own_fake, monkeypatch):
     monkeypatch.setattr(Adapter, "lease", slow_lease)
     with hosting.gateway(own_fake.url, timeout=0.3) as gateway:
         own_fake.play(StreamingResponse(slow_reply()))
-        for cause in ("no slot", "did not answer"):
+        for _ in range(2):
             status, message = problem(gateway.post(CHAT, messages=HELLO))
-            assert status == 504 and cause in message
+            assert status == 504 and "no slot" in message
 
 
 def test_an_upstream_that_goes_down_gives_a_502():

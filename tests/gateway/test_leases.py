@@ -171,7 +171,7 @@ def test_a_turn_uses_a_shared_cache_alone_and_nobody_waits_for_one_that_waits(pa
             assert not await has_come(waiting)
             await first.end()
             first = await waiting
-            assert first.reuses
+            assert first.reuses and shared.asked.count("park") == 1
 
     run(scenario)
 

@@ -72,6 +72,11 @@ def test_a_prompt_that_fills_most_of_the_context_is_computed_once(default):
     assert 6300 < computed < lengths[0] + 3 * MOST_AGAIN
 
 
+def test_one_client_that_alternates_between_two_prompts_computes_each_once(default):
+    lengths, computed = hot_turns(default, [instructions(n, 900) for n in "ababab"], clients=1)
+    assert computed < 2 * lengths[0] + 6 * MOST_AGAIN
+
+
 @pytest.mark.parametrize("patience", [0.02, 600], ids=["side by side", "one at a time"])
 def test_four_clients_do_not_abort_the_server(default, monkeypatch, patience):
     """llama-server alone does abort here: it restores a checkpoint beside a busy slot."""
