@@ -4,6 +4,7 @@ import httpx
 import pytest
 
 from harmony_guard.cli import main
+from harmony_guard.errors import CommandError
 from harmony_guard.gateway.admission import KEY_VARIABLE
 from tests.engines.vllm.turns import ANSWER, QUESTION
 from tests.gateway import hosting
@@ -43,8 +44,10 @@ def test_an_allowed_page_gets_its_preflight_and_still_needs_the_key(own_fake, al
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1"])
 def test_a_public_host_needs_a_key_or_the_flag(own_fake, monkeypatch, capsys, host):
-    """The upstream is unfit, so that nothing ever listens."""
-    own_fake.owner = "someone"
+    def listen(*_):
+        raise CommandError("it would have listened")
+
+    monkeypatch.setattr("harmony_guard.cli.gateway._listen", listen)
 
     def refusal(*flags):
         assert main(["gateway", "--upstream", own_fake.url, "--host", host, *flags]) == 2
@@ -52,9 +55,9 @@ def test_a_public_host_needs_a_key_or_the_flag(own_fake, monkeypatch, capsys, ho
 
     monkeypatch.setenv(KEY_VARIABLE, " ")
     assert "or pass --no-key" in refusal()
-    assert "--engine" in refusal("--no-key")
+    assert "would have listened" in refusal("--no-key")
     monkeypatch.setenv(KEY_VARIABLE, "k")
-    assert "--engine" in refusal()
+    assert "would have listened" in refusal()
 
 
 def test_an_origin_with_a_path_is_a_mistake(capsys):
