@@ -77,9 +77,13 @@ class Constraint(NamedTuple):
 def _schema_text(schema: Any, owner: str) -> str:
     if not isinstance(schema, Mapping | bool):
         raise SpecError(f"{owner}: the schema must be an object, not {type(schema).__name__}")
+    return json_text(schema, f"{owner}: the schema")
+
+
+def json_text(value: Any, name: str) -> str:
     try:
-        return json.dumps(schema, separators=(",", ":"), allow_nan=False)
+        return json.dumps(value, separators=(",", ":"), allow_nan=False)
     except RecursionError:
-        raise LimitError(f"{owner}: the schema is nested past the depth limit") from None
+        raise LimitError(f"{name} is nested past the depth limit") from None
     except (TypeError, ValueError) as error:
-        raise SpecError(f"{owner}: the schema is not JSON: {error}") from None
+        raise SpecError(f"{name} is not JSON: {error}") from None

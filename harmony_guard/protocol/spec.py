@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
-from harmony_guard.protocol.constraint import Constraint
+from harmony_guard.protocol.constraint import Constraint, json_text
 from harmony_guard.protocol.errors import LimitError, SpecError
 from harmony_guard.protocol.forms import (
     FUNCTION_PREFIX,
@@ -121,6 +121,8 @@ class TurnSpec:
             raise LimitError(f"{count} tools were offered, and the limit is {MAX_TOOLS}")
         self.offered = _recipients(list(self.functions), self.builtin_tools)
         self.may_answer, self.may_call = self._apply_tool_choice()
+        if isinstance(tool_choice, dict):
+            json_text(tool_choice, "tool_choice")  # `to_dict` gives it back whole.
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{key}={reprlib.repr(v)}" for key, v in self.to_dict().items())

@@ -55,3 +55,9 @@ def test_tool_choice_survives_a_round_trip(tool_choice, may_answer, may_call):
 def test_a_bad_spec_names_the_cause(arguments, cause):
     with pytest.raises(SpecError, match=cause):
         TurnSpec(**arguments)
+
+
+def test_a_tool_choice_that_is_not_json_is_refused():
+    choice = {"type": "function", "name": "f", "parameters": float("nan")}
+    with pytest.raises(SpecError, match="tool_choice is not JSON"):
+        TurnSpec([{"name": "f"}], tool_choice=choice)
