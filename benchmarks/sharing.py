@@ -94,10 +94,12 @@ def main():
             pairs = zip(rounds, measured["direct"][1], strict=True)
             ratios = [own[0] / direct[0] for own, direct in pairs if not own[2] + direct[2]]
             waits = [wait for _, each, _ in rounds for wait in each]
-            firsts = [cold, statistics.median(waits), max(waits), max(hot_waits, default="")]
+            firsts = [cold, statistics.median(waits), max(waits)]
+            hot_waits = sorted(hot_waits) or [""]
+            firsts += [hot_waits[len(hot_waits) * 95 // 100], hot_waits[-1]]
             errors = [sum(count for *_, count in rounds), hot_errors]
             rows.append([name, route, spread(ratios) if ratios else "", *firsts, *errors])
-    firsts = ["First token with no cache, s", "Median", "Worst", "Worst when hot"]
+    firsts = ["First token with no cache, s", "Median", "Worst", "Hot: p95", "Hot: worst"]
     errors = [f"Errors in {ROUNDS * REQUESTS}", f"In {HOT_REQUESTS} hot"]
     header = ["Flags", "Route", "Time, over going direct", *firsts, *errors]
     table(f"llama.cpp on the stand-in, {CLIENTS} clients", header, rows)

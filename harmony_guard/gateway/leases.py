@@ -16,6 +16,9 @@ from harmony_guard.gateway.traffic import WAITING
 
 
 class Lease:
+    recomputes = False
+    """Its last request had to compute the whole prompt, and the next is likely to."""
+
     async def next_request(self) -> dict[str, Any]:
         """Wait until the turn may send one. Returns more fields for its body."""
         return {}

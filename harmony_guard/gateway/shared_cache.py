@@ -141,6 +141,7 @@ class _Share(Lease):
 
     async def next_request(self) -> dict[str, Any]:
         self.is_loading, self.has_begun = await self.cache.may_reuse(self), True
+        self.recomputes = not self.is_loading
         return {"cache_prompt": self.is_loading}
 
     async def recovers(self, error: Exception) -> bool:

@@ -6,6 +6,7 @@ import pytest
 from starlette.responses import Response
 
 from harmony_guard.apis.chat import ChatWriter
+from harmony_guard.gateway.leases import Lease
 from harmony_guard.gateway.sampler import MAX_REQUESTS
 from harmony_guard.standin.topics import TOOLS
 from tests import judge
@@ -91,6 +92,15 @@ def test_a_header_gets_the_models_best_legal_token(gateway, fake):
     reply = gateway.chat()
     assert written(reply) == ids(FINAL + "Hi.<|return|>")
     assert kinds(reply["harmony_guard"]) == ["unknown_channel"]
+
+
+def test_where_each_request_computes_the_prompt_the_rest_of_a_header_is_streamed(
+    gateway, fake, monkeypatch
+):
+    monkeypatch.setattr(Lease, "recomputes", True)
+    fake.likes = ids("final")
+    fake.play("<|channel|>summary<|message|>No.<|return|>", "<|message|>Hi.<|return|>")
+    assert written(gateway.chat()) == ids(FINAL + "Hi.<|return|>") and len(fake.requests) == 3
 
 
 def test_in_text_the_illegal_tokens_are_banned_in_turn(gateway, fake):
