@@ -120,7 +120,7 @@ def test_each_choice_has_its_own_interventions_and_all_are_counted(server):
             server.metric("harmony_guard_prevented_total"),
         )
 
-    before, turn = counts(), CALL.replace("<|call|>", "<|end|>")
+    before, turn = counts(), CALL.replace("<|call|>", "<|end|><|start|>user")
     report = server.chat(tools=TOOLS, n=3, vllm_xargs=replay(turn))["harmony_guard"]
     entry = {"kind": "wrong_closer", "position": len(script(CALL)) - 1}
     assert report["interventions"] == [entry | {"choice": choice} for choice in range(3)]
