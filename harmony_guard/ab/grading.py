@@ -12,6 +12,7 @@ from harmony_guard.ab.outcome import STOP_STRING, Outcome, holds
 from harmony_guard.ab.plan import Trial
 from harmony_guard.ab.workload import Case
 from harmony_guard.parsing import Part, Turn, parse
+from harmony_guard.parsing.parser import parse_served
 from harmony_guard.parsing.tokens import spell
 from harmony_guard.protocol.faults import MALFORMING, Fault, FaultClass
 from harmony_guard.protocol.forms import Kind
@@ -71,7 +72,7 @@ def grade(trial: Trial, outcome: Outcome) -> Grade:
     if outcome.error is None:
         damage |= _judge_reply(trial.case, outcome)
     if (ids := outcome.token_ids) is not None:
-        turn = parse(ids, trial.case.spec, finish_reason=outcome.finish_reason)
+        turn = parse_served(ids, trial.case.spec, outcome.finish_reason, outcome.interventions)
         classes, is_clean = {fault.kind.fault_class for fault in turn.faults}, not turn.faults
         faults = [fault for fault in turn.faults if fault.kind.fault_class is FaultClass.FORMAT]
         marks |= {

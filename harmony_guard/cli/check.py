@@ -10,8 +10,9 @@ from harmony_guard.cli.saved_turn import Saved
 from harmony_guard.cli.tools_file import read_spec
 from harmony_guard.errors import CommandError
 from harmony_guard.files import STDIN, display_name
-from harmony_guard.parsing import Turn, parse
+from harmony_guard.parsing import Turn
 from harmony_guard.parsing.bodies import Allowance
+from harmony_guard.parsing.parser import parse_served
 from harmony_guard.protocol.faults import Fault, FaultKind
 from harmony_guard.protocol.spec import TurnSpec
 
@@ -66,7 +67,8 @@ def _check_file(path: str, spec: TurnSpec | None, stop_stripped: bool, report: C
             if isinstance(item, Saved):
                 offered = spec or (item.served and item.served.spec)
                 finish_reason = item.finish_reason or ("stop" if stop_stripped else None)
-                turn = parse(item.tokens, offered, finish_reason=finish_reason)
+                interventions = item.served.interventions if item.served else ()
+                turn = parse_served(item.tokens, offered, finish_reason, interventions)
                 if offered:
                     _check_text_calls(turn, offered, len(item.tokens))
                 report.add(Checked(path, item, turn))

@@ -22,7 +22,7 @@ from harmony_guard.parsing.bodies import Allowance
 from harmony_guard.parsing.events import Delta, Event
 from harmony_guard.parsing.tokens import decode, spell, tokenize, whole_text
 from harmony_guard.parsing.turn import Turn
-from harmony_guard.protocol.faults import Fault, FaultError, FaultKind
+from harmony_guard.protocol.faults import UNOFFERED, Fault, FaultError, FaultKind
 from harmony_guard.protocol.forms import OPENING, PYTHON, ROLE, Channel
 from harmony_guard.protocol.policy import NO_POLICY, Policy
 from harmony_guard.protocol.spec import TurnSpec
@@ -37,6 +37,7 @@ _ENDINGS: dict[int, Ending] = {
 _STOP_WAS_STRIPPED = ("stop", "tool_calls")
 _SYMBOLS = {marker.value: marker.symbol for marker in Marker}
 _SPELLINGS = {marker.symbol: marker.text for marker in Marker}
+_NEXT = Marker.END.text + Marker.START.text + ROLE
 _IN_PROMPT = -1
 _REPLACEMENT = "\ufffd"
 
@@ -67,6 +68,24 @@ def parse(
     if strict and parser.turn.faults:
         raise FaultError(parser.turn.faults[0])
     return parser.turn
+
+
+def parse_served(
+    tokens: list[int],
+    spec: TurnSpec | None,
+    finish_reason: str | None,
+    interventions: Iterable[tuple[str, int]],
+) -> Turn:
+    """A turn with its report. `<|end|>` is right before a call, even if that was withheld."""
+    turn = parse(tokens, spec, finish_reason=finish_reason)
+    withheld = [at for kind, at in interventions if kind in UNOFFERED]
+    turn.faults[:] = [
+        fault
+        for fault in turn.faults
+        if fault.kind is not FaultKind.WRONG_CLOSER
+        or not any(spell(tokens[fault.position : at]) == _NEXT for at in withheld)
+    ]
+    return turn
 
 
 class StreamParser:

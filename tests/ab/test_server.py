@@ -5,7 +5,7 @@ import pytest
 from harmony_guard.ab.builtin import builtin_workload
 from harmony_guard.ab.workload import ask
 from harmony_guard.protocol.vocabulary import encode
-from tests.ab.helpers import ANSWER, BAD_CHANNEL, CALL, WEATHER, ab, results, stored, words
+from tests.ab.helpers import ANSWER, BAD_CHANNEL, CALL, THINK, WEATHER, ab, results, stored, words
 from tests.servers import replay
 
 EXPECT = {"tool": "get_weather", "arguments": {"city": "Paris"}}
@@ -65,6 +65,16 @@ def test_a_withheld_call_counts_as_output(server, tmp_path, api, stream):
     record = stored(tmp_path / "out", "guard")[0]
     assert len(record["token_ids"]) < record["output_tokens"] == length
     assert record["replay"] == (None if api == "chat" else "same")
+
+
+def test_an_answer_before_a_withheld_call_is_not_malformed(server, tmp_path):
+    missing = ANSWER.replace("<|return|>", "<|end|><|start|>assistant")
+    missing += CALL.removeprefix(THINK).replace("get_weather", "bake_bread")
+    request = WEATHER | {"vllm_xargs": replay(missing, ANSWER), "max_tokens": 256}
+    flags = ("--base-url", server.url, "--arms", "guard", "--temperature", 0)
+    assert ab(tmp_path / "out", *flags, workload=[request]) == 0
+    assert stored(tmp_path / "out", "guard")[0]["content"].count("Hello there.") == 2
+    assert results(tmp_path / "out")["arms"]["guard"]["malformed"] == 0
 
 
 def test_sampling_is_a_separate_factor(plain_server, tmp_path):

@@ -2,11 +2,13 @@
 
 import json
 import random
+from functools import partial
 
 import pytest
 
 from harmony_guard import Guard, TurnSpec, parse
 from harmony_guard.decoding.guard import current_row
+from harmony_guard.parsing.parser import parse_served
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.faults import MALFORMING, UNOFFERED
 from harmony_guard.protocol.policy import Policy, Unoffered
@@ -98,6 +100,19 @@ def test_calls_may_follow_a_call_or_an_answer(before, always):
     reader = served(turn, parallel_calls=False)
     assert calls(reader) == [("note", bodies[0])] and reader.turn.faults == []
     assert reader.turn.content == ("Let me check." if before else None)
+
+
+@each_mask
+@pytest.mark.parametrize("tries", [1, 2])
+@pytest.mark.parametrize("ending", [ANSWER, THOUGHT + call() + "<|call|>"])
+def test_an_answer_before_a_withheld_call_has_no_fault_when_read_again(ending, tries, always):
+    missing = SAID + NEXT + call("get_user") + "<|call|>"
+    reader = served(*[missing] * tries, ANSWER if tries == 2 else ending, always=always)
+    assert reader.turn.content.count("Let me check.") == tries and reader.turn.faults == []
+    again = partial(parse_served, reader.tokens, TurnSpec(TOOLS), "stop")
+    assert again(reader.interventions) == reader.turn
+    elsewhere = [(kind, at + 1) for kind, at in reader.interventions]
+    assert kinds(again(elsewhere).faults) == ["wrong_closer"] * tries
 
 
 def test_a_call_may_follow_an_answer_that_the_prompt_began():
