@@ -307,7 +307,7 @@ def test_a_full_disk_is_not_a_fault(name):
 
 
 def test_a_crash_is_not_a_fault(check, monkeypatch):
-    monkeypatch.setattr("harmony_guard.cli.check.parse", None)
+    monkeypatch.setattr("harmony_guard.cli.check.parse_served", None)
     assert check(BAD)[0] == 2
 
 
