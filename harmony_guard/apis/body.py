@@ -7,6 +7,7 @@ from typing import Any
 
 import simplejson
 
+from harmony_guard.parsing.bodies import refuse_constant
 from harmony_guard.protocol.errors import LimitError, SpecError
 
 MAX_VALUES = 100_000
@@ -23,7 +24,7 @@ def load(raw: bytes) -> dict[str, Any]:
     """Raises SpecError."""
     _check_limits(raw, "the body")
     try:
-        body = simplejson.loads(raw)
+        body = json.loads(raw.decode("utf-8-sig"), parse_constant=refuse_constant)
     except ValueError as error:
         raise SpecError(f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict) or not isinstance(body.get("vllm_xargs") or {}, dict):

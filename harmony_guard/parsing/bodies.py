@@ -77,12 +77,12 @@ _NOT_JSON = object()
 _OPENS_OBJECT = re.compile(r"""\{\s*+(?:["'}]|\w++\s*+:|\Z)""")
 
 
-def _refuse(constant: str) -> NoReturn:
+def refuse_constant(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
 # Integers stay text, since Python refuses to convert a very long one.
-_DECODER = json.JSONDecoder(parse_int=str, parse_constant=_refuse)
+_DECODER = json.JSONDecoder(parse_int=str, parse_constant=refuse_constant)
 
 
 def is_json_object(text: str) -> bool:

@@ -29,6 +29,19 @@ def test_only_brackets_outside_strings_count_wherever_a_chunk_ends(monkeypatch, 
             load(deep(MAX_DEPTH + 1, text))
 
 
+def test_a_body_may_have_a_byte_order_mark_a_long_integer_and_half_a_pair():
+    raw = b'\xef\xbb\xbf{"a": [18446744073709551617, "\\ud83d"]}'
+    assert load(raw) == {"a": [2**64 + 1, "\ud83d"]}
+
+
+@pytest.mark.parametrize(
+    ("raw", "cause"), [(b'{"a": NaN}', "NaN is not JSON"), ("{}".encode("utf-16"), "utf-8")]
+)
+def test_a_body_that_is_not_json_in_utf8_is_refused(raw, cause):
+    with pytest.raises(SpecError, match=f"not valid JSON: .*{cause}"):
+        load(raw)
+
+
 def test_json_in_a_string_has_the_same_limits():
     assert body.load_json('{"a": "\ud800"}', "it") == {"a": "\ud800"}
     with pytest.raises(SpecError, match="the schema has more than 100,000"):
