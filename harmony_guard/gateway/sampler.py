@@ -66,9 +66,8 @@ class Sampler:
                     token = await (
                         self._one(tokens) if mask is None else self._under(mask, tokens, stray)
                     )
-                    checker.commit([token])
                     # The rest of a header would cost a whole prompt for each token.
-                    checker.wants_mask &= not self._draw.lease.recomputes
+                    checker.commit([token], masks_header=not self._draw.lease.recomputes)
                     tokens.append(token)
                     stray = None
                     yield [token]

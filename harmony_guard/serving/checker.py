@@ -106,7 +106,7 @@ class TurnChecker:
             return rows.only(closer)
         return self.guard.mask()
 
-    def commit(self, tokens: Sequence[int]) -> None:
+    def commit(self, tokens: Sequence[int], masks_header: bool = True) -> None:
         """Take tokens that were sampled under the mask.
 
         If one is illegal all the same, the parser serves a client better than an error would.
@@ -121,7 +121,7 @@ class TurnChecker:
         if not self.always:
             # One slip in a header tends to bring more, so the mask stays on to its end.
             last = self.interventions[-1].position if self.interventions else -1
-            self.wants_mask = self.guard.is_in_header_since(last)
+            self.wants_mask = masks_header and self.guard.is_in_header_since(last)
             self._switch(self.wants_mask)
 
     def _switch(self, is_masked: bool) -> None:

@@ -149,6 +149,14 @@ def test_the_mask_comes_off_after_one_token_of_a_body_or_at_the_end_of_a_header(
     assert not checker.wants_mask
 
 
+def test_a_host_may_leave_the_rest_of_a_header_unmasked():
+    checker, start = checker_after(NEXT + "notes"), len(ids(NEXT))
+    checker.redraw()
+    checker.commit(ids("final"), masks_header=False)
+    assert not checker.wants_mask
+    assert checker.status().masked(start + 2) == [False] * start + [True, False]
+
+
 @pytest.mark.parametrize("gap", [1, 9, 10, 70])
 def test_the_mask_stays_on_only_after_8_redraws_in_64_tokens(gap):
     checker, redraws = checker_after(THOUGHT + "<|message|>"), 0
