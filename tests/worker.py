@@ -16,6 +16,9 @@ record_turn   It waits for this generation of a tool loop, counted from 0.
 An agent sends no `vllm_xargs`. So a prompt may say `[[script NAME]]`, for a JSON file of them in
 the folder HARMONY_GUARD_TEST_SCRIPTS.
 
+A request with no seed gets the lowest that no other running one has, so that a test's luck is the
+same in every run.
+
 Under a `--speculative-config` it drafts the script, or else the model's likeliest tokens with
 no regard for the masks. In every other proposal, one draft is swapped for a marker or a
 padding id, which is nearly always illegal.
@@ -27,6 +30,7 @@ import os
 import random
 import re
 from functools import lru_cache
+from itertools import count
 from pathlib import Path
 
 from harmony_guard.parsing.tokens import spell
@@ -40,6 +44,14 @@ _BAD_DRAFTS = (*map(int, Marker), LOGITS_WIDTH - 1)
 
 
 class ScriptedWorker(StandinWorker):
+    def _update_requests(self, step):
+        seeds = {name: request.spare_seed for name, request in self._requests.items()}
+        super()._update_requests(step)
+        taken = {seeds[name] for name in self._requests if name in seeds}
+        free = (seed for seed in count() if seed not in taken)
+        for name, request in self._requests.items():
+            request.spare_seed = seeds[name] if name in seeds else next(free)
+
     def choose(self, logits, row):
         options = _options(row.request)
         if "record_prompt" in options:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harmony_guard import SpecError, parse, render
+from harmony_guard import SpecError, TurnSpec, parse, render
 from harmony_guard.cli import main
 from harmony_guard.parsing.tokens import spell
 from harmony_guard.standin.topics import TOOLS
@@ -233,9 +233,15 @@ class TestItsOwnMethods:
         from vllm.sampling_params import StructuredOutputsParams
 
         wet = {"structured_outputs": StructuredOutputsParams(json={"enum": ["wet"]})}
-        for output in call(stock, "chat", [QUESTION] * 2, wet):
+        turn = (
+            "<|channel|>commentary<|message|>One moment.<|end|><|start|>assistant"
+            '<|channel|>final<|message|>"dry"<|return|>'
+        )
+        spec = TurnSpec(response_format={"type": "json_schema", "schema": {"enum": ["wet"]}})
+        for output in call(stock, "chat", [QUESTION] * 2, wet | {"extra_args": replay(turn)}):
             assert '{"enum":["wet"]}' in output.prompt
-            assert json.loads(parse(output.outputs[0].token_ids).content) == "wet"
+            read = parse(output.outputs[0].token_ids, spec)
+            assert (read.reasoning, json.loads(read.content)) == ("One moment.", "wet")
 
     def test_the_mask_and_the_sampling_policy_apply(self, call):
         def sample(xargs=None, **settings):
