@@ -15,7 +15,7 @@ from typing import Any
 from cachetools import LRUCache, cached
 
 from harmony_guard.constraints import export, grammar, lark, nodes, patterns, schema, sets
-from harmony_guard.constraints.counting import WithMarks
+from harmony_guard.constraints.counting import marks_layer
 from harmony_guard.constraints.guidance import Program
 from harmony_guard.constraints.interface import Compiled, Matcher
 from harmony_guard.constraints.lengths import Lengths, MarkedLengths, MarksNeeded, ShortLengths
@@ -28,7 +28,7 @@ from harmony_guard.constraints.limits import (
     SERVER,
     CostLimits,
 )
-from harmony_guard.constraints.multiples import WithMultiples
+from harmony_guard.constraints.multiples import multiples_layer
 from harmony_guard.constraints.refusal import Fuel, Refusal
 from harmony_guard.constraints.sizes import excess
 from harmony_guard.constraints.terms import either, literal
@@ -172,9 +172,13 @@ def _build(constraint: Constraint, lenient: bool, fuel: Fuel, lengths: Lengths) 
     # A schema's costly parts have had their own dry runs.
     if not program.dry_run(1 if constraint.is_schema else 12):
         raise Refusal("no text satisfies it, or only the empty one")
-    inner = WithMultiples(program, steps) if steps else program
-    compiled = WithMarks(inner) if isinstance(lengths, MarkedLengths) else inner
-    return sets.WithSets(compiled) if sets.MARK in lark.symbols(start) else compiled
+    if steps:
+        program.layers.append(multiples_layer(steps))
+    if isinstance(lengths, MarkedLengths):
+        program.layers.append(marks_layer())
+    if sets.MARK in lark.symbols(start):
+        program.layers.append(sets.sets_layer())
+    return program
 
 
 def _roots(constraint: Constraint, lenient: bool = False) -> list[nodes.Node]:

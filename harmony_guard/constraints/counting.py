@@ -1,11 +1,9 @@
 """Counts the characters of each JSON string, and feeds the grammar the marks of `lengths`."""
 
-from functools import cache
+from functools import cache, partial
 
-from harmony_guard.constraints.guidance import Program
-from harmony_guard.constraints.interface import TextMatcher
+from harmony_guard.constraints.interface import Layer, TextMatcher
 from harmony_guard.constraints.lengths import LEAD, STRIDE, mark
-from harmony_guard.constraints.multiples import WithMultiples
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import ordinary_tokens
 
@@ -20,16 +18,8 @@ The garbage collector skips a plain tuple of these."""
 
 
 @cache
-def _unmarked() -> rows.Bitmask:
-    return rows.frozen(rows.where(lambda text: _LEAD not in text))
-
-
-class WithMarks:
-    def __init__(self, program: Program | WithMultiples) -> None:
-        self._program, self._unmarked, self.size = program, _unmarked(), program.size
-
-    def matcher(self) -> "_CountingMatcher":
-        return _CountingMatcher(self._program.matcher(), self._unmarked)
+def marks_layer() -> Layer:
+    return partial(_CountingMatcher, unmarked=rows.where(lambda text: _LEAD not in text))
 
 
 class _CountingMatcher:

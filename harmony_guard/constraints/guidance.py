@@ -14,6 +14,7 @@ from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from harmony_guard.constraints import lark
+from harmony_guard.constraints.interface import Layer, Matcher
 from harmony_guard.constraints.lengths import LONG
 from harmony_guard.constraints.limits import LEXER_CACHE_BYTES, MAX_WHITESPACE, cpu_seconds
 from harmony_guard.constraints.refusal import Fuel, Refusal
@@ -99,6 +100,8 @@ class Program:
         self._source, self.limits, self._margin = lark.write(start, fuel), fuel.limits, margin
         # Encoding also raises on a lone surrogate, which llguidance would report obscurely.
         self.size = max(len(self._source.encode()), sys.getsizeof(self._source))
+        self.layers: list[Layer] = []
+        """Around each matcher, from the inside out."""
 
     def lexer(self) -> _Lexer:
         with _lock:
@@ -134,8 +137,11 @@ class Program:
             tokenizer = _tokenizer()
         return LLMatcher(tokenizer, self._source, log_level=0, limits=limits)
 
-    def matcher(self) -> "_Matcher":
-        return _Matcher(self)
+    def matcher(self) -> Matcher:
+        matcher: Matcher = _Matcher(self)
+        for layer in self.layers:
+            matcher = layer(matcher)
+        return matcher
 
     def matches(self, text: str, fuel: Fuel) -> bool:
         fuel.spend(10 + len(text))

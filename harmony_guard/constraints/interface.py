@@ -1,6 +1,7 @@
 """What a compiled constraint offers."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from harmony_guard.protocol.rows import Bitmask
 
@@ -33,6 +34,10 @@ class TextMatcher(Matcher, Protocol):
         """Like `accept`. For `rollback`, the text counts as one token."""
 
     def would_take(self, text: bytes) -> bool: ...
+
+
+Layer = Callable[[Any], Matcher]
+"""Wraps a matcher in one that also checks what no grammar can. Its tables are built already."""
 
 
 class Compiled(Protocol):

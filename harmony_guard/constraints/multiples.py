@@ -8,14 +8,13 @@ multiple. When it ends, the grammar is given a *tag* that names the steps which 
 then the number. A multiple needs a tag with its step. Any other number skips the tag.
 """
 
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from harmony_guard.constraints.guidance import Program
-from harmony_guard.constraints.interface import TextMatcher
+from harmony_guard.constraints.interface import Layer, TextMatcher
 from harmony_guard.constraints.lark import Rule
 from harmony_guard.constraints.refusal import Fuel, Refusal
 from harmony_guard.constraints.steps import Step
@@ -75,13 +74,8 @@ def _tokens() -> _Tokens:
     )
 
 
-class WithMultiples:
-    def __init__(self, program: Program, names: dict[Step, bytes]) -> None:
-        self._program, self._names, self._tokens = program, names, _tokens()
-        self.size = program.size
-
-    def matcher(self) -> TextMatcher:
-        return _MultipleMatcher(self._program.matcher(), self._names, self._tokens)
+def multiples_layer(names: dict[Step, bytes]) -> Layer:
+    return partial(_MultipleMatcher, names=names, tokens=_tokens())
 
 
 class _State(NamedTuple):

@@ -10,12 +10,10 @@ are refused at their last digit.
 import json
 from bisect import bisect_left, insort
 from enum import Enum, auto
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
-from harmony_guard.constraints.counting import WithMarks
-from harmony_guard.constraints.guidance import Program
-from harmony_guard.constraints.multiples import WithMultiples
+from harmony_guard.constraints.interface import Layer, TextMatcher
 from harmony_guard.constraints.terms import literal
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import ordinary_tokens
@@ -52,25 +50,18 @@ class _Tokens(NamedTuple):
 
 
 @cache
-def _tokens() -> _Tokens:
-    return _Tokens(
+def sets_layer() -> Layer:
+    tokens = _Tokens(
         rows.where(lambda text: _MARK not in text),
         rows.where(lambda text: _QUOTE in text or text == b"0"),
         rows.where(lambda text: text.count(_QUOTE) >= 3),
     )
-
-
-class WithSets:
-    def __init__(self, program: Program | WithMultiples | WithMarks) -> None:
-        self._program, self._tokens, self.size = program, _tokens(), program.size
-
-    def matcher(self) -> "_SetMatcher":
-        return _SetMatcher(self._program, self._tokens)
+    return partial(_SetMatcher, tokens=tokens)
 
 
 class _SetMatcher:
-    def __init__(self, program: Program | WithMultiples | WithMarks, tokens: _Tokens) -> None:
-        self._grammar, self._tokens = program.matcher(), tokens
+    def __init__(self, grammar: TextMatcher, tokens: _Tokens) -> None:
+        self._grammar, self._tokens = grammar, tokens
         self._text = bytearray()
         self._states = [_State()]
         self._items: list[bytes] = []

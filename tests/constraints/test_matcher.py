@@ -73,10 +73,7 @@ def test_matchers_answer_alike_whenever_their_lexer_runs_out(monkeypatch, kind, 
     roomy, tight = (constraints._compile(constraint, False, SERVER) for _ in range(2))
     ahead = [roomy.matcher() for _ in range(3)]
     monkeypatch.setattr(guidance, "_GROWTH", 2)
-    innermost = tight
-    while not isinstance(innermost, guidance.Program):
-        innermost = innermost._program
-    innermost.renew(2)
+    tight.renew(2)
     pairs = [(each, tight.matcher()) for each in ahead]
     for step in range(60):
         one, other = rng.choice(pairs)
@@ -84,7 +81,7 @@ def test_matchers_answer_alike_whenever_their_lexer_runs_out(monkeypatch, kind, 
         assert step % 7 or (mask(one) == mask(other)).all()
         chosen = pick(mask(one), rng, hurry=rng.random() < 0.5)
         assert chosen is None or (one.accept(chosen) and other.accept(chosen))
-    assert innermost.lexer().states > 2
+    assert tight.lexer().states > 2
 
 
 def test_a_lexer_counts_in_the_cache_for_all_that_it_has_built(monkeypatch):
