@@ -1,7 +1,6 @@
 """One subschema at a time: its place, its keywords in draft 2020-12's spelling, its children."""
 
 import json
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -205,15 +204,6 @@ class _LocatedRefusal(Refusal):
 
 
 def read(source: str, *, lenient: bool = False) -> Node:
-    root = Node(_DECODER.decode(source))
+    root = Node(json.loads(source))
     root.lenient = lenient
     return root
-
-
-def _finite(numeral: str) -> float:
-    if not math.isfinite(number := float(numeral)):
-        raise Refusal("the schema holds a number that is not finite")
-    return number
-
-
-_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)

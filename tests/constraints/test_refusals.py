@@ -63,7 +63,6 @@ def test_an_impossible_schema_is_traced_to_its_cause():
         ("choice", '[""]', "only the empty"),
         ("choice", r'["\ud800"]', "surrogate"),
         ("json_schema", r'{"const":"\ud800"}', "surrogate"),
-        ("json_schema", '{"const":1e999}', "not finite"),
         ("json_schema", json.dumps({"title": "x" * 2**20}), "larger than the limit"),
         ("json_schema", '{"items":' * 3000 + "{}" + "}" * 3000, "depth limit"),
         ("grammar", 'root ::= ""', "only the empty"),
@@ -80,6 +79,15 @@ def test_an_impossible_schema_is_traced_to_its_cause():
 def test_other_refusals_name_their_cause(kind, source, cause):
     with pytest.raises(SpecError, match=f"^response_format: .*{cause}"):
         compile_text(kind, source)
+
+
+@pytest.mark.parametrize("numeral", ["1e999", "-Infinity", "NaN"])
+def test_a_number_that_is_not_finite_never_reaches_the_translation(numeral):
+    schema = {"const": json.loads(numeral)}
+    with pytest.raises(SpecError, match="not JSON"):
+        Constraint.from_response_format({"type": "json_schema", "schema": schema})
+    with pytest.raises(SpecError, match="not JSON"):
+        Constraint.from_parameters(schema, "f")
 
 
 def test_the_depth_limit_is_where_it_is_said_to_be():
