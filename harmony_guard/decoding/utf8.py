@@ -5,6 +5,7 @@ state is named by the shortest bytes that lead to it: empty at a character bound
 otherwise a lead byte that needs the same continuation.
 """
 
+import codecs
 from functools import cache
 from typing import NamedTuple
 
@@ -13,29 +14,10 @@ import numpy as np
 from harmony_guard.protocol import rows
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, ordinary_tokens
 
-# state: (first byte, last byte, next state). The narrow ranges exclude overlong forms,
-# surrogates and everything past U+10FFFF (RFC 3629).
-_TRANSITIONS = {
-    b"": (
-        (0x00, 0x7F, b""),
-        (0xC2, 0xDF, b"\xc2"),
-        (0xE0, 0xE0, b"\xe0"),
-        (0xE1, 0xEC, b"\xe1"),
-        (0xED, 0xED, b"\xed"),
-        (0xEE, 0xEF, b"\xe1"),
-        (0xF0, 0xF0, b"\xf0"),
-        (0xF1, 0xF3, b"\xf1"),
-        (0xF4, 0xF4, b"\xf4"),
-    ),
-    b"\xc2": ((0x80, 0xBF, b""),),
-    b"\xe0": ((0xA0, 0xBF, b"\xc2"),),
-    b"\xe1": ((0x80, 0xBF, b"\xc2"),),
-    b"\xed": ((0x80, 0x9F, b"\xc2"),),
-    b"\xf0": ((0x90, 0xBF, b"\xe1"),),
-    b"\xf1": ((0x80, 0xBF, b"\xe1"),),
-    b"\xf4": ((0x80, 0x8F, b"\xe1"),),
-}
-STATES = tuple(_TRANSITIONS)
+_MISSING = (b"", b"\xc2", b"\xe1", b"\xf1")
+"""By how many continuation bytes are still to come."""
+STATES = (*_MISSING, b"\xe0", b"\xed", b"\xf0", b"\xf4")
+"""The last four narrow the next byte: no overlong form, surrogate or code past U+10FFFF."""
 BOUNDARY = STATES.index(b"")
 INVALID = 0xFF
 
@@ -53,14 +35,17 @@ class Tables(NamedTuple):
 
 def advance(state: bytes, data: bytes) -> bytes | None:
     """The state after `data`, or None if it cannot be valid UTF-8."""
-    for byte in data:
-        for first, last, following in _TRANSITIONS[state]:
-            if first <= byte <= last:
-                state = following
-                break
-        else:
-            return None
-    return state
+    text = state + data
+    try:
+        _, decoded = codecs.utf_8_decode(text)
+    except UnicodeDecodeError:
+        return None
+    if (begun := text[decoded:]) in STATES:
+        return begun
+    if begun[0] == 0xED and begun[1] >= 0xA0:  # Python refuses a surrogate only once it is whole.
+        return None
+    length = 2 if begun[0] < 0xE0 else 3 if begun[0] < 0xF0 else 4
+    return _MISSING[length - len(begun)]
 
 
 @cache
