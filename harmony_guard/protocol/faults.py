@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Self
 
 from harmony_guard.protocol.forms import MAX_ASIDES
 
@@ -18,45 +19,146 @@ class FaultClass(StrEnum):
 class FaultKind(StrEnum):
     """The values are stable: reports, metrics and scripts rely on them."""
 
-    STRAY_TOKEN = "stray_token"
-    STRAY_TEXT = "stray_text"
-    BAD_HEADER = "bad_header"
-    UNKNOWN_CHANNEL = "unknown_channel"
-    MISSING_MESSAGE_MARKER = "missing_message_marker"
-    MISSING_CLOSER = "missing_closer"
-    WRONG_CLOSER = "wrong_closer"
-    FOREIGN_MESSAGE = "foreign_message"
-    TRAILING_OUTPUT = "trailing_output"
-    INVALID_UTF8 = "invalid_utf8"
-    UNCLEAR_RECIPIENT = "unclear_recipient"
-    UNKNOWN_FUNCTION = "unknown_function"
-    UNOFFERED_TOOL = "unoffered_tool"
-    INVALID_ARGUMENTS = "invalid_arguments"
-    TOOL_CHOICE_IGNORED = "tool_choice_ignored"
-    TOO_MANY_ASIDES = "too_many_asides"
-    NO_ANSWER = "no_answer"
-    TRUNCATED = "truncated"
-    SCHEMA_MISMATCH = "schema_mismatch"
-    LOOP = "loop"
-    MARKERS_STRIPPED = "markers_stripped"
-    CALL_AS_TEXT = "call_as_text"
-    WRAPPED_TEXT = "wrapped_text"
+    problem: str
+    """What is wrong, as a sentence."""
+    repair: str
+    """What the parser does about it, as a sentence."""
+    fault_class: FaultClass
 
-    @property
-    def fault_class(self) -> FaultClass:
-        return _CLASSES.get(self, FaultClass.FORMAT)
+    STRAY_TOKEN = (
+        "stray_token",
+        "A special token stands where it has no meaning.",
+        "It is skipped.",
+    )
+    STRAY_TEXT = (
+        "stray_text",
+        "Text stands between two messages.",
+        "It is left out of the turn.",
+    )
+    BAD_HEADER = (
+        "bad_header",
+        "A header fits none of the format's forms.",
+        "Any channel and recipient that it names are kept, and the rest is left out.",
+    )
+    UNKNOWN_CHANNEL = (
+        "unknown_channel",
+        "A header leaves the channel in doubt.",
+        "The text is kept as reasoning, unless it ends the turn as an answer would.",
+    )
+    MISSING_MESSAGE_MARKER = (
+        "missing_message_marker",
+        "A body has no <|message|> before it.",
+        "The text after the header's last known word is taken as the body.",
+    )
+    MISSING_CLOSER = (
+        "missing_closer",
+        "A header starts inside the message before it.",
+        "That message is closed there.",
+    )
+    WRONG_CLOSER = (
+        "wrong_closer",
+        "A message ends with the wrong token for its kind.",
+        "It is kept as what its header says.",
+    )
+    FOREIGN_MESSAGE = (
+        "foreign_message",
+        "The model wrote a message as the user, the system or a tool.",
+        "It is left out of the turn.",
+    )
+    TRAILING_OUTPUT = (
+        "trailing_output",
+        "Output goes on after the end of the turn.",
+        "It is left out of the turn.",
+    )
+    INVALID_UTF8 = (
+        "invalid_utf8",
+        "Some bytes are not UTF-8.",
+        "They are replaced by U+FFFD.",
+    )
+    UNCLEAR_RECIPIENT = (
+        "unclear_recipient",
+        "A call names no tool, or more than one.",
+        "It is left out of the turn.",
+    )
+    UNKNOWN_FUNCTION = (
+        "unknown_function",
+        "A call names a function that is not among those offered.",
+        "It is delivered as written, so that the agent can answer it.",
+    )
+    UNOFFERED_TOOL = (
+        "unoffered_tool",
+        "A call names a tool of a sort that was not offered.",
+        "It is left out of the turn.",
+    )
+    INVALID_ARGUMENTS = (
+        "invalid_arguments",
+        "A call's arguments are not one JSON object.",
+        "They are delivered as written.",
+    )
+    TOOL_CHOICE_IGNORED = (
+        "tool_choice_ignored",
+        "The turn does what tool_choice rules out.",
+        "A call is left out if none was allowed, and anything else is delivered.",
+    )
+    TOO_MANY_ASIDES = (
+        "too_many_asides",
+        f"More than {MAX_ASIDES} messages come before the answer or call.",
+        "All are kept.",
+    )
+    NO_ANSWER = (
+        "no_answer",
+        "The turn stops with neither an answer nor a call.",
+        "None is made up.",
+    )
+    TRUNCATED = (
+        "truncated",
+        "The turn has no stop token.",
+        "What was written is kept, and nothing is completed.",
+        FaultClass.TRUNCATION,
+    )
+    SCHEMA_MISMATCH = (
+        "schema_mismatch",
+        "The arguments or the answer do not match their schema.",
+        "They are delivered as written.",
+        FaultClass.SCHEMA,
+    )
+    LOOP = (
+        "loop",
+        "The arguments or the answer fall into a long cycle, or a wall of dots.",
+        "They are delivered as written.",
+        FaultClass.CONTENT,
+    )
+    MARKERS_STRIPPED = (
+        "markers_stripped",
+        "The special tokens are missing, as after decoding with skip_special_tokens.",
+        "The messages are found by the words of their headers.",
+    )
+    CALL_AS_TEXT = (
+        "call_as_text",
+        "The answer is only a call to an offered tool, written as text.",
+        "It stays an answer, and no call is delivered.",
+        FaultClass.CONTENT,
+    )
+    WRAPPED_TEXT = (
+        "wrapped_text",
+        "A tool takes text, and the call wraps that in a JSON object.",
+        "The text is delivered without the object.",
+        FaultClass.CONTENT,
+    )
 
-    @property
-    def problem(self) -> str:
-        """What is wrong, as a sentence."""
-        return _EXPLANATIONS[self][0]
-
-    @property
-    def repair(self) -> str:
-        """What the parser does about it, as a sentence."""
-        return _EXPLANATIONS[self][1]
+    def __new__(
+        cls, value: str, problem: str, repair: str, fault_class: FaultClass = FaultClass.FORMAT
+    ) -> Self:
+        kind = str.__new__(cls, value)
+        kind._value_, kind.problem, kind.repair = value, problem, repair
+        kind.fault_class = fault_class
+        return kind
 
 
+MALFORMING = frozenset(kind for kind in FaultKind if kind.fault_class is FaultClass.FORMAT)
+UNOFFERED = frozenset(
+    {FaultKind.UNKNOWN_FUNCTION, FaultKind.UNOFFERED_TOOL, FaultKind.TOOL_CHOICE_IGNORED}
+)
 BUDGET = "budget"
 """An intervention's kind is this, or else that of the fault that it prevented."""
 
@@ -88,112 +190,3 @@ class FaultError(Exception):
 
     def __str__(self) -> str:
         return f"{self.fault.kind} at token {self.fault.position}: {self.fault.kind.problem}"
-
-
-_CLASSES = {
-    FaultKind.TRUNCATED: FaultClass.TRUNCATION,
-    FaultKind.SCHEMA_MISMATCH: FaultClass.SCHEMA,
-    FaultKind.LOOP: FaultClass.CONTENT,
-    FaultKind.CALL_AS_TEXT: FaultClass.CONTENT,
-    FaultKind.WRAPPED_TEXT: FaultClass.CONTENT,
-}
-
-MALFORMING = frozenset(FaultKind) - _CLASSES.keys()
-UNOFFERED = frozenset(
-    {FaultKind.UNKNOWN_FUNCTION, FaultKind.UNOFFERED_TOOL, FaultKind.TOOL_CHOICE_IGNORED}
-)
-
-_EXPLANATIONS = {
-    FaultKind.STRAY_TOKEN: (
-        "A special token stands where it has no meaning.",
-        "It is skipped.",
-    ),
-    FaultKind.STRAY_TEXT: (
-        "Text stands between two messages.",
-        "It is left out of the turn.",
-    ),
-    FaultKind.BAD_HEADER: (
-        "A header fits none of the format's forms.",
-        "Any channel and recipient that it names are kept, and the rest is left out.",
-    ),
-    FaultKind.UNKNOWN_CHANNEL: (
-        "A header leaves the channel in doubt.",
-        "The text is kept as reasoning, unless it ends the turn as an answer would.",
-    ),
-    FaultKind.MISSING_MESSAGE_MARKER: (
-        "A body has no <|message|> before it.",
-        "The text after the header's last known word is taken as the body.",
-    ),
-    FaultKind.MISSING_CLOSER: (
-        "A header starts inside the message before it.",
-        "That message is closed there.",
-    ),
-    FaultKind.WRONG_CLOSER: (
-        "A message ends with the wrong token for its kind.",
-        "It is kept as what its header says.",
-    ),
-    FaultKind.FOREIGN_MESSAGE: (
-        "The model wrote a message as the user, the system or a tool.",
-        "It is left out of the turn.",
-    ),
-    FaultKind.TRAILING_OUTPUT: (
-        "Output goes on after the end of the turn.",
-        "It is left out of the turn.",
-    ),
-    FaultKind.INVALID_UTF8: (
-        "Some bytes are not UTF-8.",
-        "They are replaced by U+FFFD.",
-    ),
-    FaultKind.UNCLEAR_RECIPIENT: (
-        "A call names no tool, or more than one.",
-        "It is left out of the turn.",
-    ),
-    FaultKind.UNKNOWN_FUNCTION: (
-        "A call names a function that is not among those offered.",
-        "It is delivered as written, so that the agent can answer it.",
-    ),
-    FaultKind.UNOFFERED_TOOL: (
-        "A call names a tool of a sort that was not offered.",
-        "It is left out of the turn.",
-    ),
-    FaultKind.INVALID_ARGUMENTS: (
-        "A call's arguments are not one JSON object.",
-        "They are delivered as written.",
-    ),
-    FaultKind.TOOL_CHOICE_IGNORED: (
-        "The turn does what tool_choice rules out.",
-        "A call is left out if none was allowed, and anything else is delivered.",
-    ),
-    FaultKind.TOO_MANY_ASIDES: (
-        f"More than {MAX_ASIDES} messages come before the answer or call.",
-        "All are kept.",
-    ),
-    FaultKind.NO_ANSWER: (
-        "The turn stops with neither an answer nor a call.",
-        "None is made up.",
-    ),
-    FaultKind.TRUNCATED: (
-        "The turn has no stop token.",
-        "What was written is kept, and nothing is completed.",
-    ),
-    FaultKind.SCHEMA_MISMATCH: (
-        "The arguments or the answer do not match their schema.",
-        "They are delivered as written.",
-    ),
-    FaultKind.LOOP: (
-        "The arguments or the answer fall into a long cycle, or a wall of dots.",
-        "They are delivered as written.",
-    ),
-    FaultKind.MARKERS_STRIPPED: (
-        "The special tokens are missing, as after decoding with skip_special_tokens.",
-        "The messages are found by the words of their headers.",
-    ),
-    FaultKind.CALL_AS_TEXT: (
-        "The answer is only a call to an offered tool, written as text.",
-        "It stays an answer, and no call is delivered.",
-    ),
-    FaultKind.WRAPPED_TEXT: (
-        "A tool takes text, and the call wraps that in a JSON object.",
-        "The text is delivered without the object.",
-    ),
-}
