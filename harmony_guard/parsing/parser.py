@@ -78,12 +78,16 @@ def parse_served(
 ) -> Turn:
     """A turn with its report. `<|end|>` is right before a call, even if that was withheld."""
     turn = parse(tokens, spec, finish_reason=finish_reason)
-    withheld = [at for kind, at in interventions if kind in UNOFFERED]
+    withheld = {min(at, len(tokens)) for kind, at in interventions if kind in UNOFFERED}
+
+    def precedes_call(closer: int) -> bool:
+        near = range(closer, closer + len(_NEXT) + 1)  # A token has at least one character.
+        return any(spell(tokens[closer:at]) == _NEXT for at in withheld.intersection(near))
+
     turn.faults[:] = [
         fault
         for fault in turn.faults
-        if fault.kind is not FaultKind.WRONG_CLOSER
-        or not any(spell(tokens[fault.position : at]) == _NEXT for at in withheld)
+        if not (fault.kind is FaultKind.WRONG_CLOSER and precedes_call(fault.position))
     ]
     return turn
 

@@ -115,6 +115,14 @@ def test_an_answer_before_a_withheld_call_has_no_fault_when_read_again(ending, t
     assert kinds(again(elsewhere).faults) == ["wrong_closer"] * tries
 
 
+@pytest.mark.timeout(60)
+def test_many_withheld_calls_are_read_again_in_linear_time():
+    said, count = ids(SAID + NEXT), 5000
+    withheld = [("unknown_function", len(said) * n) for n in range(2, count + 1)]
+    turn = parse_served(said * count + ids(SAID + "<|return|>"), None, "stop", withheld)
+    assert kinds(turn.faults) == ["wrong_closer"]
+
+
 def test_a_call_may_follow_an_answer_that_the_prompt_began():
     reader = served(" Now." + NEXT + call() + "<|call|>", prompt=PROMPT + SAID)
     assert (calls(reader), reader.turn.faults) == ([("note", '{"id":7}')], [])
