@@ -5,7 +5,7 @@ if it must not be delivered. Otherwise it is buffered until its closer, or the n
 """
 
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
+from enum import Enum
 
 from harmony_guard.parsing.bodies import Allowance, BodyChecker, looks_like_arguments
 from harmony_guard.parsing.events import Closed, Delta, Event, Opened
@@ -13,24 +13,25 @@ from harmony_guard.parsing.headers import ParsedHeader
 from harmony_guard.parsing.recipients import Routing, route
 from harmony_guard.parsing.turn import Message, Part, Turn
 from harmony_guard.protocol.faults import Fault, FaultKind
-from harmony_guard.protocol.forms import MAX_ASIDES, PYTHON, Channel, Kind
+from harmony_guard.protocol.forms import CLOSERS, MAX_ASIDES, PYTHON, Channel, Kind
 from harmony_guard.protocol.loops import LEAST_SPAN, first_loop
 from harmony_guard.protocol.policy import Policy
 from harmony_guard.protocol.spec import TurnSpec
+from harmony_guard.protocol.vocabulary import END_OF_TEXT, Marker
 
 
 class Ending(Enum):
-    """How a header or a body came to an end."""
+    """How a header or a body came to an end. If by a token, that is the value."""
 
-    END = auto()
-    RETURN = auto()
-    CALL = auto()
-    END_OF_TEXT = auto()
-    STRIPPED = auto()
+    END = Marker.END
+    RETURN = Marker.RETURN
+    CALL = Marker.CALL
+    END_OF_TEXT = END_OF_TEXT
+    STRIPPED = "stripped"
     """By a stop token that the server removed, taken to be the right one."""
-    INTERRUPTED = auto()
+    INTERRUPTED = "interrupted"
     """By the next header."""
-    CUT = auto()
+    CUT = "cut"
 
     @property
     def stops(self) -> bool:
@@ -38,7 +39,6 @@ class Ending(Enum):
 
 
 _ENDS_ANSWER = (Ending.RETURN, Ending.END_OF_TEXT, Ending.STRIPPED)
-_RIGHT_CLOSER = {Kind.ASIDE: Ending.END, Kind.ANSWER: Ending.RETURN, Kind.CALL: Ending.CALL}
 
 
 @dataclass(slots=True)
@@ -248,7 +248,7 @@ class Assembler:
             self.report(Fault(FaultKind.MISSING_CLOSER, end))
         elif ending is Ending.END and kind is not Kind.ASIDE:
             self._deferred_fault = None if has_sequel else Fault(FaultKind.WRONG_CLOSER, end)
-        elif ending not in (_RIGHT_CLOSER[kind], Ending.STRIPPED, Ending.CUT):
+        elif ending not in (Ending(CLOSERS[kind]), Ending.STRIPPED, Ending.CUT):
             self.report(Fault(FaultKind.WRONG_CLOSER, end))
 
     def _find_loop(self, positions: list[int]) -> None:

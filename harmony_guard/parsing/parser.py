@@ -26,14 +26,9 @@ from harmony_guard.protocol.faults import UNOFFERED, Fault, FaultError, FaultKin
 from harmony_guard.protocol.forms import OPENING, PYTHON, ROLE, Channel
 from harmony_guard.protocol.policy import NO_POLICY, Policy
 from harmony_guard.protocol.spec import TurnSpec
-from harmony_guard.protocol.vocabulary import END_OF_TEXT, FIRST_SPECIAL, Marker, token_bytes
+from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker, token_bytes
 
-_ENDINGS: dict[int, Ending] = {
-    Marker.END: Ending.END,
-    Marker.RETURN: Ending.RETURN,
-    Marker.CALL: Ending.CALL,
-    END_OF_TEXT: Ending.END_OF_TEXT,
-}
+_ENDINGS = {ending.value: ending for ending in Ending}
 _STOP_WAS_STRIPPED = ("stop", "tool_calls")
 _SYMBOLS = {marker.value: marker.symbol for marker in Marker}
 _SPELLINGS = {marker.symbol: marker.text for marker in Marker}
