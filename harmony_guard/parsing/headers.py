@@ -14,17 +14,10 @@ import string
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from harmony_guard.protocol.forms import (
-    CONTENT_TYPES,
-    FORMS,
-    OPENING,
-    RECIPIENT,
-    ROLE,
-    TO,
-    Channel,
-    Slot,
-    read_header,
-)
+import regex
+
+from harmony_guard.protocol import forms
+from harmony_guard.protocol.forms import CONTENT_TYPES, OPENING, ROLE, TO, Channel, read_header
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import Marker
 
@@ -76,6 +69,10 @@ _SPACES = [code for code in range(0x3001) if chr(code).isspace()]
 _MASK = {code: 0xD800 + index for index, code in enumerate(_SPACES)}
 _UNMASK = {masked: code for code, masked in _MASK.items()}
 _SPACE = re.compile(r"\s")
+
+# Unlike `re`, `regex` can tell the start of a match. Its `\s` has fewer characters.
+_WORD = f"[^{''.join(map(chr, _SPACES))}{_SYMBOLS}]*+"
+_FORMS = regex.compile("|".join(OPENING + forms.to_pattern(form, _WORD) for form in forms.FORMS))
 
 
 class ParsedHeader(NamedTuple):
@@ -148,21 +145,7 @@ def runs_into_body(slot: str) -> bool:
 
 def could_be_cut(header: str) -> bool:
     """Whether this is the start of a well-formed header."""
-    return any(_starts(header, (OPENING, *form.slots)) for form in FORMS)
-
-
-def _starts(text: str, slots: Sequence[str | Slot]) -> bool:
-    if not text or not slots:
-        return not text
-    slot, *rest = slots
-    if slot is RECIPIENT:
-        options = [_first_word(text)]
-    else:
-        options = [slot] if isinstance(slot, str) else list(slot.options)
-    return any(
-        option.startswith(text) or (text.startswith(option) and _starts(text[len(option) :], rest))
-        for option in options
-    )
+    return bool(_FORMS.fullmatch(header, partial=True))
 
 
 def _read_malformed(header: str) -> ParsedHeader:
@@ -207,14 +190,10 @@ def _channel(slots: Sequence[str]) -> Channel | None:
 
 def _is_foreign(header: str, channel: Channel | None, addressed: bool) -> bool:
     """Whether the author is another role, a tool, or any name on what looks like a tool result."""
-    author = _first_word(header.removeprefix(_START).lstrip())
+    author = _WORD_END.split(header.removeprefix(_START).lstrip(), maxsplit=1)[0]
     if not author or ROLE in author.lower():
         return False
     if _OTHER_AUTHOR.match(author):
         return True
     named = header[0] == _START and not _channel([author]) and not _ADDRESS.match(author)
     return named and not addressed and (channel is Channel.COMMENTARY or f"={ROLE}" in header)
-
-
-def _first_word(text: str) -> str:
-    return _WORD_END.split(text, maxsplit=1)[0]

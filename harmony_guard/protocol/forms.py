@@ -11,7 +11,6 @@ the guard and the parser's idea of a valid header are all read from the tables b
 """
 
 import re
-from collections.abc import Iterable
 from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
@@ -159,17 +158,19 @@ def split_markers(text: str) -> list[str | Marker]:
     return [_MARKERS.get(piece, piece) for piece in _ANY_MARKER.split(text) if piece]
 
 
-def _pattern(slots: Iterable[str | Slot]) -> re.Pattern[str]:
+def to_pattern(form: Form, recipient: str) -> str:
+    """A regex with a group for each slot. `recipient` is the regex of that one."""
+
     def part(slot: str | Slot) -> str:
         if isinstance(slot, str):
             return re.escape(slot)
         options = "|".join(map(re.escape, slot.options))
-        return f"(?P<{slot.name}>{_ANY_RECIPIENT if slot is RECIPIENT else options})"
+        return f"(?P<{slot.name}>{recipient if slot is RECIPIENT else options})"
 
-    return re.compile("".join(map(part, slots)))
+    return "".join(map(part, form.slots))
 
 
 _MARKERS = {marker.symbol: marker for marker in Marker}
 _ANY_MARKER = re.compile(f"([{''.join(_MARKERS)}])")
 _ANY_RECIPIENT = rf"[^\s{''.join(_MARKERS)}]+"
-_PATTERNS = [(form.kind, _pattern(form.slots)) for form in FORMS]
+_PATTERNS = [(form.kind, re.compile(to_pattern(form, _ANY_RECIPIENT))) for form in FORMS]
