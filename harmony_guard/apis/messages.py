@@ -11,16 +11,7 @@ from simplejson import RawJSON
 
 from harmony_guard.apis import request as common
 from harmony_guard.apis.body import load_json
-from harmony_guard.apis.reply import (
-    REPORT,
-    Failure,
-    Finish,
-    Head,
-    Update,
-    Writer,
-    messages_in,
-    new_id,
-)
+from harmony_guard.apis.reply import REPORT, Failure, Finish, Head, Update, Writer, new_id
 from harmony_guard.apis.request import Json, Request, given_fields, member, objects
 from harmony_guard.apis.tools import Toolbox
 from harmony_guard.parsing.bodies import is_json_object
@@ -255,7 +246,7 @@ class MessagesWriter(Writer):
         self._has_begun = True
         for event in step.events:
             if isinstance(event, Opened):
-                self._opened = event if self._take(event) else None
+                self._opened = event if self.admit(event) else None
                 events += [self._start(event)] if self._opened and event.recipient else ()
             elif isinstance(event, Delta) and event.text and (opened := self._opened):
                 events += () if self._is_in_block else [self._start(opened)]
@@ -279,7 +270,7 @@ class MessagesWriter(Writer):
         """It can hold only a call whose arguments are an object. The report has the rest."""
         blocks, ending = [], steps[-1].ending
         assert ending is not None
-        for message in filter(self._take, messages_in(steps)):
+        for message in self.admitted(steps):
             if message.part is not Part.CALL:
                 signed = _sign() if message.part is Part.REASONING else {}
                 blocks.append(
@@ -292,11 +283,10 @@ class MessagesWriter(Writer):
         whole = {"content": content, "usage": self._usage(ending)}
         return self._message() | self._why_stopped(ending) | whole | {REPORT: ending.report}
 
-    def _take(self, opened: Opened | Message) -> bool:
-        """Count a message in, and say whether the client gets it."""
+    def admit(self, opened: Opened | Message) -> bool:
         self._calls += opened.part is Part.CALL
         is_extra = opened.recipient and self._calls > 1 and not self.head.parallel_tool_calls
-        return self.shows(opened) and not is_extra
+        return super().admit(opened) and not is_extra
 
     @staticmethod
     def error(failure: Failure) -> Json:

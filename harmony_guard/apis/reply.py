@@ -112,24 +112,24 @@ class Writer(ABC):
             for name, event in zip(names, events, strict=True)
         )
 
-    def shows(self, opened: Opened | Message) -> bool:
-        return self.head.include_reasoning or opened.part is not Part.REASONING
-
     def fail(self, failure: Failure) -> list[Json]:
         """The events that end a stream."""
         return [self.error(failure)]
 
+    def admit(self, opened: Opened | Message) -> bool:
+        """Whether the client gets a message. Ask once for each, in order."""
+        return self.head.include_reasoning or opened.part is not Part.REASONING
 
-def messages_in(steps: Sequence[Update]) -> Iterator[Message]:
-    """Each call, and each message that has new text. What a prompt has prefilled is left out."""
-    texts = []
-    for event in (event for step in steps for event in step.events):
-        if isinstance(event, Delta):
-            texts.append(event.text)
-        elif isinstance(event, Closed):
-            text, texts = "".join(texts), []
-            if text or event.message.recipient:
-                yield replace(event.message, text=text)
+    def admitted(self, steps: Sequence[Update]) -> Iterator[Message]:
+        """The client's calls, and its messages that have new text, less what was prefilled."""
+        texts = []
+        for event in (event for step in steps for event in step.events):
+            if isinstance(event, Delta):
+                texts.append(event.text)
+            elif isinstance(event, Closed):
+                text, texts = "".join(texts), []
+                if (text or event.message.recipient) and self.admit(event.message):
+                    yield replace(event.message, text=text)
 
 
 def new_id(prefix: str) -> str:

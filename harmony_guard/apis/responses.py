@@ -8,16 +8,7 @@ from typing import Any
 from harmony_guard.apis import request as common
 from harmony_guard.apis.chat import ChatWriter
 from harmony_guard.apis.items import INCLUDE_SEALED, read_item, seal, wants_sealed
-from harmony_guard.apis.reply import (
-    REPORT,
-    Failure,
-    Finish,
-    Head,
-    Update,
-    Writer,
-    messages_in,
-    new_id,
-)
+from harmony_guard.apis.reply import REPORT, Failure, Finish, Head, Update, Writer, new_id
 from harmony_guard.apis.request import INSTRUCTING, Json, Request, given_fields, member, objects
 from harmony_guard.apis.tools import Toolbox, call_item
 from harmony_guard.parsing.events import Closed, Delta, Event, Opened
@@ -141,7 +132,7 @@ class ResponsesWriter(Writer):
         events = self._begin()
         for event in step.events:
             if isinstance(event, Opened):
-                self._opened = event if self.shows(event) else None
+                self._opened = event if self.admit(event) else None
                 events += self._add_item(event) if event.recipient else ()
             elif isinstance(event, Delta) and event.text and (opened := self._opened):
                 events += () if self._item else self._add_item(opened)
@@ -154,8 +145,7 @@ class ResponsesWriter(Writer):
         return events
 
     def reply(self, steps: Sequence[Update]) -> Json:
-        shown = filter(self.shows, messages_in(steps))
-        self._output = [self._finished(_new_item(message), message) for message in shown]
+        self._output = [self._finished(_new_item(each), each) for each in self.admitted(steps)]
         assert steps[-1].ending is not None
         return self._ended(steps[-1].ending)
 
