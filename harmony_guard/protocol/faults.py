@@ -147,11 +147,12 @@ class FaultKind(StrEnum):
     )
 
     def __new__(
-        cls, value: str, problem: str, repair: str, fault_class: FaultClass = FaultClass.FORMAT
+        cls, value: str, problem: str = "", repair: str = "", class_: FaultClass = FaultClass.FORMAT
     ) -> Self:
+        """A type checker holds the look-up `FaultKind(value)` to this signature too."""
         kind = str.__new__(cls, value)
         kind._value_, kind.problem, kind.repair = value, problem, repair
-        kind.fault_class = fault_class
+        kind.fault_class = class_
         return kind
 
 
