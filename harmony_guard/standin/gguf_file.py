@@ -14,18 +14,7 @@ from harmony_guard.protocol.vocabulary import END_OF_TEXT, FIRST_SPECIAL, Marker
 from harmony_guard.standin import MODEL_NAME
 
 _Tensor = npt.NDArray[Any]
-_OUTSIDE_LAYERS = {
-    "token_embd.weight": "model.embed_tokens.weight",
-    "output_norm.weight": "model.norm.weight",
-    "output.weight": "lm_head.weight",
-}
-_LINEAR = {
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "ffn_gate_inp": "mlp.router",
-}
+_EXPERTS = "model.layers.0.mlp.experts"
 
 
 def save_gguf(checkpoint: Path, path: Path) -> None:
@@ -34,12 +23,11 @@ def save_gguf(checkpoint: Path, path: Path) -> None:
     writer = gguf.GGUFWriter(path, "gpt-oss")
     _add_shape(writer, config)
     _add_tokenizer(writer, checkpoint, config["vocab_size"])
-    for name, source in _OUTSIDE_LAYERS.items():
-        writer.add_tensor(name, weights[source])
-    for name, tensor in _layer(weights):
-        writer.add_tensor(f"blk.0.{name}", np.ascontiguousarray(tensor))
-        # llama.cpp aborts unless a layer with full attention follows. One of zeros adds nothing.
-        writer.add_tensor(f"blk.1.{name}", np.zeros(tensor.shape, tensor.dtype))
+    for name, tensor in _tensors(weights):
+        writer.add_tensor(name, np.ascontiguousarray(tensor))
+        if name.startswith("blk.0."):
+            # llama.cpp aborts unless a layer with full attention follows. Zeros add nothing.
+            writer.add_tensor(name.replace(".0.", ".1."), np.zeros(tensor.shape, tensor.dtype))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -82,21 +70,19 @@ def _add_tokenizer(writer: gguf.GGUFWriter, checkpoint: Path, width: int) -> Non
     writer.add_chat_template((checkpoint / "chat_template.jinja").read_text("utf-8"))
 
 
-def _layer(weights: Mapping[str, _Tensor]) -> Iterator[tuple[str, _Tensor]]:
-    def get(name: str) -> _Tensor:
-        return weights[f"model.layers.0.{name}"]
-
-    yield "attn_norm.weight", get("input_layernorm.weight")
-    yield "post_attention_norm.weight", get("post_attention_layernorm.weight")
-    yield "attn_sinks.weight", get("self_attn.sinks")
-    for name, source in _LINEAR.items():
-        yield f"{name}.weight", get(f"{source}.weight")
-        yield f"{name}.bias", get(f"{source}.bias")
+def _tensors(weights: Mapping[str, _Tensor]) -> Iterator[tuple[str, _Tensor]]:
+    """Under llama.cpp's names, each of which ends in `weight` or `bias`."""
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT_OSS, n_blocks=1)
+    for source, tensor in weights.items():
+        if not source.startswith(_EXPERTS):
+            module, _, part = source.replace("sinks", "sinks.weight").rpartition(".")
+            yield f"{names[module]}.{part}", tensor
     # transformers keeps experts as [expert, in, out], with `gate` and `up` in alternate columns.
     for name, source, columns in (
         ("gate", "gate_up_proj", slice(0, None, 2)),
         ("up", "gate_up_proj", slice(1, None, 2)),
         ("down", "down_proj", slice(None)),
     ):
-        yield f"ffn_{name}_exps.weight", get(f"mlp.experts.{source}")[..., columns].swapaxes(1, 2)
-        yield f"ffn_{name}_exps.bias", get(f"mlp.experts.{source}_bias")[..., columns]
+        weight, bias = weights[f"{_EXPERTS}.{source}"], weights[f"{_EXPERTS}.{source}_bias"]
+        yield f"blk.0.ffn_{name}_exps.weight", weight[..., columns].swapaxes(1, 2)
+        yield f"blk.0.ffn_{name}_exps.bias", bias[..., columns]
