@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from harmony_guard.ab.records import files_at
-from harmony_guard.cli.check_report import Checked, CheckReport, JsonReport, TextReport
+from harmony_guard.cli.check_report import CheckReport, JsonReport, TextReport
 from harmony_guard.cli.saved_output import read_saved
 from harmony_guard.cli.saved_turn import Saved
 from harmony_guard.cli.tools_file import read_spec
@@ -65,13 +65,12 @@ def _check_file(path: str, spec: TurnSpec | None, stop_stripped: bool, report: C
     try:
         for item in read_saved(path, stop_stripped):
             if isinstance(item, Saved):
-                offered = spec or (item.served and item.served.spec)
+                offered = spec or item.spec
                 finish_reason = item.finish_reason or ("stop" if stop_stripped else None)
-                interventions = item.served.interventions if item.served else ()
-                turn = parse_served(item.tokens, offered, finish_reason, interventions)
+                turn = parse_served(item.tokens, offered, finish_reason, item.interventions)
                 if offered:
                     _check_text_calls(turn, offered, len(item.tokens))
-                report.add(Checked(path, item, turn))
+                report.add(path, item, turn)
             else:
                 report.add_error(f"{display_name(path)}, line {item.line}: {item.cause}")
         if item is None:

@@ -4,7 +4,6 @@ import json
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter
-from typing import NamedTuple
 
 from rich.cells import cell_len
 
@@ -19,28 +18,18 @@ _CONTEXT = 40
 """Characters shown on each side of a fault, and at each end of a long text."""
 
 
-class Checked(NamedTuple):
-    path: str
-    saved: Saved
-    turn: Turn
-
-    @property
-    def interventions(self) -> list[tuple[str, int]]:
-        return self.saved.served.interventions if self.saved.served else []
-
-
 class CheckReport(ABC):
     def __init__(self) -> None:
         self.turns = self.faulty = self.unreadable = 0
         self.faults: Counter[str] = Counter()
         self.interventions: Counter[str] = Counter()
 
-    def add(self, checked: Checked) -> None:
-        self._show(checked)
+    def add(self, path: str, saved: Saved, turn: Turn) -> None:
+        self._show(path, saved, turn)
         self.turns += 1
-        self.faulty += bool(checked.turn.faults)
-        self.faults.update(fault.kind for fault in checked.turn.faults)
-        self.interventions.update(kind for kind, _ in checked.interventions)
+        self.faulty += bool(turn.faults)
+        self.faults.update(fault.kind for fault in turn.faults)
+        self.interventions.update(kind for kind, _ in saved.interventions)
 
     def add_error(self, message: str) -> None:
         self.unreadable += 1
@@ -50,7 +39,7 @@ class CheckReport(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def _show(self, checked: Checked) -> None: ...
+    def _show(self, path: str, saved: Saved, turn: Turn) -> None: ...
 
 
 class TextReport(CheckReport):
@@ -65,21 +54,20 @@ class TextReport(CheckReport):
         for kind, count in self.interventions.most_common():
             print(f"{count:>7}  intervention: {printable(kind)}")
 
-    def _show(self, checked: Checked) -> None:
-        path, saved, turn = checked
+    def _show(self, path: str, saved: Saved, turn: Turn) -> None:
         events: list[tuple[str, int, str]]
         events = [(fault.kind, fault.position, fault.explain()) for fault in turn.faults]
         events += [
             (f"intervention ({kind})", position, _explain_intervention(kind))
-            for kind, position in checked.interventions
+            for kind, position in saved.interventions
         ]
         if not events:
             return
         lines = [f"{display_name(path)}:{saved.line}"]
         if saved.prompt_tokens:
             lines[0] += f" (after {saved.prompt_tokens} tokens of prompt)"
-        if saved.served:
-            lines[0] += f" (request {_brief(saved.served.request_id)})"
+        if saved.request_id is not None:
+            lines[0] += f" (request {_brief(saved.request_id)})"
         for event in events[:_MAX_FAULTS_SHOWN]:
             lines += _describe(*event, saved.tokens)
         if len(events) > _MAX_FAULTS_SHOWN:
@@ -104,8 +92,7 @@ class JsonReport(CheckReport):
             totals["interventions"] = dict(self.interventions.most_common())
         print(f'\n], "totals": {json.dumps(totals)}}}')
 
-    def _show(self, checked: Checked) -> None:
-        path, saved, turn = checked
+    def _show(self, path: str, saved: Saved, turn: Turn) -> None:
         record = {
             "file": path,
             "line": saved.line,
@@ -128,10 +115,10 @@ class JsonReport(CheckReport):
             ],
             "repaired": spell(turn.render()),
         }
-        if saved.served:
-            record["request_id"] = saved.served.request_id
+        if saved.request_id is not None:
+            record["request_id"] = saved.request_id
             record["interventions"] = [
-                {"kind": kind, "position": position} for kind, position in checked.interventions
+                {"kind": kind, "position": position} for kind, position in saved.interventions
             ]
         print(",\n" if self.turns else "\n", json.dumps(record), sep="", end="")
 

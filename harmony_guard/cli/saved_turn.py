@@ -1,7 +1,7 @@
 """Finding the model's turn in one saved record: among its fields, and after its prompt."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from harmony_guard.parsing import parse
@@ -21,24 +21,18 @@ _TOKENS = re.compile(r"<\||[\[ ]20000\d,")
 _ONLY_PROMPT = "this is only a prompt, with no output after it"
 
 
-class Served(NamedTuple):
-    """What a capture record adds to a turn."""
-
-    request_id: str
-    spec: TurnSpec | None
-    interventions: list[tuple[str, int]]
-    """The kind and the position of each."""
-
-
 class Saved(NamedTuple):
-    """One generation."""
+    """One generation. Only a capture record has the last three fields."""
 
     line: int
     tokens: list[int]
     finish_reason: str | None = None
     prompt_tokens: int = 0
     """How many tokens of prompt were skipped."""
-    served: Served | None = None
+    request_id: str | None = None
+    spec: TurnSpec | None = None
+    interventions: Sequence[tuple[str, int]] = ()
+    """The kind and the position of each."""
 
 
 Found = Saved | Unreadable
@@ -170,13 +164,14 @@ def _from_capture(line: int, captured: Captured) -> Found:
     if bad := _bad_id(line, captured.token_ids) or _bad_id(line, written or []):
         return bad
     prefill = [] if written is None else Prefill(list(map(int, written))).tokens
-    served = Served(
-        captured.request_id,
-        None if captured.spec is None else TurnSpec(**captured.spec),
-        [
+    return Saved(
+        line,
+        [*prefill, *map(int, captured.token_ids)],
+        finish_reason="length" if FaultKind.TRUNCATED in report["faults"] else "stop",
+        request_id=captured.request_id,
+        spec=None if captured.spec is None else TurnSpec(**captured.spec),
+        interventions=[
             (each["kind"], len(prefill) + each["position"])
             for each in report.get("interventions", ())
         ],
     )
-    finish_reason = "length" if FaultKind.TRUNCATED in report["faults"] else "stop"
-    return Saved(line, [*prefill, *map(int, captured.token_ids)], finish_reason, 0, served)
