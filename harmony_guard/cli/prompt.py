@@ -5,19 +5,21 @@ import difflib
 import json
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import harmony_guard  # Its `render` loads the vocabulary when first used: not for `--help`.
+from harmony_guard.ab.bodies import unwrap
 from harmony_guard.ab.records import files_at, json_records
+from harmony_guard.apis.request import member
+from harmony_guard.apis.routes import api_at
 from harmony_guard.errors import CommandError
 from harmony_guard.files import STDIN, display_name, printable, read_lines
+from harmony_guard.parsing.tokens import spell
 from harmony_guard.protocol.prompt_faults import PromptFault
+from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker
 from harmony_guard.streams import Unreadable
-
-if TYPE_CHECKING:
-    from harmony_guard import Rendered
 
 HELP = "Show the prompt of a request, and its faults."
 
@@ -43,9 +45,8 @@ def run(args: argparse.Namespace) -> int:
     totals: Counter[str] = Counter()
     for place, record in _records(args.file or STDIN):
         try:
-            render = _renderer(record)
-            prompt = render(fix=not args.stock)
-            text = json.dumps(_as_json(prompt)) if args.json else _as_text(place, prompt, render)
+            prompt = _render(record, fix=not args.stock)
+            text = json.dumps(_as_json(prompt)) if args.json else _as_text(place, prompt, record)
         except ValueError as error:
             print(f"harmony-guard prompt: {place}: {printable(str(error))}", file=sys.stderr)
             status = 2
@@ -72,29 +73,22 @@ def _records(given: str) -> Iterator[tuple[str, Any]]:
                 yield f"{display_name(path)}, line {line}", record
 
 
-def _renderer(record: Any) -> Callable[..., "Rendered"]:
-    from harmony_guard import render
-    from harmony_guard.ab.bodies import unwrap
-    from harmony_guard.apis.request import member
-    from harmony_guard.apis.routes import api_at
-
+def _render(record: Any, fix: bool) -> "harmony_guard.Rendered":
     if isinstance(record, Unreadable):
         raise ValueError(record.cause)
     body = {"messages": record} if isinstance(record, list) else unwrap(record)
     paths = [record.get(key) for key in ("route", "path", "url")] if type(record) is dict else []
     route = next((path for path in paths if type(path) is str and api_at(path)), None)
     builtins = member(member(record, "spec"), "builtin_tools") or ()  # A capture has them.
-    return partial(render, body, route, builtin_tools=builtins)
+    return harmony_guard.render(body, route, fix=fix, builtin_tools=builtins)
 
 
-def _as_json(prompt: "Rendered") -> dict[str, Any]:
-    from harmony_guard.parsing.tokens import spell
-
+def _as_json(prompt: "harmony_guard.Rendered") -> dict[str, Any]:
     tokens = prompt.token_ids
     return {"prompt": spell(tokens), "token_ids": tokens, "faults": prompt.faults}
 
 
-def _as_text(place: str, prompt: "Rendered", render: Callable[..., "Rendered"]) -> str:
+def _as_text(place: str, prompt: "harmony_guard.Rendered", record: Any) -> str:
     own = _lines(prompt.token_ids)
     lines = [*own, "", f"{place}: {len(prompt.token_ids):,} tokens"]
     if not prompt.faults:
@@ -104,8 +98,8 @@ def _as_text(place: str, prompt: "Rendered", render: Callable[..., "Rendered"]) 
         lines += [f"{_label(fault)}: {kind.problem}."]
         lines += [f"    {kind.fix}."] if fault["fixed"] else []
     if any(fault["fixed"] for fault in prompt.faults):
-        changes = difflib.unified_diff(_lines(render(fix=False).token_ids), own, n=1, lineterm="")
-        if changed := list(changes)[2:]:
+        stock = _lines(_render(record, fix=False).token_ids)
+        if changed := list(difflib.unified_diff(stock, own, n=1, lineterm=""))[2:]:
             lines += ["", "--- stock vLLM", "+++ harmony-guard", *changed]
     return "\n".join(lines)
 
@@ -116,9 +110,6 @@ def _label(fault: dict[str, object]) -> str:
 
 def _lines(tokens: list[int]) -> list[str]:
     """Each message begins a line. A marker that is only spelled out in text is shown as `<¦`."""
-    from harmony_guard.parsing.tokens import spell
-    from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker
-
     runs = (list(run) for _, run in groupby(tokens, lambda t: t < FIRST_SPECIAL or t))
     text = "".join(
         spell(run).replace("<|", "<¦")
