@@ -55,6 +55,14 @@ class Settings:
     sampling_policy: bool = False
     seed: int = 0
 
+    @property
+    def sweep(self) -> list[dict[str, Any]]:
+        """Each combination of the swept values, as fields of a request."""
+        factors: dict[str, list[Any]]
+        factors = {"temperature": self.temperature, "max_tokens": self.max_tokens}
+        swept = {name: values for name, values in factors.items() if values}
+        return [dict(zip(swept, values, strict=True)) for values in product(*swept.values())]
+
 
 class Trial(NamedTuple):
     """One request, the same in every arm."""
@@ -86,7 +94,7 @@ class Run:
     @cached_property
     def trials(self) -> list[Trial]:
         """Stored runs rely on this order. Only `random()` is the same in every Python."""
-        sweep = _sweep(self.settings)
+        sweep = self.settings.sweep
         # Shuffled, so that a short run is a fair sample of a file that is sorted by kind.
         generator = random.Random(self.settings.seed)
         cases = sorted(self.cases, key=lambda _: generator.random())
@@ -96,15 +104,3 @@ class Run:
             case, seed = cases[index % len(cases)], int(generator.random() * 2**31)
             trials.append(Trial(number, case, case.request | sweep[step] | {"seed": seed}))
         return trials
-
-
-def one_pass(settings: Settings, cases: list[Case]) -> int:
-    """How many requests it takes to send each case at each swept value."""
-    return len(cases) * len(_sweep(settings))
-
-
-def _sweep(settings: Settings) -> list[dict[str, Any]]:
-    factors: dict[str, list[Any]]
-    factors = {"temperature": settings.temperature, "max_tokens": settings.max_tokens}
-    swept = {name: values for name, values in factors.items() if values}
-    return [dict(zip(swept, values, strict=True)) for values in product(*swept.values())]

@@ -149,9 +149,8 @@ class RemoteModel:
             usage = {"stream_options": {"include_usage": True}} if settings.stream else {}
             return (await post(_CHAT, chat | usage)).outcome
 
-        translate = wire.to_responses if settings.api == "responses" else wire.to_messages
         try:
-            body = translate(body) | {"stream": settings.stream}
+            body = wire.translate(body, settings.api) | {"stream": settings.stream}
         except SpecError as error:
             raise CommandError(
                 f"a request cannot be sent with --api {settings.api}: {error}"

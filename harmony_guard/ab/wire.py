@@ -32,14 +32,12 @@ def in_arm(request: dict[str, Any], arm: Arm, sampling_policy: bool) -> dict[str
     return request
 
 
-def to_responses(request: dict[str, Any]) -> dict[str, Any]:
-    """The same request for `/v1/responses`. Fields that both APIs share pass as they are."""
-    return responses.write_request(chat.read(request, History(Fixes()))) | {"store": False}
-
-
-def to_messages(request: dict[str, Any]) -> dict[str, Any]:
-    """The same for `/v1/messages`."""
-    return messages.write_request(chat.read(request, History(Fixes())))
+def translate(request: dict[str, Any], api: str) -> dict[str, Any]:
+    """The same request for `responses` or `messages`. Fields that they share pass as they are."""
+    read = chat.read(request, History(Fixes()))
+    if api == "messages":
+        return messages.write_request(read)
+    return responses.write_request(read) | {"store": False}
 
 
 @dataclass

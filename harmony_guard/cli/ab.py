@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from harmony_guard.ab.plan import BUILT_IN, DEFAULT_ARMS, Arm, Run, Settings, one_pass
+from harmony_guard.ab.plan import BUILT_IN, DEFAULT_ARMS, Arm, Run, Settings
 from harmony_guard.errors import CommandError
 from harmony_guard.files import printable
 from harmony_guard.standin import MODEL_NAME
@@ -128,7 +128,7 @@ def _compare(args: argparse.Namespace) -> "Results":
         settings = Settings(model, stream=False, concurrency=1, **shared)
         target, arms = LocalModel(settings), [Arm.OFF, Arm.REPAIR, Arm.GUARD]
 
-    default_requests = one_pass(settings, cases) if args.workload else _BUILTIN_REQUESTS
+    default_requests = len(cases) * len(settings.sweep) if args.workload else _BUILTIN_REQUESTS
     plan = Run(
         settings,
         arms=[arm for arm in Arm if arm in (args.arms or arms)],

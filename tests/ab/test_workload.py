@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from harmony_guard.ab.builtin import builtin_workload
-from harmony_guard.ab.plan import Arm, Run, Settings, one_pass
+from harmony_guard.ab.plan import Arm, Run, Settings
 from harmony_guard.ab.workload import Case, ask, read_workload
 from harmony_guard.errors import CommandError
 
@@ -154,7 +154,7 @@ def test_the_builtin_workload_is_a_valid_file_with_even_groups(read):
 def test_a_sweep_crosses_every_case_with_every_value_and_can_be_extended():
     settings = Settings("m", temperature=[0.5, 1.0], max_tokens=[8, 16, 32])
     cases = [Case(ask(str(number), max_tokens=99)) for number in range(5)]
-    trials = Run(settings, [Arm.OFF], one_pass(settings, cases), "w", cases).trials
+    trials = Run(settings, [Arm.OFF], len(cases) * len(settings.sweep), "w", cases).trials
     cells = {(id(t.case), t.request["temperature"], t.request["max_tokens"]) for t in trials}
     assert len(cells) == len({trial.request["seed"] for trial in trials}) == 30
     assert Run(settings, [Arm.OFF], 70, "w", cases).trials[:30] == trials
