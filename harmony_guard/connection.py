@@ -133,7 +133,7 @@ def _root_of(address: str) -> httpx.URL:
     with suppress(httpx.InvalidURL, ValueError):
         url = httpx.URL(address if "://" in address else f"http://{address}")
         if url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16:
-            endpoint = r"(/v1(/chat/completions|/responses|/models)?)?/*$"
+            endpoint = r"(/v1(/chat/completions|/responses|/messages|/models)?)?/*$"
             return url.copy_with(path=re.sub(endpoint, "", url.path, count=1))
     # The address is not quoted, as it may hold a secret.
     raise UnusableServerError("the server's URL must be an address such as http://localhost:8000")

@@ -10,7 +10,7 @@ from harmony_guard.apis.request import (
     member,
     objects,
     read_choice,
-    read_format,
+    take_format,
 )
 from harmony_guard.apis.responses import STORED_ON_SERVER
 from harmony_guard.apis.routes import CHAT, api_of
@@ -27,7 +27,8 @@ _NOT_IN_CHAT = {
     *("metadata", "service_tier", "context_management"),
 }
 """None of them changes what the model reads or writes."""
-_RENAMED = {"max_completion_tokens": "max_tokens", "max_output_tokens": "max_tokens"}
+_LIMITS = ("max_output_tokens", "max_completion_tokens")
+"""Other names for `max_tokens`. As on a server, the last of them counts."""
 
 
 def unwrap(record: Any) -> Any:
@@ -51,12 +52,14 @@ def spec_of(body: Json) -> TurnSpec:
         tools, choice = toolbox.functions + toolbox.hosted, toolbox.choice(choice)
     nested = (member(body.get(field), "format") for field in ("text", "output_config"))
     shapes = (*nested, body.get("output_format"), body.get("response_format"))
+    shape = next((each for each in shapes if each is not None), None)
+    structured = {"structured_outputs": body.get("structured_outputs") or {}}
     return read_offer(
         {
             "tools": list(map(_tool, tools or ())),
             "builtin_tools": body.get("builtin_tools"),
             "tool_choice": choice,
-            "response_format": read_format(next((s for s in shapes if s is not None), None)),
+            "response_format": take_format(structured, shape),
         }
     ).checked()
 
@@ -65,7 +68,9 @@ def to_chat(body: Json) -> Json:
     """A chat request stays as it is. Raises ValueError for what cannot be sent."""
     body = given_fields(body)
     if (api := api_of(body)) is CHAT:
-        return {_RENAMED.get(name, name): value for name, value in body.items()}
+        for name in filter(body.__contains__, _LIMITS):
+            body["max_tokens"] = body.pop(name)
+        return body
     if field := next((field for field in STORED_ON_SERVER if field in body), None):
         raise ValueError(f"`{field}` refers to what a server has stored, so it cannot be replayed")
     written = chat.write_request(api.read(body, History(Fixes())))

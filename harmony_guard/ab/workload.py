@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,8 +11,11 @@ from typing import Any
 
 from harmony_guard.ab.bodies import spec_of, to_chat, unwrap
 from harmony_guard.ab.records import files_at, json_records
+from harmony_guard.apis.request import is_thought
+from harmony_guard.apis.tools import fields_of
 from harmony_guard.errors import CommandError
 from harmony_guard.files import display_name, printable, read_lines
+from harmony_guard.protocol.errors import SpecError
 from harmony_guard.protocol.spec import TurnSpec
 from harmony_guard.protocol.vocabulary import Marker
 from harmony_guard.serving.capture_format import as_captured
@@ -44,7 +48,10 @@ class Case:
     def spec(self) -> TurnSpec:
         """What every arm's turn is graded against."""
         fields = ("tools", "tool_choice", "response_format")
-        return spec_of({field: self.request.get(field) for field in fields})
+        offer = {field: self.request.get(field) for field in fields}
+        with suppress(SpecError):  # Bad `structured_outputs` are for the server to refuse.
+            return spec_of(offer | {"structured_outputs": self.request.get("structured_outputs")})
+        return spec_of(offer)
 
 
 def ask(prompt: str, **fields: Any) -> dict[str, Any]:
@@ -165,17 +172,19 @@ def _message_problem(message: Any) -> str | None:
     content, calls = message.get("content"), message.get("tool_calls") or []
     if content is None and message["role"] != "assistant":
         return "needs `content`"
-    if not isinstance(content, str | None) and not _all_have(content, "text", str):
+    if not isinstance(content, str | None) and not _is_list_of(content, _is_text):
         return "must hold text, or a list of text parts"
-    if not _all_have(calls, "function", dict):
+    if not _is_list_of(calls, lambda call: fields_of(call) is not call):
         return "has `tool_calls` without a `function`"
     return None
 
 
-def _all_have(items: Any, field: str, kind: type) -> bool:
-    return isinstance(items, list) and all(
-        isinstance(item, dict) and isinstance(item.get(field), kind) for item in items
-    )
+def _is_text(part: dict[str, Any]) -> bool:
+    return isinstance(part.get("text"), str) or is_thought(part)
+
+
+def _is_list_of(items: Any, fits: Callable[[dict[str, Any]], bool]) -> bool:
+    return isinstance(items, list) and all(isinstance(item, dict) and fits(item) for item in items)
 
 
 def _check_expectation(expect: Any, spec: TurnSpec) -> None:

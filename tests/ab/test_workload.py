@@ -48,6 +48,16 @@ def test_every_layout_gives_the_same_requests(read, name, encoding, newline):
     assert cases == [Case(request) for request in REQUESTS]
 
 
+def test_a_request_is_read_as_a_server_reads_it(read):
+    custom = {"id": "c", "type": "custom", "custom": {"name": "f", "input": "x"}}
+    said = {"role": "assistant", "content": [{"type": "reasoning", "reasoning": "Hm."}]}
+    history = [said | {"tool_calls": [custom]}, {"role": "tool", "content": "Done."}]
+    request = {"messages": history, "structured_outputs": {"choice": ["yes"]}}
+    [case] = read(json.dumps(request | {"max_completion_tokens": 64, "max_tokens": 8}))
+    assert case.request == request | {"max_tokens": 64}
+    assert case.spec.to_dict()["response_format"] == {"type": "choice", "choice": ["yes"]}
+
+
 def test_fields_that_the_run_sets_are_dropped_and_the_rest_kept(read):
     logged = {"model": "m", "n": 3, "seed": 1, "stream": True, "include_reasoning": False}
     logged |= {"max_completion_tokens": 64.0, "top_p": 0.9, "stop": None}
