@@ -88,6 +88,9 @@ class Export:
             function, alone = spec.function_at(name), Recipients((name,))
             if name == forms.PYTHON:
                 calls.append(_Message("python_call", Kind.CALL, None, alone))
+            elif function and function.takes_text:
+                calls.append(_Message(f"text_call_{index}", Kind.CALL, None, alone))
+                self.unenforced += [f"tool {function.name!r}"] if function.constraint else []
             elif (
                 function
                 and function.constraint
