@@ -97,6 +97,7 @@ def test_nor_do_they_in_mode_off(default):
     _, gateway = default
     with ThreadPoolExecutor(4) as pool:
         assert sum(map(bool, pool.map(cached, ["Paris", "Oslo", "Rome", "Tokyo"] * 2))) <= 1
+    cached("Oslo")  # Those may have overwritten each other's windows.
     assert cached("Oslo") > 1000
 
 
