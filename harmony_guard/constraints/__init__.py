@@ -182,7 +182,8 @@ def _build(constraint: Constraint, lenient: bool, fuel: Fuel, lengths: Lengths) 
 
 
 def _roots(constraint: Constraint, lenient: bool = False) -> list[nodes.Node]:
-    root = nodes.read(constraint.source or "{}", lenient=lenient)
+    is_shape = constraint.kind is ConstraintKind.SHAPE
+    root = nodes.read(constraint.source or "{}", lenient=lenient, has_bounds=not is_shape)
     if constraint.kind is ConstraintKind.JSON_SCHEMA:
         return [root]
     return [root, root.derive({"type": "object"})]

@@ -9,10 +9,11 @@ from urllib.parse import unquote
 
 from harmony_guard.constraints.limits import MAX_COUNT
 from harmony_guard.constraints.refusal import Refusal
+from harmony_guard.protocol.constraint import BOUNDS
 
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 UNREADABLE = "(unreadable)"
-"""Replaces the malformed keywords of a lenient node."""
+"""Replaces the keywords that a lenient node has lost: malformed ones, or its bounds."""
 
 _Check = tuple[str, Callable[[Any], bool]]
 
@@ -86,6 +87,7 @@ class Node:
         self.value, self._parent, self._step = value, parent, step
         self._derived: bool = parent is not None and (step is None or parent._derived)
         self.lenient: bool = parent.lenient if parent else False
+        self.has_bounds: bool = parent.has_bounds if parent else True
         self._children: dict[str | int, Node] = {}
         self._resource: Node = parent._resource if parent else self
         self.draft: int = parent.draft if parent and not self._derived else _LATEST
@@ -146,11 +148,14 @@ class Node:
                 self.skip(keyword, "it is not part of the draft that `$schema` names")
             elif not check(value):
                 self.skip(keyword, f"it must be {expected}")
-            else:
+            elif self.has_bounds or keyword not in BOUNDS:
                 continue
             for each in keyword, _DEPENDENTS.get(keyword, keyword):
                 found.pop(each, None)
             found[UNREADABLE] = True
+        types = [found["type"]] if isinstance(found.get("type"), str) else found.get("type", ())
+        if not self.has_bounds and "integer" in types and "number" not in types:
+            found |= {"type": [*types, "number"], UNREADABLE: True}  # As the prompt calls it.
         return found
 
     @property
@@ -203,7 +208,7 @@ class _LocatedRefusal(Refusal):
     pass
 
 
-def read(source: str, *, lenient: bool = False) -> Node:
+def read(source: str, *, lenient: bool = False, has_bounds: bool = True) -> Node:
     root = Node(json.loads(source))
-    root.lenient = lenient
+    root.lenient, root.has_bounds = lenient, has_bounds
     return root

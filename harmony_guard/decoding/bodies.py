@@ -87,13 +87,14 @@ class Bodies:
     ) -> JsonObjectPhase | ConstrainedPhase:
         """The same arguments under their tool's schema, unless they have left it already.
 
+        Only the shape holds: a bound that the model was not shown would turn 1500 into 150.
         A server compiles this between two steps, so a costly schema stays free.
         """
         function = self._spec.function_at(self._spec.addressed(recipient))
         if function and function.parameters:
             with suppress(SpecError, RuntimeError):
                 constraint = Constraint.from_parameters(function.parameters, function.name)
-                compiled = compile_quickly(constraint)
+                compiled = compile_quickly(constraint._replace(kind=ConstraintKind.SHAPE))
                 held = ConstrainedPhase(compiled, body.closer, True, self._policy.keeps_fractions)
                 if all(map(held.push, body.tokens)):
                     return held

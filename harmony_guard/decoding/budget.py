@@ -4,19 +4,22 @@
     | reasoning, preambles | closing | header | reserve ...... |
 
 Positions count generated tokens. The budget only closes reasoning and preambles, and shortens
-headers. It never closes an answer or a call: one that is cut stays visibly cut. Wherever it is
-on, reasoning that has fallen into a loop is closed too.
+headers. It never closes an answer or a call: one that is cut stays visibly cut. Nor does it close
+`commentary` where that may be the answer. Wherever it is on, reasoning that has fallen into a
+loop is closed too.
 """
 
 import math
 from collections.abc import Sequence
 
 from harmony_guard.decoding.header_lengths import header_lengths
+from harmony_guard.parsing.tokens import spell
 from harmony_guard.protocol.faults import BUDGET, FaultKind
 from harmony_guard.protocol.forms import TO, Channel
 from harmony_guard.protocol.loops import STRIDE, is_loop, span_for
+from harmony_guard.protocol.policy import NO_POLICY, Policy
 from harmony_guard.protocol.spec import TurnSpec
-from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker, encoding
+from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker
 
 _CHARACTER = 4
 """The most tokens that one character can take."""
@@ -30,7 +33,10 @@ def default_reserve(max_tokens: int) -> int:
 
 
 class Budget:
-    def __init__(self, spec: TurnSpec) -> None:
+    def __init__(self, spec: TurnSpec, policy: Policy = NO_POLICY) -> None:
+        self.spares_commentary = (
+            policy.has_gate and spec.may_answer and policy.shows_preambles(spec)
+        )
         self._thinking = math.inf if spec.thinking_budget is None else spec.thinking_budget
         self._deadline = self.last_header_end = math.inf
         """`last_header_end` leaves the answer or the call at least one whole character."""
@@ -64,9 +70,10 @@ class Budget:
         `written` is what the prompt held of the turn's first message.
         """
         start = spent = opened = 0
+        header = ""
         if Marker.MESSAGE in written:
             start = written.index(Marker.MESSAGE) + 1 - len(written)
-            if _is_last(written[: len(written) + start]):
+            if _is_last(header := spell(written[: len(written) + start])):
                 return None
         elif not self.fits_reasoning(0, 0):
             return BUDGET, 0
@@ -75,11 +82,12 @@ class Budget:
                 continue
             if token == Marker.MESSAGE:
                 start = position + 1
-                if _is_last(tokens[opened:position]):
+                if _is_last(header := spell(tokens[opened:position])):
                     return None
             elif token == Marker.END:
                 opened = position
-                if position >= self.reasoning_end(start, spent):
+                is_spared = self.spares_commentary and Channel.COMMENTARY in header
+                if position >= self.reasoning_end(start, spent) and not is_spared:
                     return BUDGET, position
                 text = [*(written[start:] if start < 0 else ()), *tokens[max(0, start) : position]]
                 span = self.loop_span
@@ -89,7 +97,6 @@ class Budget:
         return None
 
 
-def _is_last(header: Sequence[int]) -> bool:
+def _is_last(header: str) -> bool:
     """Whether it is that of an answer or a call, after which no reasoning comes."""
-    text = encoding().decode(list(header))
-    return TO in text or Channel.FINAL in text
+    return TO in header or Channel.FINAL in header

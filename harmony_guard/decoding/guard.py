@@ -49,6 +49,7 @@ _NO_BUDGET = Budget(TurnSpec())
 _ANY_TOKEN, _ANY_TEXT = (
     rows.frozen(rows.pack(np.ones(count, np.bool_))) for count in (TOKENIZER_SIZE, FIRST_SPECIAL)
 )
+_ALL_BUT_CHANNEL = rows.frozen(_ANY_TOKEN & ~rows.only(Marker.CHANNEL))
 
 
 class Guard:
@@ -92,7 +93,8 @@ class Guard:
         self._text, self._after_boundary = array("I"), utf8.tables().following[BOUNDARY]
         self._position = -len(written)
         self._budget = _NO_BUDGET  # What is written already is not the budget's to refuse.
-        budget = Budget(spec)
+        budget = Budget(spec, policy)
+        self._spares_commentary = budget.spares_commentary
         is_fresh = len(written) <= len(_OPENING)
         first = self._headers(not is_fresh or budget.fits_reasoning(0, 0))
         phase, messages = HeaderPhase(first, prompt is None), policy.earlier_messages
@@ -179,7 +181,8 @@ class Guard:
         """Where a mask would invent: the stop token to force, after any other of these tokens."""
         stop, phase = self._stages[-1].stop, self._phase
         if stop and isinstance(phase, HeaderPhase) and not phase.has_recipient:
-            return stop, _ANY_TOKEN
+            # A misplaced `<|channel|>` is a slip in the assistant's header, which may be a call's.
+            return stop, _ANY_TOKEN if phase.after(Marker.CHANNEL) else _ALL_BUT_CHANNEL
         if self._policy.has_gate and isinstance(phase, ConstrainedPhase) and phase.lacks_exponent:
             return SIGNALS[phase.closer], _ANY_TEXT
         return None
@@ -216,10 +219,14 @@ class Guard:
         )
         return stage.then(body, start)._replace(
             is_reasoning=header.kind is Kind.ASIDE,
+            is_spared=self._is_spared(header),
             is_withheld=is_withheld,
             recipient=header.recipient,
             other_closer=self._other_closer(header) if is_free else None,
         )
+
+    def _is_spared(self, header: Header) -> bool:
+        return self._spares_commentary and header[:2] == (Kind.ASIDE, Channel.COMMENTARY)
 
     def _other_closer(self, header: Header) -> Marker | None:
         spec, policy = self.spec, self._policy
@@ -240,7 +247,8 @@ class Guard:
             # A call that is withheld must leave room for the answer, as reasoning must.
             stage.phase.end_loops(self._budget.loop_span)
             spent = stage.spent if stage.is_reasoning else -math.inf
-            self._tight_from = self._budget.reasoning_end(stage.start, spent)
+            end = self._budget.reasoning_end(stage.start, spent)
+            self._tight_from = math.inf if stage.is_spared else end
         else:
             self._tight_from = math.inf
         self._row, self._same_row_until = None, -_FAR
@@ -270,6 +278,9 @@ class Guard:
             return self._phase.row()  # A name that was cut short might be another tool's.
         reasoning, last = self._header_ends()
         row = self._phase.row_within(HeaderEnds(reasoning - self._position, last - self._position))
+        may_say_more = self._phase.is_whole and self._stages[-1].messages < MAX_ASIDES
+        if may_say_more and self._is_spared(self._phase.header()):
+            return rows.adding(row, Marker.MESSAGE)  # Or only a call could follow `commentary`.
         reasoning_is_over = not self._budget.fits_reasoning(
             self._position - 1, self._stages[-1].spent
         )

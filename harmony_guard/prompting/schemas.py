@@ -14,17 +14,12 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from harmony_guard import cancellation
+from harmony_guard.protocol.constraint import BOUNDS
 
 MAX_GROWTH, FREE_CHARACTERS = 4, 8192
 """A type may be so many times as long as its schema's JSON, and so much longer."""
 
 _SCALARS = {"string": "string", "number": "number", "integer": "number", "boolean": "boolean"}
-_BOUNDS = (
-    *("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "multipleOf"),
-    *("minLength", "maxLength", "pattern", "format"),
-    *("minItems", "maxItems", "uniqueItems", "minContains", "maxContains"),
-    *("minProperties", "maxProperties", "dependentRequired"),
-)
 _ALSO = "and also"
 """Our own keyword, for the parts of an `allOf` that cannot be merged with the others."""
 _BRANCH = {"if", "then", "else"}
@@ -231,7 +226,7 @@ class _Writer:
             yield f"{indent}{key}: {' | '.join(options)},{default}\n"
 
     def _notes(self, schema: Mapping[str, Any]) -> list[str]:
-        bounds = {key: schema[key] for key in _BOUNDS if key in schema}
+        bounds = {key: schema[key] for key in BOUNDS if key in schema}
         conditions = {
             key: self._inline(schema[key])
             for key in _CONDITIONS

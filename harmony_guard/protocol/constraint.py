@@ -7,12 +7,22 @@ from typing import Any, NamedTuple
 
 from harmony_guard.protocol.errors import LimitError, SpecError
 
+BOUNDS = (
+    *("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "multipleOf"),
+    *("minLength", "maxLength", "pattern", "format"),
+    *("minItems", "maxItems", "uniqueItems", "minContains", "maxContains"),
+    *("minProperties", "maxProperties", "dependentRequired"),
+)
+"""The keywords that a prompt must show only for a strict tool."""
+
 
 class ConstraintKind(StrEnum):
     JSON_OBJECT = "json_object"
     JSON_SCHEMA = "json_schema"
     ARGUMENTS = "arguments"
     """A JSON Schema whose instances must also be objects."""
+    SHAPE = "shape"
+    """The same without its `BOUNDS`. It is only compiled leniently."""
     REGEX = "regex"
     CHOICE = "choice"
     GRAMMAR = "grammar"
@@ -26,7 +36,11 @@ class Constraint(NamedTuple):
 
     @property
     def is_schema(self) -> bool:
-        return self.kind in (ConstraintKind.JSON_SCHEMA, ConstraintKind.ARGUMENTS)
+        return self.kind in (
+            ConstraintKind.JSON_SCHEMA,
+            ConstraintKind.ARGUMENTS,
+            ConstraintKind.SHAPE,
+        )
 
     @classmethod
     def from_parameters(cls, parameters: Any, owner: str) -> "Constraint":

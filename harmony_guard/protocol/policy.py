@@ -44,6 +44,14 @@ class Policy(NamedTuple):
     def opens_recipient(self) -> bool:
         return self.unoffered in (Unoffered.RETRY, Unoffered.DELIVER)
 
+    def shows_preambles(self, spec: TurnSpec) -> bool:
+        """Not beside a format, nor from a model that is steered away from every call.
+
+        That one writes its arguments as a preamble.
+        """
+        is_steered_away = self.unoffered is Unoffered.STEER and not spec.may_call
+        return not (spec.answer_constraint or is_steered_away)
+
 
 NO_POLICY = Policy()
 

@@ -10,7 +10,6 @@ from harmony_guard.parsing.events import Closed, Event, Opened
 from harmony_guard.parsing.parser import HostedParser
 from harmony_guard.parsing.turn import FinishReason
 from harmony_guard.protocol.faults import FaultKind
-from harmony_guard.protocol.policy import Unoffered
 from harmony_guard.protocol.vocabulary import STOP_TOKENS, Marker
 from harmony_guard.serving.checker import Intervention, MaskStatus
 from harmony_guard.serving.gate import Gate
@@ -100,8 +99,8 @@ class TurnReader:
         plan, gate, found = self._generation.plan, self._gate, list(status.interventions)
         self.failure = self.failure or status.failure
         self.mask_reason = self.mask_reason or status.mask_reason
-        spec = None if status.failure else plan.guarded_spec
-        if cut := spec and Budget(spec).first_cut(self._generated, plan.prefill.written):
+        spec, written = None if status.failure else plan.guarded_spec, plan.prefill.written
+        if cut := spec and Budget(spec, plan.policy).first_cut(self._generated, written):
             self.reasoning_cut = True
             # A mask that stays on hides what it changes, but this much shows in the tokens.
             is_blind = status.mask_reason or plan.settings.mask is MaskPolicy.ALWAYS
@@ -152,8 +151,7 @@ class TurnReader:
         plan = generation.plan
         spec, policy = plan.spec, plan.policy
         self._gate = Gate(spec, policy, plan.prefill.written) if spec and policy.has_gate else None
-        if spec and policy.unoffered is Unoffered.STEER and not spec.may_call:
-            # A model that is steered away from a call writes its arguments as a preamble.
+        if spec and not policy.shows_preambles(spec):
             self._parser.hide_preambles()
 
     def _parse(self, tokens: Sequence[int]) -> tuple[Sequence[int], list[Event]]:

@@ -161,10 +161,53 @@ def test_a_limit_inside_what_may_be_a_call_is_a_visible_cut(first, stop):
         assert reader.tokens == turn[:room]
 
 
-@pytest.mark.parametrize("how", [{"room": 40}, {"thinking_budget": 4, "always": True}])
-def test_the_budget_never_ends_an_answer_on_commentary_as_if_it_were_whole(how):
-    reader = served("<|channel|>commentary<|message|>" + " so" * 35 + "<|return|>", **how)
-    assert reader.reasoning_cut and reader.turn.messages[0].kind.name == "ASIDE"
+ON_COMMENTARY = "<|channel|>commentary<|message|>" + " so" * 35 + "<|return|>"
+
+
+@each_mask
+@pytest.mark.parametrize("tools", [TOOLS, []])
+@pytest.mark.parametrize("how", [{"room": 40}, {"thinking_budget": 4}])
+def test_the_budget_spares_an_answer_on_commentary(how, tools, always):
+    reader = served(ON_COMMENTARY, tools=tools, always=always, **how)
+    assert (reader.tokens, reader.reason) == (ids(ON_COMMENTARY), "stop")
+    assert not (reader.reasoning_cut or reader.interventions)
+
+
+def test_one_that_does_not_fit_is_a_visible_cut():
+    reader = served(ON_COMMENTARY, room=30)
+    assert (reader.tokens, reader.reason) == (ids(ON_COMMENTARY)[:30], "length")
+
+
+@pytest.mark.parametrize(
+    "how", [{"tool_choice": "required"}, {"response_format": {"type": "json_object"}}]
+)
+def test_a_preamble_that_cannot_be_the_answer_is_closed(how):
+    assert served(ON_COMMENTARY, room=40, **how).reasoning_cut
+
+
+@each_mask
+def test_wherever_reasoning_ends_no_call_is_made_up_of_commentary(always):
+    for words in range(140, 160):
+        thought = "<|channel|>analysis<|message|>" + " so" * words + NEXT
+        said = "<|channel|>commentary<|message|>It is sunny." + NEXT + ANSWER
+        reader = served(thought + said, room=200, always=always)
+        assert calls(reader) == [] and reader.turn.content.startswith("It is sunny."), words
+
+
+@pytest.mark.parametrize("first", [SAID, call("delete_user")])
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "<|end|><|channel|><|start|>assistant" + call(),
+        "<|end|><|start|><|channel|>assistant" + call(),
+        NEXT + call().replace(" to=", "<|channel|> to="),
+    ],
+    ids=["no opening", "no role", "two channels"],
+)
+def test_a_slip_before_a_later_calls_recipient_is_mended(first, rest):
+    reader = served(first + rest + "<|call|>")
+    assert reader.tokens == ids(first + NEXT + call() + "<|call|>")
+    assert (kinds(reader.interventions), reader.turn.faults) == (["bad_header"], [])
 
 
 @each_mask
@@ -322,6 +365,37 @@ class TestAMendedTurn:
         reader = served(*turns, **how)
         assert reader.turn.faults == [] and json.loads(calls(reader)[0][1]).keys() == {"id"}
 
+    @pytest.mark.parametrize(
+        ("schema", "value"),
+        [
+            ({"type": "integer", "maximum": 1000}, "1500"),
+            ({"type": "integer"}, "19.99"),
+            ({"type": ["integer", "null"], "multipleOf": 5}, "7.5"),
+            ({"type": "string", "maxLength": 12}, '"/data/backup/old.tmp"'),
+            ({"type": "string", "pattern": "^[a-z]+$", "format": "date"}, '"Monday"'),
+            ({"items": {"minimum": 5}, "maxItems": 1, "uniqueItems": True}, "[4.5,4.5]"),
+        ],
+    )
+    def test_a_bound_that_the_model_was_not_shown_changes_no_value(self, schema, value):
+        tools = [{"name": "note", "parameters": {"properties": {"id": schema}}}]
+        body = f'{{"id":{value}}}'
+        reader = served(self.SLIP + call(body=body) + "<|call|>", tools=tools)
+        assert (calls(reader), kinds(reader.turn.faults)) == ([("note", body)], ["schema_mismatch"])
+
+    @pytest.mark.parametrize(
+        "schema",
+        [
+            {"not": {"type": "integer"}},
+            {"not": {"maximum": 1}},
+            {"oneOf": [{"maximum": 1}, {"minimum": 2}]},
+            {"if": {"minimum": 3}, "then": {"type": "string"}},
+        ],
+    )
+    def test_no_valid_value_is_lost_with_the_bounds(self, schema):
+        tools = [{"name": "note", "parameters": {"properties": {"id": schema}}}]
+        reader = served(self.SLIP + call(body='{"id":2.5}') + "<|call|>", tools=tools)
+        assert (calls(reader), reader.turn.faults) == ([("note", '{"id":2.5}')], [])
+
     def test_arguments_that_have_left_the_schema_stay_free(self):
         reader = served(call(body='{"ident":1<|start|>,"x":2}') + "<|call|>")
         assert calls(reader) == [("note", '{"ident":1,"x":2}')]
@@ -331,7 +405,7 @@ class TestAMendedTurn:
         [
             False,
             7,
-            {"type": "object", "required": ["a"], "maxProperties": 0},
+            {"type": "object", "required": ["a"], "additionalProperties": False},
             {"x": "y" * 10**5} | ID,
         ],
     )
