@@ -1,34 +1,42 @@
-"""Reading an asynchronous iterator ahead of its consumer."""
+"""Reading a stream ahead, so that a gateway that falls behind handles many tokens at a time."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
-from typing import TypeVar
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
 
-_T = TypeVar("_T")
+MAX_CHUNKS = 256
 
 
-async def read_ahead(items: AsyncIterator[_T], most: int = 0) -> AsyncGenerator[list[_T], None]:
-    """All that has come since the last yield, up to `most` if that is set. Errors come in turn."""
-    queue: asyncio.Queue[list[_T]] = asyncio.Queue(most)
+async def read_ahead(
+    chunks: AsyncGenerator[bytes, None], most: int = MAX_CHUNKS, patience: float | None = None
+) -> AsyncGenerator[bytes, None]:
+    """All that has come since the last yield, or no bytes after a pause of `patience` seconds.
+
+    Up to `most` chunks may wait, or any number if that is 0. Errors come in turn.
+    """
+    queue: asyncio.Queue[bytes | None] = asyncio.Queue(most)
 
     async def read() -> Exception | None:
         failure = None
         try:
-            async for item in items:
-                await queue.put([item])
+            async with aclosing(chunks):
+                async for chunk in chunks:
+                    await queue.put(chunk)
         except Exception as error:
             failure = error
-        await queue.put([])
+        await queue.put(None)
         return failure
 
     reader = asyncio.create_task(read())
     try:
-        is_over = False
-        while not is_over:
-            found = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
-            is_over = not found[-1]
-            if batch := [item for each in found for item in each]:
-                yield batch
+        found: list[bytes | None] = []
+        while None not in found:
+            found = []
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    found = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
+            if found != [None]:
+                yield b"".join(filter(None, found))
         if failure := await reader:
             raise failure
     finally:

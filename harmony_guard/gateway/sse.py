@@ -2,14 +2,10 @@
 
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
-
-from harmony_guard.gateway.ahead import read_ahead
 
 MEDIA_TYPE = "text/event-stream"
 DONE = b"data: [DONE]\n\n"
 
-_READ_AHEAD = 256
 _ENDING = re.compile(
     rb'^data: ?(\[DONE]|\{\s*"error")'
     rb'|"type": ?"(message_stop|error|response\.(completed|incomplete|failed))"',
@@ -18,16 +14,12 @@ _ENDING = re.compile(
 
 
 async def whole_lines(chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
-    """All the lines that have come since the last yield. An unfinished last line is dropped.
-
-    So a gateway that falls behind handles many tokens for the price of one.
-    """
+    """An unfinished last line is dropped."""
     pending = b""
-    async with aclosing(read_ahead(chunks, _READ_AHEAD)) as batches:
-        async for batch in batches:
-            lines, end, pending = b"".join((pending, *batch)).rpartition(b"\n")
-            if end:
-                yield lines + end
+    async for chunk in chunks:
+        lines, end, pending = (pending + chunk).rpartition(b"\n")
+        if end:
+            yield lines + end
 
 
 def data_in(lines: bytes) -> list[bytes]:

@@ -1,15 +1,14 @@
 """Replies that are sent as the engine writes them, and that say so if it breaks off."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AsyncExitStack, aclosing
 
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from harmony_guard.apis.reply import Update, Writer
 from harmony_guard.gateway import sse, traffic
-from harmony_guard.gateway.ahead import read_ahead
+from harmony_guard.gateway.ahead import MAX_CHUNKS, read_ahead
 from harmony_guard.gateway.errors import explain
 from harmony_guard.gateway.upstream import Upstream, failure
 
@@ -19,15 +18,15 @@ _KEEP_ALIVE, _QUIET_SECONDS = b": keep-alive\n\n", 1.5
 
 async def stream(steps: AsyncGenerator[Update, None], writer: Writer) -> Response:
     async def events() -> AsyncGenerator[bytes, None]:
-        # The turn runs at the engine's pace, so a client that stops reading holds no lease.
-        async with aclosing(steps), aclosing(read_ahead(steps)) as batches:
-            async for batch in batches:
-                if written := [event for step in batch for event in writer.write(step)]:
+        async with aclosing(steps):
+            async for step in steps:
+                if written := writer.write(step):
                     yield writer.frame(written)
         if not writer.names_events:
             yield sse.DONE
 
-    return await _EventStream.start(events(), writer)
+    # The turn runs at the engine's pace, so a client that stops reading holds no lease.
+    return await _EventStream(events(), writer, most_ahead=0).begun()
 
 
 def failed_stream(error: Exception, writer: Writer) -> Response:
@@ -51,63 +50,43 @@ async def relay(
 
     async def events() -> AsyncGenerator[bytes, None]:
         is_over = False
-        async with opened, aclosing(sse.whole_lines(response.aiter_bytes())) as batches:
-            async for lines in batches:
+        async with opened:
+            async for lines in sse.whole_lines(response.aiter_bytes()):
                 exchange.note_token()
                 is_over |= sse.has_ending(lines)
                 yield lines
         if not is_over:
             raise failure("broke off inside a turn")
 
-    return await _EventStream.start(events(), writer)
+    return await _EventStream(events(), writer, MAX_CHUNKS).begun()
 
 
 class _EventStream(StreamingResponse):
-    def __init__(self, first: bytes, rest: AsyncGenerator[bytes, None], writer: Writer) -> None:
-        events = _or_error(first, rest, writer)
-        super().__init__(events, headers=_HEADERS, media_type=sse.MEDIA_TYPE)
-        self._rest = rest
+    def __init__(
+        self, events: AsyncGenerator[bytes, None], writer: Writer, most_ahead: int
+    ) -> None:
+        self._chunks, self._last = read_ahead(events, most_ahead, _QUIET_SECONDS), b""
+        super().__init__(self._body(writer), headers=_HEADERS, media_type=sse.MEDIA_TYPE)
 
-    @classmethod
-    async def start(cls, events: AsyncGenerator[bytes, None], writer: Writer) -> Response:
+    async def begun(self) -> Response:
         """The status waits for the first event, so that an early failure is an HTTP error."""
-        return cls(await anext(events), events, writer)
+        while not self._last:
+            self._last = await anext(self._chunks)
+        return self
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_quiet = is_between_events = False
+        async with aclosing(self._chunks):
+            await self.stream_response(send)  # `AuthAndLimits` watches for a client that leaves.
 
-        async def watched(message: Message) -> None:
-            nonlocal is_quiet, is_between_events
-            is_quiet, is_between_events = False, message.get("body", b"").endswith(b"\n\n")
-            await send(message)
-
-        async def keep_alive() -> None:
-            nonlocal is_quiet
-            while True:
-                if is_quiet and is_between_events:
-                    await send(
-                        {"type": "http.response.body", "body": _KEEP_ALIVE, "more_body": True}
-                    )
-                is_quiet = True
-                await asyncio.sleep(_QUIET_SECONDS)
-
-        beside = asyncio.create_task(keep_alive())
+    async def _body(self, writer: Writer) -> AsyncIterator[bytes]:
+        yield self._last
         try:
-            await self.stream_response(watched)  # `AuthAndLimits` watches for a client that leaves.
-        finally:
-            beside.cancel()
-            await self._rest.aclose()
-
-
-async def _or_error(
-    first: bytes, rest: AsyncIterator[bytes], writer: Writer
-) -> AsyncIterator[bytes]:
-    yield first
-    try:
-        async for event in rest:
-            yield event
-    except Exception as error:
-        yield b"\n" + _failure(error, writer)
+            async for chunk in self._chunks:
+                if chunk or self._last.endswith(b"\n\n"):  # A comment must not split an event.
+                    self._last = chunk or _KEEP_ALIVE
+                    yield self._last
+        except Exception as error:
+            yield b"\n" + _failure(error, writer)
 
 
 def _failure(error: Exception, writer: Writer) -> bytes:

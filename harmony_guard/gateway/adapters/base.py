@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, nu
 from typing import Any, ClassVar, NamedTuple
 
 from harmony_guard.gateway import sse
+from harmony_guard.gateway.ahead import read_ahead
 from harmony_guard.gateway.leases import Lease
 from harmony_guard.gateway.upstream import Upstream, failure
 
@@ -105,7 +106,7 @@ class Adapter(ABC):
         body |= self.asks_for_cached if draw.on_cached else {}
         async with (
             self.upstream.ask(self.route, body) as response,
-            aclosing(sse.whole_lines(response.aiter_bytes())) as batches,
+            aclosing(read_ahead(sse.whole_lines(response.aiter_bytes()))) as batches,
         ):
             async for lines in batches:
                 tokens: list[int] = []
