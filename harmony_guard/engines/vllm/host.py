@@ -11,10 +11,8 @@ from harmony_guard.protocol.vocabulary import TOKENIZER_SIZE, find_mismatch
 from harmony_guard.serving import log
 from harmony_guard.serving.settings import NAME, GuardSettings, Mode
 
-if TYPE_CHECKING:  # These bring counters, which only a front end keeps.
-    from harmony_guard.engines.vllm.api_server.admission import Source
+if TYPE_CHECKING:  # It brings counters, which only a front end keeps.
     from harmony_guard.serving.capture_writer import Capture
-    from harmony_guard.serving.report import Recorder
 
 
 class Host(NamedTuple):
@@ -25,9 +23,6 @@ class Host(NamedTuple):
     """What the operator gave with `--override-generation-config`."""
     capture: "Capture | None" = None
     """Only a front end has one."""
-    recorder: "Recorder | None" = None
-    source: "Source | None" = None
-    """Each request to an endpoint gets a copy of the host that has these two."""
 
     def settings_for(self, params: SamplingParams, sent: EnginePlan | None) -> GuardSettings:
         return sent.settings if sent else self.settings.for_request(params.extra_args)

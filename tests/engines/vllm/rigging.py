@@ -104,9 +104,9 @@ def _current_row(guard, stock=fail_open.current_row):
     return stock(guard)
 
 
-def _serve_messages(host, settings, serving, request, *rest, stock=endpoints.serve_messages):
+def _serve_messages(client, served, request, *rest, stock=endpoints.serve_messages):
     _fail_if(_asks(request.vllm_xargs, "request"))
-    return stock(host, settings, serving, request, *rest)
+    return stock(client, served, request, *rest)
 
 
 endpoints.serve_messages = _serve_messages

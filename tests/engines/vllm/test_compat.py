@@ -30,7 +30,7 @@ def test_this_vllm_has_everything():
 
 def test_every_method_that_is_wrapped_or_replaced_by_name_is_listed():
     source = "".join(path.read_text() for path in PLUGIN.rglob("*.py"))
-    wrapped = re.findall(r'\((?:api\.\w+|vllm\.\w+|manager), "(\w+)"', source)
+    wrapped = re.findall(r'\((?:api\.\w+|vllm\.\w+|manager|served), "(\w+)"', source)
     replaced = re.findall(r"(\w+)=", " ".join(re.findall(r"vars\(served\)\.update\(.*", source)))
     assert len(wrapped) > 10 and len(replaced) > 3
     assert {*wrapped, *replaced} <= listed()

@@ -6,7 +6,7 @@ The prompt is made from the body's own bytes, which stay as they were.
 import copy
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from itertools import filterfalse
@@ -43,13 +43,14 @@ class Changes(NamedTuple):
 class Source(NamedTuple):
     """A request as its client sent it. vLLM's own reading has dropped or changed some of it."""
 
-    route: str
-    body: bytes
-    fields: Json
+    route: str = ""
+    body: bytes = b""
+    fields: Mapping[str, Any] = {}
     """The body as vLLM has left it, with the fields that it does not know."""
-    changes: Changes
+    changes: Changes = Changes()
     moves_system: bool = False
     """vLLM glues later system messages to the first, as it does under some chat templates."""
+    is_batch_line: bool = False
 
     @property
     def api(self) -> Api | None:
@@ -72,9 +73,9 @@ def host_of(request: Request) -> Host | None:
     return getattr(getattr(request.app.state.engine_client, "input_processor", None), NAME, None)
 
 
-async def source_of(serving: object, request: Request | None) -> Source | None:
+async def source_of(serving: object, request: Request | None) -> Source:
     if request is None:
-        return BATCH_LINE.get(None)
+        return BATCH_LINE.get(Source())
     moves = isinstance(serving, api.AnthropicServingMessages) and serving._merge_inline_system
     changes = getattr(request.state, NAME, None) or Changes()
     return Source(request.url.path, await request.body(), await request.json(), changes, moves)

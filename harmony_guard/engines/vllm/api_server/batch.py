@@ -7,6 +7,7 @@ from typing import Any
 
 from harmony_guard.engines.vllm import compat
 from harmony_guard.engines.vllm.api_server import admission
+from harmony_guard.engines.vllm.api_server.admission import Changes, Source
 from harmony_guard.serving.settings import GuardSettings
 
 
@@ -18,9 +19,8 @@ def attach(line_class: type, settings: GuardSettings) -> None:
             line = json.loads(text)
             route, body, sent = str(line["url"]), line["body"], json.dumps(line["body"]).encode()
             changes = admission.admit(route, body, settings)
-            admission.BATCH_LINE.set(
-                admission.Source(route, sent, body, changes or admission.Changes())
-            )
+            source = Source(route, sent, body, changes or Changes(), is_batch_line=True)
+            admission.BATCH_LINE.set(source)
             if changes is not None:
                 text, _ = admission.writable_json(line)
         return stock(text, **options)

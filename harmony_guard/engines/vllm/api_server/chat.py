@@ -9,39 +9,34 @@ from harmony_guard.apis.reply import Head
 from harmony_guard.apis.routes import MESSAGES
 from harmony_guard.engines.vllm import compat
 from harmony_guard.engines.vllm.api_server import endpoints, messages
+from harmony_guard.engines.vllm.api_server.client import GuardedClient
 from harmony_guard.engines.vllm.api_server.parser import TolerantParser
-from harmony_guard.engines.vllm.api_server.toolbox import OtherTools
 from harmony_guard.engines.vllm.compat import api
-from harmony_guard.engines.vllm.host import Host
 from harmony_guard.protocol.policy import Unoffered
-from harmony_guard.serving.settings import NAME, GuardSettings
+from harmony_guard.serving.settings import NAME
 
 _ANY_TOOL = api.ChatCompletionToolsParam.model_validate({"function": {"name": "any"}})
 
 
 async def serve(
-    host: Host,
-    settings: GuardSettings,
-    serving: api.OpenAIServingChat,
-    request: api.ChatCompletionRequest,
-) -> api.OpenAIServingChat:
+    client: GuardedClient, served: api.OpenAIServingChat, request: api.ChatCompletionRequest
+) -> None:
     if request.tool_choice is None and request.tools:
         request.tool_choice = "auto"
     tools = [endpoints.function_fields(tool.function) for tool in request.tools or ()]
     arguments = {"tools": tools, "tool_choice": endpoints.plain_choice(request.tool_choice)}
-    others = host.source.changes.others if host.source else OtherTools()
+    others = client.source.changes.others
     offered, ignored = others.offer()
     limit = request.max_completion_tokens or request.max_tokens
-    served, client, plan = await endpoints.serve_messages(
-        host, settings, serving, request, limit, arguments | offered, repeat
-    )
+    plan = await endpoints.serve_messages(client, served, request, limit, arguments | offered)
+    client.plans = repeat(plan)
     served.parser_cls, client.report.ignored = TolerantParser, ignored
-    if host.source and host.source.api is MESSAGES:
-        shows = host.source.fields.get("include_reasoning") is not False
+    if client.source.api is MESSAGES:
+        shows = client.source.fields.get("include_reasoning") is not False
         is_parallel = request.parallel_tool_calls is not False
         head = Head("", (), include_reasoning=shows, parallel_tool_calls=is_parallel)
         messages.write_replies(served, client, head)
-        return served
+        return
 
     async def render_then_offer(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """vLLM drops every call unless the request offers a tool. The model must not see it."""
@@ -71,7 +66,6 @@ async def serve(
         compat.wrap(served, "chat_completion_stream_generator_raw", streamed)
     if others.box.aliases:
         compat.wrap(served, "chat_completion_full_generator", whole)
-    return served
 
 
 def parse_calls(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

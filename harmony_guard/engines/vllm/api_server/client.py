@@ -5,10 +5,11 @@ from contextlib import aclosing
 from typing import Any
 
 from harmony_guard.apis.responses import Phases
+from harmony_guard.engines.vllm.api_server.admission import Source
 from harmony_guard.engines.vllm.api_server.joining import JoinedOutputs, Outputs
 from harmony_guard.engines.vllm.api_server.outputs import TrackedRequest
 from harmony_guard.engines.vllm.channels import ReadTokens
-from harmony_guard.engines.vllm.compat.api import EngineClient, tokens_input
+from harmony_guard.engines.vllm.compat.api import BeamSearchParams, EngineClient, tokens_input
 from harmony_guard.engines.vllm.compat.engine import SamplingParams
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.params import params_for
@@ -16,25 +17,29 @@ from harmony_guard.parsing.bodies import Allowance
 from harmony_guard.serving import metrics
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.report import Report
-from harmony_guard.serving.settings import Mode
+from harmony_guard.serving.settings import GuardSettings, Mode
 
 
 class GuardedClient:
     """Stands in for the engine client, so that it sees every generation of its request.
 
-    Args:
-        plans: one for each generation: a prompt of a batch, or a pass of a tool loop.
-        raw: the generations are prompts, whose text no parser reads.
+    `settings` are the request's own. If it is `raw`, its generations are prompts, whose text no
+    parser reads.
     """
 
     def __init__(
-        self, engine: EngineClient, host: Host, mode: Mode, plans: Iterator[Plan], raw: bool
+        self, engine: EngineClient, host: Host, settings: GuardSettings, source: Source, raw: bool
     ) -> None:
-        self.engine = engine
-        self._host, self._plans, self._raw = host, plans, raw
+        self.engine, self.host, self.settings, self.source = engine, host, settings, source
+        self.plans: Iterator[Plan] = iter(())
+        """One for each generation: a prompt of a batch, or a pass of a tool loop."""
+        self._raw = raw
         self._started = self._running = 0
         self._allowance = Allowance()
-        self.report = Report(mode, host.recorder)
+        recorder = None
+        if host.capture and source.body:
+            recorder = host.capture.recorder(source.route, source.body, source.is_batch_line)
+        self.report = Report(settings.mode, recorder)
         self.withheld = 0
         """How many sampled tokens the client does not get."""
         self.prompt: Sequence[int] = ()
@@ -63,16 +68,23 @@ class GuardedClient:
             longer = tokens_input(list(tracked.prompt), cache_salt=prompt.get("cache_salt"))
             return send(tracked, longer, f"{request_id}-retry-{choice}")
 
-        tracked = self.track(prompt, params)
-        return self.read(tracked, send(tracked, prompt, request_id), resume)
+        tracked = self._track(prompt, params)
+        return self._read(tracked, send(tracked, prompt, request_id), resume)
 
-    def track(self, prompt: Any, params: SamplingParams) -> TrackedRequest:
+    def search(
+        self, stock: Callable[..., Outputs], *, prompt: Any, params: BeamSearchParams, **rest: Any
+    ) -> Outputs:
+        """A beam search makes its own requests, which we leave alone."""
+        tracked = self._track(prompt, SamplingParams(n=params.beam_width))
+        return self._read(tracked, stock(prompt=prompt, params=params, **rest))
+
+    def _track(self, prompt: Any, params: SamplingParams) -> TrackedRequest:
         tokens = self.prompt = prompt.get("prompt_token_ids") or []
-        plan = next(self._plans).for_prompt(tokens, self._host.room(tokens, params.max_tokens))
+        plan = next(self.plans).for_prompt(tokens, self.host.room(tokens, params.max_tokens))
         self.report.add_plan(plan)
         return TrackedRequest(plan, params, tokens, self._allowance)
 
-    def read(
+    def _read(
         self,
         tracked: TrackedRequest,
         outputs: Outputs,
@@ -83,7 +95,7 @@ class GuardedClient:
         self._running += tracked.params.n
         if self._raw and tracked.plan.settings.mode is Mode.OFF:
             return self._count(tracked, None, outputs)
-        generation = JoinedOutputs(tracked, resume, self._host.max_model_len)
+        generation = JoinedOutputs(tracked, resume, self.host.max_model_len)
         return self._count(tracked, first_choice, generation.read(outputs))
 
     async def _count(

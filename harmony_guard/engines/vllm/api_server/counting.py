@@ -19,7 +19,7 @@ async def count_tokens(
     raw_request: Any = None,
 ) -> Any:
     host = raw_request and admission.host_of(raw_request)
-    if host and (source := await admission.source_of(serving, raw_request)) and source.api:
+    if host and (source := await admission.source_of(serving, raw_request)).api:
         fields = source.fields
 
         def render(stock: Callable[..., Any], chat: api.ChatCompletionRequest, **rest: Any) -> Any:

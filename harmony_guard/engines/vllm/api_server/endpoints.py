@@ -6,9 +6,10 @@ which has our parser, and a `GuardedClient` for its engine. In mode `off` it run
 
 import copy
 import json
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -17,14 +18,9 @@ from harmony_guard.apis.responses import ResponsesWriter
 from harmony_guard.apis.routes import CHAT
 from harmony_guard.engines.vllm.api_server.admission import Source, source_of
 from harmony_guard.engines.vllm.api_server.client import GuardedClient
-from harmony_guard.engines.vllm.api_server.joining import Outputs
 from harmony_guard.engines.vllm.api_server.prompts import PromptHooks, made_strict
 from harmony_guard.engines.vllm.compat import api
-from harmony_guard.engines.vllm.compat.engine import (
-    SamplingParams,
-    VLLMClientError,
-    VLLMValidationError,
-)
+from harmony_guard.engines.vllm.compat.engine import VLLMClientError, VLLMValidationError
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.params import turn_request
 from harmony_guard.protocol.errors import SpecError
@@ -33,14 +29,11 @@ from harmony_guard.serving import metrics
 from harmony_guard.serving.metrics import TurnOutcome
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.planner import plan_async
-from harmony_guard.serving.settings import NAME, GuardSettings, Mode, with_mode_flag
-
-_Serving = TypeVar("_Serving", bound=api.Serving)
-_WithMessages = TypeVar("_WithMessages", api.OpenAIServingChat, api.OpenAIServingResponses)
+from harmony_guard.serving.settings import NAME, Mode, with_mode_flag
 
 
-def handler(serve: Callable[..., Awaitable[api.Serving]]) -> Callable[..., Awaitable[Any]]:
-    """`serve` makes the copy that is to serve a request."""
+def handler(serve: Callable[..., Awaitable[None]]) -> Callable[..., Awaitable[Any]]:
+    """`serve` fits the copy to its API, and gives the client its plans."""
 
     async def handle(
         stock: Callable[..., Any],
@@ -51,7 +44,7 @@ def handler(serve: Callable[..., Awaitable[api.Serving]]) -> Callable[..., Await
         host: Host | None = getattr(serving.input_processor, NAME, None)
         if host is None:
             return await stock(serving, request, raw_request)
-        settings, served = host.settings, serving
+        settings, source, served = host.settings, Source(), serving
         try:
             with metrics.contained("request", VLLMClientError):
                 request.vllm_xargs = with_mode_flag(request.vllm_xargs, request.model_extra or {})
@@ -60,19 +53,18 @@ def handler(serve: Callable[..., Awaitable[api.Serving]]) -> Callable[..., Await
                     metrics.REQUESTS.labels(Mode.OFF, TurnOutcome.UNREAD).inc()
                 else:
                     source = await source_of(serving, raw_request)
-                    host = host._replace(source=source if source and source.api else None)
-                    if host.capture and source:
-                        record = host.capture.recorder(source.route, source.body, not raw_request)
-                        host = host._replace(recorder=record)
-                    served = await serve(host, settings, serving, request)
+                    is_raw = isinstance(request, api.CompletionRequest)
+                    client = GuardedClient(serving.engine_client, host, settings, source, is_raw)
+                    own = _copy_with(serving, client)
+                    await serve(client, own, request)
+                    served = own  # After an error of ours, the original serves it.
             reply = await stock(served, request, raw_request)
         except SpecError as error:
             metrics.REQUESTS.labels(settings.mode, TurnOutcome.REJECTED).inc()
-            return _refuse(Failure.of(error), request, host.source)
-        client: object = served.engine_client
+            return _refuse(Failure.of(error), request, source)
         is_responses = isinstance(request, api.ResponsesRequest)
-        is_chat = host.source.api is CHAT if host.source else not is_responses
-        if not (isinstance(client, GuardedClient) and is_chat):
+        is_chat = source.api is CHAT if source.api else not is_responses
+        if served is serving or not is_chat:
             return reply  # The other APIs' replies get their report where they are made.
         is_stream = isinstance(reply, AsyncGenerator)
         return _text_stream(reply, client) if is_stream else with_report(reply, client)
@@ -80,12 +72,18 @@ def handler(serve: Callable[..., Awaitable[api.Serving]]) -> Callable[..., Await
     return handle
 
 
+def _copy_with(serving: api.Serving, client: GuardedClient) -> api.Serving:
+    served, search = copy.copy(serving), partial(client.search, serving.beam_search)
+    vars(served).update(engine_client=client, beam_search=search)
+    return served
+
+
 class _Event(BaseModel, extra="allow"):
     type: str
 
 
 def _refuse(
-    failure: Failure, request: api.ApiRequest, source: Source | None
+    failure: Failure, request: api.ApiRequest, source: Source
 ) -> AsyncGenerator[_Event, None]:
     """Tells of an overflow as the gateway does, so that an agent compacts its history."""
 
@@ -95,75 +93,56 @@ def _refuse(
 
     if failure.overflow and isinstance(request, api.ResponsesRequest) and request.stream:
         return stream(request.model or "")
-    error = ((source and source.api) or CHAT).writer.error(failure)["error"]
+    error = (source.api or CHAT).writer.error(failure)["error"]
     raise VLLMValidationError(error["message"]) from None
 
 
 async def plan_request(
-    host: Host,
-    settings: GuardSettings,
-    serving: api.Serving,
+    client: GuardedClient,
+    served: api.Serving,
     request: api.ApiRequest,
     max_tokens: int | None,
     **more: Any,
 ) -> Plan:
     """Raises now what the engine would refuse, while a stream can still get a 400."""
-    more["sampling_defaults"] = serving.default_sampling_params
+    host, source = client.host, client.source
+    more["sampling_defaults"] = served.default_sampling_params
     more["is_prefill_only"] = host.is_prefill_only(max_tokens, request.kv_transfer_params)
     constraint = request.extract_structured_outputs()
-    size = len(host.source.body) if host.source else 0
-    return await plan_async(turn_request(host, settings, request, constraint, **more), size)
+    size = len(source.body) if source.api else 0
+    return await plan_async(turn_request(host, client.settings, request, constraint, **more), size)
 
 
 async def serve_messages(
-    host: Host,
-    settings: GuardSettings,
-    serving: _WithMessages,
+    client: GuardedClient,
+    served: api.OpenAIServingChat | api.OpenAIServingResponses,
     request: api.ChatCompletionRequest | api.ResponsesRequest,
     max_tokens: int | None,
     arguments: Mapping[str, Any],
-    passes: Callable[[Plan], Iterator[Plan]],
-) -> tuple[_WithMessages, GuardedClient, Plan]:
-    """`passes` gives the plan of each generation, from that of the first."""
+) -> Plan:
+    """Gives `served` our prompt. Returns the plan of its first generation."""
+    settings, source = client.settings, client.source
     arguments = {**arguments, "tools": made_strict(arguments["tools"], settings)}
     # vLLM's loop for built-in tools runs only the last call of a turn.
     is_parallel = request.parallel_tool_calls is not False and not arguments.get("builtin_tools")
     more = {"arguments": arguments, "can_retry": True, "parallel_calls": is_parallel}
-    first = await plan_request(host, settings, serving, request, max_tokens, **more)
+    first = await plan_request(client, served, request, max_tokens, **more)
     apply_sampling(first, request)
 
-    served = copy.copy(serving)
-    client = set_client(served, host, settings, passes(first), raw=False)
-    renderer = served.online_renderer = copy.copy(serving.online_renderer)
+    renderer = served.online_renderer = copy.copy(served.online_renderer)
     if first.guarded_spec or _has_whole_turn_tag(request):
         # Without a parser the renderer builds no structural tag of its own around the request's.
         renderer.parser = None
-    if host.source:
+    if source.api:
         on_faults = client.report.add_prompt_faults
-        PromptHooks(renderer, host.source, settings, host.max_model_len, on_faults)
-    return served, client, first
+        PromptHooks(renderer, source, settings, client.host.max_model_len, on_faults)
+    return first
 
 
 def apply_sampling(planned: Plan, request: api.ApiRequest) -> None:
     """Before vLLM derives anything from these values, or echoes them."""
     for name, change in planned.sampling.items():
         setattr(request, name, change.now)
-
-
-def set_client(
-    served: _Serving, host: Host, settings: GuardSettings, plans: Iterator[Plan], raw: bool
-) -> GuardedClient:
-    search = copy.copy(served).beam_search  # It makes its own requests, which we leave alone.
-    client = GuardedClient(served.engine_client, host, settings.mode, plans, raw)
-
-    def beam_search(
-        *, prompt: api.EngineInput, params: api.BeamSearchParams, **rest: Any
-    ) -> Outputs:
-        tracked = client.track(prompt, SamplingParams(n=params.beam_width))
-        return client.read(tracked, search(prompt=prompt, params=params, **rest))
-
-    vars(served).update(engine_client=client, beam_search=beam_search)
-    return client
 
 
 def with_report(response: Any, client: GuardedClient) -> Any:

@@ -1,6 +1,6 @@
 """The Responses API, whose tool loop may generate several turns for one request."""
 
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, suppress
 from itertools import count, repeat
 from typing import Any
@@ -10,14 +10,13 @@ from pydantic import TypeAdapter
 from harmony_guard.apis.items import seal, wants_sealed
 from harmony_guard.apis.request import Json, member
 from harmony_guard.apis.responses import echoed_tool
+from harmony_guard.engines.vllm import compat
 from harmony_guard.engines.vllm.api_server import endpoints, stored
 from harmony_guard.engines.vllm.api_server.client import GuardedClient
 from harmony_guard.engines.vllm.api_server.parser import TolerantParser
 from harmony_guard.engines.vllm.api_server.toolbox import OtherTools
 from harmony_guard.engines.vllm.compat import api
-from harmony_guard.engines.vllm.host import Host
 from harmony_guard.serving.plan import Plan
-from harmony_guard.serving.settings import GuardSettings
 
 # vLLM fails a request that calls any other member of `browser`.
 _MEMBERS = {"browser": ["browser.search", "browser.open", "browser.find"]}
@@ -25,15 +24,12 @@ _TOOL: TypeAdapter[api.Tool] = TypeAdapter(api.Tool)
 
 
 async def serve(
-    host: Host,
-    settings: GuardSettings,
-    serving: api.OpenAIServingResponses,
-    request: api.ResponsesRequest,
-) -> api.OpenAIServingResponses:
-    others = host.source.changes.others if host.source else OtherTools()
-    fields = host.source.fields if host.source else {}  # For gpt-oss, vLLM heeds neither of these.
+    client: GuardedClient, served: api.OpenAIServingResponses, request: api.ResponsesRequest
+) -> None:
+    others = client.source.changes.others
+    fields = client.source.fields  # For gpt-oss, vLLM heeds neither of these.
     is_hidden, is_sealed = fields.get("include_reasoning") is False, wants_sealed(fields)
-    labels, server = api.BUILTIN_TOOL_TO_MCP_SERVER_LABEL.items(), serving.tool_server
+    labels, server = api.BUILTIN_TOOL_TO_MCP_SERVER_LABEL.items(), served.tool_server
     running = {
         label: name for name, label in labels if server is not None and server.has_tool(name)
     }
@@ -45,14 +41,14 @@ async def serve(
     if offered:
         request.tools = [t for t in request.tools if t.type == "function" or runs(t.model_dump())]
     arguments = _arguments(request, running) | offered
-    served, client, _ = await endpoints.serve_messages(
-        host, settings, serving, request, request.max_output_tokens, arguments, _passes
-    )
+    limit = request.max_output_tokens
+    first = await endpoints.serve_messages(client, served, request, limit, arguments)
+    client.plans = _passes(first)
     served.parser, client.report.ignored = TolerantParser, ignored
 
     # A background response outlives its handler, so the report is added where the reply is made.
-    async def whole(*args: Any, **kwargs: Any) -> Any:
-        response = await serving.responses_full_generator(*args, **kwargs)
+    async def whole(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        response = await stock(*args, **kwargs)
         if isinstance(response, api.ErrorResponse):
             return response
         if response.status == "incomplete" and client.finish_reason == "stop":
@@ -71,13 +67,13 @@ async def serve(
             response.tools = list(_as_vllm_knows_them(others.tools))
         return endpoints.with_report(response, client)
 
-    def streamed(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
-        events = type(served).responses_stream_generator(served, *args, **kwargs)
+    def streamed(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
+        events = stock(*args, **kwargs)
         shown = _without_reasoning(events) if is_hidden else events
         return _stream(shown, client, others, is_sealed)
 
-    vars(served).update(responses_full_generator=whole, responses_stream_generator=streamed)
-    return served
+    compat.wrap(served, "responses_full_generator", whole)
+    compat.wrap(served, "responses_stream_generator", streamed)
 
 
 def _as_vllm_knows_them(tools: Sequence[Json]) -> Iterator[Any]:
