@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from harmony_guard.apis.responses import Phases
 from harmony_guard.engines.vllm.api_server.admission import Source
 from harmony_guard.engines.vllm.api_server.joining import JoinedOutputs, Outputs
 from harmony_guard.engines.vllm.api_server.outputs import TrackedRequest
@@ -14,6 +13,7 @@ from harmony_guard.engines.vllm.compat.engine import SamplingParams
 from harmony_guard.engines.vllm.host import Host
 from harmony_guard.engines.vllm.params import params_for
 from harmony_guard.parsing.bodies import Allowance
+from harmony_guard.parsing.events import Event
 from harmony_guard.serving import metrics
 from harmony_guard.serving.plan import Plan
 from harmony_guard.serving.report import Report
@@ -44,8 +44,10 @@ class GuardedClient:
         """How many sampled tokens the client does not get."""
         self.prompt: Sequence[int] = ()
         self.finish_reason: str | None = None
-        """These two are of the latest generation."""
-        self.phases = Phases()
+        self.stop_reason: int | str | None = None
+        """These three are of the latest generation."""
+        self.on_events: Callable[[list[Event]], None] = lambda _: None
+        """Gets those of each output before vLLM's handler does."""
         self.was_cut = False
         """Whether a turn has ended inside a message."""
 
@@ -108,8 +110,9 @@ class GuardedClient:
                 async for output in outputs:
                     for choice in output.outputs:
                         if isinstance(choice.token_ids, ReadTokens):
-                            self.phases.follow(choice.token_ids.events)
+                            self.on_events(choice.token_ids.events)
                         self.finish_reason = choice.finish_reason
+                        self.stop_reason = choice.stop_reason
                         self._running -= choice.finish_reason is not None
                         if choice.finish_reason in (None, "abort", "error"):
                             continue

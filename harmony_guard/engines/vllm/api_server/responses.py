@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from harmony_guard.apis.items import seal, wants_sealed
 from harmony_guard.apis.request import Json, member
-from harmony_guard.apis.responses import echoed_tool
+from harmony_guard.apis.responses import Phases, echoed_tool
 from harmony_guard.engines.vllm import compat
 from harmony_guard.engines.vllm.api_server import endpoints, stored
 from harmony_guard.engines.vllm.api_server.client import GuardedClient
@@ -43,7 +43,8 @@ async def serve(
     arguments = _arguments(request, running) | offered
     limit = request.max_output_tokens
     first = await endpoints.serve_messages(client, served, request, limit, arguments)
-    client.plans = _passes(first)
+    phases = Phases()
+    client.plans, client.on_events = _passes(first), phases.follow
     served.parser, client.report.ignored = TolerantParser, ignored
 
     # A background response outlives its handler, so the report is added where the reply is made.
@@ -54,7 +55,7 @@ async def serve(
         if response.status == "incomplete" and client.finish_reason == "stop":
             response.status, response.incomplete_details = "completed", None  # It left no item.
         messages: list[Any] = [item for item in response.output if item.type == "message"]
-        for item, phase in zip(messages, client.phases, strict=False):
+        for item, phase in zip(messages, phases, strict=False):
             item.phase = phase
         shown = (item for item in response.output if not (is_hidden and item.type == "reasoning"))
         response.output = list(map(others.item, shown))
@@ -70,7 +71,7 @@ async def serve(
     def streamed(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
         events = stock(*args, **kwargs)
         shown = _without_reasoning(events) if is_hidden else events
-        return _stream(shown, client, others, is_sealed)
+        return _stream(shown, client, phases, others, is_sealed)
 
     compat.wrap(served, "responses_full_generator", whole)
     compat.wrap(served, "responses_stream_generator", streamed)
@@ -125,7 +126,11 @@ async def _without_reasoning(events: AsyncGenerator[Any, None]) -> AsyncGenerato
 
 
 async def _stream(
-    events: AsyncGenerator[Any, None], client: GuardedClient, others: OtherTools, is_sealed: bool
+    events: AsyncGenerator[Any, None],
+    client: GuardedClient,
+    phases: Phases,
+    others: OtherTools,
+    is_sealed: bool,
 ) -> AsyncGenerator[Any, None]:
     """In a stream vLLM calls every item `completed`, even one that was cut, and has no phases."""
     ending, numbers = [], dict[str, int]()
@@ -134,7 +139,7 @@ async def _stream(
             event = others.event(given)
             if (item := getattr(event, "item", None)) and item.type == "message":
                 number = numbers.setdefault(item.id, len(numbers))
-                item.phase = next(iter(client.phases[number:]), None)
+                item.phase = next(iter(phases[number:]), None)
             elif item and is_sealed:
                 _add_encrypted_content(item)
             if client.was_cut:
