@@ -55,7 +55,7 @@ async def run_turns(job: Job, adapter: Adapter, request_id: str) -> AsyncGenerat
         last = update(reader.finish(has_stopped), reader.tokens[sent:])
         sampled, cached = sampled + reader.sampled, cached if choice else sampler.cached
         exchange.tokens = {"prompt": len(first.prompt), "cached": cached or 0, "sampled": sampled}
-        report.add_redraw_sampling(sampler.suspended)
+        report.add_sampling_changes(sampler.suspended, only="redraws")
         report.add_turn(choice, reader, request_id)
         reason = reader.finish_reason(has_stopped)
         stop, counts = reader.stops.matched, (reasoning.total, cached)

@@ -25,8 +25,7 @@ class Report:
         self._asked = self.mode = mode
         """The mode that was asked for, until a turn runs in a weaker one."""
         self.stood_down: str | None = None
-        self.sampling: dict[str, Change] = {}
-        self.redraw_sampling: dict[str, Change] = {}
+        self.sampling: dict[str, dict[str, object]] = {}
         self.prompt: list[dict[str, object]] = []
         self.ignored: list[str] = []
         self.unenforced: list[str] = []
@@ -37,16 +36,10 @@ class Report:
         self.faults: dict[int, list[str]] = {}
         """By the index of the choice."""
 
-    def add_sampling_changes(self, changes: Mapping[str, Change]) -> None:
-        for name in changes.keys() - self.sampling:
-            metrics.SAMPLING_CHANGES.labels(name).inc()
-        self.sampling |= changes
-
-    def add_redraw_sampling(self, changes: Mapping[str, Change]) -> None:
-        """Changes that held only for tokens that were drawn again."""
-        for name in changes.keys() - self.redraw_sampling:
-            metrics.SAMPLING_CHANGES.labels(name).inc()
-        self.redraw_sampling |= changes
+    def add_sampling_changes(self, changes: Mapping[str, Change], **notes: str) -> None:
+        for name, change in changes.items():
+            metrics.SAMPLING_CHANGES.labels(name).inc(name not in self.sampling)
+            self.sampling[name] = change._asdict() | notes
 
     def add_plan(self, plan: Plan) -> None:
         """Each thing is counted once, however many generations the request has."""
@@ -134,8 +127,7 @@ class Report:
             "mask_reason": self.mask_reason,
             "prompt": self.prompt,
             "reasoning_cut": self.reasoning_cut,
-            "sampling": {name: change._asdict() for name, change in self.sampling.items()}
-            | {name: c._asdict() | {"only": "redraws"} for name, c in self.redraw_sampling.items()},
+            "sampling": dict(self.sampling),
             "stood_down": self.stood_down,
             "unenforced": self.unenforced,
             "unguardable": self.unguardable,
