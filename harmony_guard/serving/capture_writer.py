@@ -13,7 +13,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from threading import Semaphore
 from typing import Any, Self
@@ -67,31 +67,23 @@ class Capture:
 
         An offline job `waits` for the disk, where a server drops the turn.
         """
-        return partial(self._record, route, body, waits)
 
-    def _record(
-        self,
-        route: str,
-        body: bytes,
-        waits: bool,
-        report: Report,
-        choice: int,
-        reader: TurnReader,
-        request_id: str,
-    ) -> None:
-        is_notable = reader.turn.faults or reader.interventions or reader.failure
-        if metrics.IS_TRIAL.get() or not (is_notable or self._dice.random() < self._sample):
-            return
-        if not self._room.acquire(blocking=waits):
-            _drop("backlog", "the disk cannot keep up")
-            return
-        try:
-            now, own = datetime.now(UTC).isoformat(timespec="seconds"), _own(report, reader)
-            turn = Captured(now, request_id, route, choice, {}, reader.tokens, own)
-            self._thread.submit(self._write, turn, body, reader.plan)
-        except Exception as error:
-            self._room.release()
-            _drop("error", type(error).__name__)
+        def record(report: Report, choice: int, reader: TurnReader, request_id: str) -> None:
+            is_notable = reader.turn.faults or reader.interventions or reader.failure
+            if metrics.IS_TRIAL.get() or not (is_notable or self._dice.random() < self._sample):
+                return
+            if not self._room.acquire(blocking=waits):
+                _drop("backlog", "the disk cannot keep up")
+                return
+            try:
+                now, own = datetime.now(UTC).isoformat(timespec="seconds"), _own(report, reader)
+                turn = Captured(now, request_id, route, choice, {}, reader.tokens, own)
+                self._thread.submit(self._write, turn, body, reader.plan)
+            except Exception as error:
+                self._room.release()
+                _drop("error", type(error).__name__)
+
+        return record
 
     def close(self) -> None:
         """Wait for what is not written yet. A normal exit does so too."""
