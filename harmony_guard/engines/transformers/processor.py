@@ -6,7 +6,7 @@ reordered beams and rejected drafts. Tokens that continue nothing begin a new ge
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -102,11 +102,6 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         turns = sequences[:, self._prompt_length :].tolist()
         return self._meter.effects(map(until_stop, turns))
 
-    def _new_guard(self, spec: TurnSpec, prompt: list[int] | None = None) -> Guard:
-        if (is_open := self._open_recipient) is None:
-            is_open = Unoffered.without_retry(spec) is Unoffered.DELIVER
-        return Guard(spec, prompt=prompt, open_recipient=is_open, policy=self._policy)
-
     def _follow(self, tokens: _Tokens) -> bool:
         """Bring the guards up to `tokens`, if each row is a token past something seen before."""
         seen, start, stem = self._seen, self._prompt_length, tokens.shape[1] - 1
@@ -135,37 +130,36 @@ class HarmonyLogitsProcessor(LogitsProcessor):
         if left_over:
             raise SpecError(f"{len(self._specs)} specs do not fit a batch of {len(prompts)} rows")
         self._guards = [
-            FailOpenGuard(
-                _guard(self._specs[row // repeats], prompt, row, self._new_guard),
-                partial(_warn, row),
-            )
+            self._new_guard(self._specs[row // repeats], prompt, row)
             for row, prompt in enumerate(prompts.tolist())
         ]
         self._prompt_length, self._reordered = prompts.shape[1], False
 
-
-def until_stop(tokens: list[int], stop_tokens: Sequence[int] = STOP_TOKENS) -> list[int]:
-    """Up to and including the first stop token."""
-    end = next((index for index, token in enumerate(tokens) if token in stop_tokens), len(tokens))
-    return tokens[: end + 1]
-
-
-def _guard(spec: TurnSpec, prompt: list[int], row: int, new_guard: Callable[..., Guard]) -> Guard:
-    if Marker.START.value not in prompt:
-        if prompt:  # With `inputs_embeds`, transformers shows no prompt.
+    def _new_guard(self, spec: TurnSpec, prompt: list[int], row: int) -> FailOpenGuard:
+        if (is_open := self._open_recipient) is None:
+            is_open = Unoffered.without_retry(spec) is Unoffered.DELIVER
+        is_harmony = Marker.START.value in prompt
+        if prompt and not is_harmony:  # With `inputs_embeds`, transformers shows no prompt.
             warnings.warn(
                 "harmony-guard: a prompt is not in the Harmony format, so it is guarded as if it "
                 "ended in <|start|>assistant. Render it with the model's chat template.",
                 RuntimeWarning,
                 stacklevel=1,
             )
-        return new_guard(spec)
-    try:
-        return new_guard(spec, prompt=prompt)
-    except SpecError as error:
-        raise SpecError(
-            f"row {row}: {error}. Pad on the left, and render with add_generation_prompt=True."
-        ) from None
+        begun = prompt if is_harmony else None
+        try:
+            guard = Guard(spec, prompt=begun, open_recipient=is_open, policy=self._policy)
+        except SpecError as error:
+            raise SpecError(
+                f"row {row}: {error}. Pad on the left, and render with add_generation_prompt=True."
+            ) from None
+        return FailOpenGuard(guard, partial(_warn, row))
+
+
+def until_stop(tokens: list[int], stop_tokens: Sequence[int] = STOP_TOKENS) -> list[int]:
+    """Up to and including the first stop token."""
+    end = next((index for index, token in enumerate(tokens) if token in stop_tokens), len(tokens))
+    return tokens[: end + 1]
 
 
 def _warn(row: int, reason: str, error: Exception | None) -> None:
