@@ -51,7 +51,8 @@ class Sampler:
         guard = FailOpenGuard()
         if spec := plan.guarded_spec:
             build = partial(guards.new_guard, spec, plan.policy, prompt, self._request_id)
-            guard = await background.run(build) if guards.is_slow(spec, prompt) else build()
+            is_slow = guards.is_slow(spec, prompt)
+            guard = await background.run(build, spec.is_constrained) if is_slow else build()
         checker = TurnChecker(guard, always=False, may_stay_on=False)
         self._checker, tokens = checker, list(prompt)
         end, stray = len(prompt) + room, None

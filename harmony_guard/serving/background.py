@@ -24,17 +24,19 @@ _INTERVAL = 0.0002
 class Background:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(thread_name_prefix="harmony-guard")
+        self._compilers = ThreadPoolExecutor(thread_name_prefix="harmony-guard-compile")
+        """A compile can take seconds, so no other work queues behind one."""
         self._lock = threading.Lock()
         self._pending = 0
         self._usual_interval = 0.0
 
-    def submit(self, work: Callable[[], _T]) -> Future[_T]:
+    def submit(self, work: Callable[[], _T], compiles: bool = False) -> Future[_T]:
         with self._lock:
             if not self._pending:
                 self._usual_interval = sys.getswitchinterval()
                 sys.setswitchinterval(_INTERVAL)
             self._pending += 1
-        future = self._threads.submit(work)
+        future = (self._compilers if compiles else self._threads).submit(work)
         future.add_done_callback(self._end)
         return future
 
@@ -48,11 +50,11 @@ class Background:
 submit = Background().submit
 
 
-async def run(work: Callable[[], _T]) -> _T:
+async def run(work: Callable[[], _T], compiles: bool = False) -> _T:
     """If the caller is cancelled, the work ends at its next `cancellation.check`."""
     unwanted = threading.Event()
     try:
-        return await asyncio.wrap_future(submit(cancellation.until(unwanted, work)))
+        return await asyncio.wrap_future(submit(cancellation.until(unwanted, work), compiles))
     finally:
         unwanted.set()
 

@@ -102,8 +102,9 @@ def plan(request: TurnRequest) -> Plan:
 
 async def plan_async(request: TurnRequest, size: int) -> Plan:
     """For an event loop, which must not wait. `size` is that of the request's body."""
-    is_slow = size >= background.QUICK_BYTES or request.may_compile
-    return await background.run(lambda: plan(request)) if is_slow else plan(request)
+    if request.may_compile:
+        return await background.run(lambda: plan(request), compiles=True)
+    return await background.run_for_body(size, lambda: plan(request))
 
 
 def given_arguments(xargs: Mapping[str, Any] | None) -> dict[str, Any] | None:

@@ -41,3 +41,13 @@ def test_rendering_ends_once_its_caller_has_left():
     asyncio.run(leave())
     left.set()
     assert isinstance(ended.result(30), Cancelled)
+
+
+def test_no_other_work_queues_behind_compiles():
+    background, go = Background(), threading.Event()
+    compiles = [background.submit(go.wait, compiles=True) for _ in range(40)]
+    try:
+        assert background.submit(lambda: 7).result(timeout=60) == 7
+    finally:
+        go.set()
+    assert all(each.result() for each in compiles)

@@ -123,7 +123,7 @@ class Backend:
             return Grammar(checker, sent is not None and sent.number is not None)
 
         if spec and guards.is_slow(spec, prompt):
-            return background.submit(build)
+            return background.submit(build, spec.is_constrained)
         try:  # Most requests have nothing to compile, and must not queue behind those that do.
             return build()
         except SpecError as error:
