@@ -6,8 +6,8 @@ turn computes its prompt again wherever it could otherwise find that of another 
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from itertools import takewhile
 from operator import eq
 from typing import Any
@@ -36,8 +36,7 @@ class Salts:
 
     def __init__(self) -> None:
         self._seen: list[object] = []
-        self.stay_in_slots = True
-        """False once a request of one among several has gone to a slot of the engine's choice."""
+        self._roaming = self._has_roamed = 0
 
     def add(self, salt: object) -> None:
         if not self.are_mixed and (salt or None) not in self._seen:
@@ -47,29 +46,44 @@ class Salts:
     def are_mixed(self) -> bool:
         return len(self._seen) > 1
 
+    @contextmanager
+    def roaming(self) -> Iterator[None]:
+        """For a request of one among several, which goes to slots of the engine's choice."""
+        self._roaming += 1
+        try:
+            yield
+        finally:
+            self._roaming -= 1
+            self._has_roamed += 1
+
+    def owner(self, salt: str | None) -> object:
+        """It equals no earlier result if such a request may have been in any slot since."""
+        return object() if self._roaming else (salt, self._has_roamed)
+
 
 class OwnCaches:
     """Slots that keep their caches whatever the others do. A turn has one to itself."""
 
     def __init__(self, slots: int, salts: Salts) -> None:
         self._room, self._salts = asyncio.Semaphore(slots), salts
-        self._free: dict[int, dict[str | None, Sequence[int]]] = {n: {} for n in range(slots)}
-        """The last prompt of each under its salt, if it is known. From the least recently used."""
+        self._free: dict[int, dict[object, Sequence[int]]] = {n: {} for n in range(slots)}
+        """The last prompt of each under its owner, if it is known. From the least recently used."""
 
     @asynccontextmanager
     async def lease(self, prompt: Sequence[int], salt: str | None = None) -> AsyncIterator[Lease]:
         def worth(number: int) -> int:
             held = self._free[number]
-            return _worth(held.get(salt, ()), prompt) if salt in held or not held else -1
+            return _worth(held.get(owner, ()), prompt) if owner in held or not held else -1
 
         with WAITING.track_inprogress():
             await self._room.acquire()
+        owner = self._salts.owner(salt)
         number = max(self._free, key=worth)
-        slot = _Slot(number, salt in self._free.pop(number) and self._salts.stay_in_slots)
+        slot = _Slot(number, owner in self._free.pop(number))
         try:
             yield slot
         finally:
-            self._free[number] = {salt: prompt} if slot.is_ours else {}
+            self._free[number] = {owner: prompt} if slot.is_ours else {}
             self._room.release()
 
 

@@ -58,6 +58,24 @@ def test_a_turn_that_never_reached_the_engine_does_not_inherit_a_slots_cache():
     assert asyncio.run(scenario()) == [False, True, False, False]
 
 
+def test_no_slot_is_trusted_while_a_request_may_go_to_any_or_just_after():
+    slots = OwnCaches(1, salts := Salts())
+
+    async def reuses():
+        async with slots.lease(LONG, "a") as lease:
+            fields = await lease.next_request()
+            lease.note_begun()
+            return fields["cache_prompt"]
+
+    def twice():
+        return [asyncio.run(reuses()) for _ in range(2)]
+
+    assert twice() == [False, True]
+    with salts.roaming():
+        assert twice() == [False, False]
+    assert twice() == [False, True]
+
+
 class Shared:
     """A shared cache, and what it has asked of its server."""
 

@@ -167,6 +167,7 @@ def test_no_client_finds_the_cache_of_another_salt(flags):
         assert reuses("a") == bool(flags)
         assert [reuses(salt, mode="off") for salt in ("c", "d", None)] == [False] * 3
         assert not any(map(reuses, ("a", "b", None)))
+        assert reuses(None) == bool(flags)  # It has a slot of its own again.
         off = {"messages": QUESTION, "max_tokens": 1, "vllm_xargs": {"harmony_guard": "off"}}
         assert "cache_salt" in gateway.post("/v1/messages", **off).json()["error"]["message"]
 

@@ -61,7 +61,7 @@ class LlamaCpp(Adapter):
                     "llama.cpp's own /v1/messages would share a cache between clients with "
                     "different values of cache_salt; use mode repair, or another API"
                 )
-            self._salts.stay_in_slots = False
+            held.enter_context(self._salts.roaming())
         may_reuse = not self._salts.are_mixed
         if self.shares_cache:
             lease = await held.enter_async_context(self._slots.lease(()))
