@@ -76,6 +76,18 @@ def test_an_answer_on_commentary_is_the_answer(host, api, stream):
     assert reply == ("", "Hi", [], False, {"mode": "guard", "faults": []})
 
 
+@both_ways
+@each_route
+def test_a_stop_string_ends_such_an_answer_and_spares_a_preamble(host, api, stream):
+    said = "<|channel|>commentary<|message|>One, two. Three."
+    stop = {"stop_sequences" if api == "messages" else "stop": ["wo. T"]}
+    reply = ask(host, api, stream, vllm_xargs=replay(said + "<|return|>"), **stop)
+    assert reply == ("", "One, t", [], False, {"mode": "guard", "faults": []})
+    turn = said + NEXT + CALL_HEADER + BODIES[0] + "<|call|>"
+    reply = ask(host, api, stream, vllm_xargs=replay(turn), **stop)
+    assert (reply.content, len(reply.calls)) == ("One, two. Three.", 1)
+
+
 def test_after_a_prefill_a_missing_tool_is_called_as_written(host):
     turn = " Now." + NEXT + CALL_HEADER.replace("get_weather", "get_user") + "{}<|call|>"
     tools = [{"type": "function", "function": {"name": "delete_user"}}]
