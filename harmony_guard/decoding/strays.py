@@ -27,8 +27,8 @@ _IN_CHANNEL = re.compile(f"{Marker.CHANNEL.symbol}{_WORD}\\Z")
 
 class Stray(NamedTuple):
     kind: str
-    closer: int | None = None
-    """Set if the model meant to end a whole body: the token that does."""
+    meant: int | None = None
+    """Set if the model meant to end a whole body, or to open a message: the token that does."""
 
 
 def due_closer(guard: Guard) -> int | None:
@@ -47,6 +47,8 @@ def diagnose(guard: Guard, token: int) -> Stray:
     stage = current_stage(guard)
     phase = stage.phase
     if isinstance(phase, HeaderPhase):
+        if token == Marker.CHANNEL and not phase.written:
+            return Stray(FaultKind.BAD_HEADER, Marker.START.value)
         if not (phase.is_whole if token == Marker.MESSAGE else phase.after(token)):
             return Stray(_header_fault(guard.spec, phase, token))
         if stage.messages >= forms.MAX_ASIDES:

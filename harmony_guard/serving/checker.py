@@ -101,9 +101,9 @@ class TurnChecker:
         return MaskStatus(self.guard.failure, found, self._mask_reason, switches)
 
     def mask(self) -> rows.Bitmask | None:
-        closer = self._stray and self.guard.length == self._position and self._stray.closer
-        if closer and not (closer in STOP_TOKENS and self._position < self._min_tokens):
-            return rows.only(closer)
+        meant = self._stray and self.guard.length == self._position and self._stray.meant
+        if meant and not (meant in STOP_TOKENS and self._position < self._min_tokens):
+            return rows.only(meant)
         return self.guard.mask()
 
     def commit(self, tokens: Sequence[int], masks_header: bool = True) -> None:

@@ -52,7 +52,7 @@ def test_a_guard_that_is_never_asked_for_a_mask_judges_alike(name, is_open):
                 if not accepted:
                     stray = diagnose(checking, token)
                     assert stray == diagnose(masked, token) and stray.kind in {*FaultKind, BUDGET}
-                    assert stray.closer is None or allows(row, stray.closer)
+                    assert stray.meant is None or allows(row, stray.meant)
             tokens.append(probes[0])
             assert masked.accept(probes[0]) and checking.accept(probes[0])
 

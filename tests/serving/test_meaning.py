@@ -198,7 +198,7 @@ def test_wherever_reasoning_ends_no_call_is_made_up_of_commentary(always):
 @pytest.mark.parametrize(
     "rest",
     [
-        "<|end|><|channel|><|start|>assistant" + call(),
+        "<|end|><|channel|><|return|><|start|>assistant" + call(),
         "<|end|><|start|><|channel|>assistant" + call(),
         NEXT + call().replace(" to=", "<|channel|> to="),
     ],
