@@ -34,9 +34,7 @@ def default_reserve(max_tokens: int) -> int:
 
 class Budget:
     def __init__(self, spec: TurnSpec, policy: Policy = NO_POLICY) -> None:
-        self.spares_commentary = (
-            policy.has_gate and spec.may_answer and policy.shows_preambles(spec)
-        )
+        self._spares = policy.answers_on_commentary(spec) and policy.shows_preambles(spec)
         self._thinking = math.inf if spec.thinking_budget is None else spec.thinking_budget
         self._deadline = self.last_header_end = math.inf
         """`last_header_end` leaves the answer or the call at least one whole character."""
@@ -62,6 +60,13 @@ class Budget:
         """Whether reasoning can still open, if its `<|channel|>` stands at `start`."""
         return start + _REASONING_HEADER <= self.reasoning_header_end(spent)
 
+    def spares_commentary(self, opened: int, spent: float) -> bool:
+        """Whether it leaves alone such a message, whose header starts at `opened`.
+
+        Not once the deadline or a loop has closed reasoning: the reserve is then for the call.
+        """
+        return self._spares and max(opened, 0) <= self._deadline and spent < math.inf
+
     def first_cut(
         self, tokens: Sequence[int], written: Sequence[int] = ()
     ) -> tuple[str, int] | None:
@@ -82,18 +87,18 @@ class Budget:
                 continue
             if token == Marker.MESSAGE:
                 start = position + 1
-                if _is_last(header := spell(tokens[opened:position])):
+                header = spell([*(() if opened else written), *tokens[opened:position]])
+                if _is_last(header):
                     return None
             elif token == Marker.END:
-                opened = position
-                is_spared = self.spares_commentary and Channel.COMMENTARY in header
+                is_spared = Channel.COMMENTARY in header and self.spares_commentary(opened, spent)
                 if position >= self.reasoning_end(start, spent) and not is_spared:
                     return BUDGET, position
                 text = [*(written[start:] if start < 0 else ()), *tokens[max(0, start) : position]]
                 span = self.loop_span
                 if span and is_loop(text[: len(text) - len(text) % STRIDE], span):
                     return FaultKind.LOOP, position
-                spent += position - start
+                opened, spent = position + 1, spent if is_spared else spent + position - start
         return None
 
 

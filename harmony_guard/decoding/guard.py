@@ -197,7 +197,8 @@ class Guard:
             header = HeaderPhase(self._open or self._closed, opened=False)
             return stage.then(header, start)._replace(stop=phase.closer)
         has_looped = isinstance(phase, TextPhase) and phase.has_looped
-        spent = stage.spent + (math.inf if has_looped else self._position - stage.start)
+        length = 0 if stage.is_spared else self._position - stage.start
+        spent = stage.spent + (math.inf if has_looped else length)
         # A mask that stays on hides its other changes even from the guard.
         was_cut = has_looped or self._position >= self._tight_from
         is_mended = stage.is_mended or (was_cut and self._policy.unoffered is not None)
@@ -226,15 +227,15 @@ class Guard:
         )
 
     def _is_spared(self, header: Header) -> bool:
-        return self._spares_commentary and header[:2] == (Kind.ASIDE, Channel.COMMENTARY)
+        stage, is_preamble = self._stages[-1], header[:2] == (Kind.ASIDE, Channel.COMMENTARY)
+        return is_preamble and self._spares_commentary(stage.start, stage.spent)
 
     def _other_closer(self, header: Header) -> Marker | None:
         spec, policy = self.spec, self._policy
         if header.kind is not Kind.ASIDE:
             may_call = spec.may_call and (header.kind is Kind.ANSWER or policy.parallel_calls)
             return Marker.END if may_call else None
-        # gpt-oss may answer on `commentary`.
-        may_answer = spec.may_answer and not (spec.answer_constraint or policy.masks_always)
+        may_answer = policy.answers_on_commentary(spec)
         return Marker.RETURN if may_answer and header.channel is Channel.COMMENTARY else None
 
     def _enter(self) -> None:

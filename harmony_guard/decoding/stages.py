@@ -45,7 +45,7 @@ class Stage(NamedTuple):
     """The guard has stepped in, so a call is held to its schema, strict or not."""
     is_reasoning: bool = False
     is_spared: bool = False
-    """A preamble that may be the answer, so the budget leaves it alone."""
+    """A preamble that may be the answer, so the budget neither closes nor counts it."""
     is_withheld: bool = False
     recipient: str | None = None
     other_closer: Marker | None = None

@@ -44,6 +44,11 @@ class Policy(NamedTuple):
     def opens_recipient(self) -> bool:
         return self.unoffered in (Unoffered.RETRY, Unoffered.DELIVER)
 
+    def answers_on_commentary(self, spec: TurnSpec) -> bool:
+        """Whether `<|return|>` may close that channel, as gpt-oss sometimes does."""
+        is_free = not (spec.answer_constraint or self.masks_always)
+        return self.has_gate and spec.may_answer and is_free
+
     def shows_preambles(self, spec: TurnSpec) -> bool:
         """Not beside a format, nor from a model that is steered away from every call.
 

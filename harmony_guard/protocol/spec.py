@@ -91,7 +91,8 @@ class TurnSpec:
         max_tokens: the room for the whole turn. It turns the budget on.
         answer_reserve: how much of `max_tokens` reasoning must leave to the answer or call.
             None derives it from `max_tokens`; 0 turns that budget off.
-        thinking_budget: the most tokens of text that reasoning and preambles may hold together.
+        thinking_budget: the most tokens of text that reasoning may hold, with any preamble that
+            cannot be the answer.
 
     Raises:
         SpecError: an argument is malformed, or the arguments contradict each other.

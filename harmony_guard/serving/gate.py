@@ -77,7 +77,7 @@ class Gate:
         if not (held := self._held):
             return
         text = _spell(held).decode("utf-8", "surrogateescape")
-        has_stopped = len(held) == 1 or held[-1] in STOP_TOKENS or not could_be_cut(text)
+        has_stopped = held[-1] in (_END, *STOP_TOKENS) or not could_be_cut(text)
         self._is_shut |= bool(self._stop) and has_stopped
         if self._withholds and not self._is_shut and (found := _ADDRESS.search(text)):
             name, allowed = found[1], (*self._spec.may_call.names, *self._spec.may_call.namespaces)

@@ -49,7 +49,7 @@ class StopFilter:
                     event = Delta(self._release(event.text), event.position)
                     self.matched = self._found if self._is_final else self.matched
             elif self._in_content and isinstance(event, Closed):
-                if event.message.kind is Kind.ANSWER or not event.message.complete:
+                if event.message.kind is Kind.ANSWER:
                     self.matched = self._found
                 if not self.matched:  # A preamble comes whole.
                     self._held, self._found, self.dropped = self._held + self.dropped, None, ""

@@ -186,12 +186,40 @@ def test_a_preamble_that_cannot_be_the_answer_is_closed(how):
 
 
 @each_mask
-def test_wherever_reasoning_ends_no_call_is_made_up_of_commentary(always):
-    for words in range(140, 160):
+def test_after_whole_reasoning_no_call_is_made_up_of_commentary(always):
+    for words in range(145, 156):
         thought = "<|channel|>analysis<|message|>" + " so" * words + NEXT
-        said = "<|channel|>commentary<|message|>It is sunny." + NEXT + ANSWER
-        reader = served(thought + said, room=200, always=always)
-        assert calls(reader) == [] and reader.turn.content.startswith("It is sunny."), words
+        turn = thought + "<|channel|>commentary<|message|>It is sunny.<|return|>"
+        reader = served(turn, room=200, always=always)
+        assert (reader.tokens, reader.reasoning_cut) == (ids(turn), False), words
+
+
+def test_once_reasoning_has_met_the_reserve_a_preamble_does_not_use_it_up():
+    thought = "<|channel|>analysis<|message|>" + " so" * 300 + NEXT
+    preamble = "<|channel|>commentary<|message|>" + " ok" * 20 + NEXT
+    reader = served(thought + preamble + call() + "<|call|>", room=256)
+    assert (calls(reader), reader.reason) == ([("note", '{"id":7}')], "tool_calls")
+
+
+def test_a_loop_on_commentary_ends_all_preambles():
+    loop = "<|channel|>commentary<|message|>" + " ..." * 2100 + NEXT
+    reader = served(loop * 3 + ANSWER, room=6000, tools=[])
+    assert reader.reason == "stop" and len(reader.tokens) < 2200
+
+
+@each_mask
+@pytest.mark.parametrize("begun", ["", "<|channel|>commentary", "<|channel|>commentary<|message|>"])
+def test_a_spared_preamble_takes_nothing_from_the_reasoning(begun, always):
+    turn = "<|channel|>commentary<|message|>" + " ok" * 20 + NEXT + THOUGHT + ANSWER
+    rest = ids(turn.removeprefix(begun))
+    reader = served(rest, prompt=PROMPT + begun, thinking_budget=15, always=always)
+    assert (reader.tokens, reader.reasoning_cut, reader.interventions) == (rest, False, [])
+
+
+def test_a_second_end_at_the_limit_is_dropped():
+    turn = ids(call() + "<|end|><|end|>")
+    reader = served(turn, room=len(turn), settings=GuardSettings(Mode.GUARD, reserve=0))
+    assert (reader.tokens, reader.turn.faults) == (ids(call() + "<|call|>"), [])
 
 
 @pytest.mark.parametrize("first", [SAID, call("delete_user")])
