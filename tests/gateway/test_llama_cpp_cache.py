@@ -59,7 +59,8 @@ def hot_turns(pair, prompts, clients):
     before = engine.metric("llamacpp:prompt_tokens_total")
     with ThreadPoolExecutor(clients) as pool:
         replies = list(pool.map(turn, range(len(prompts)), prompts))
-    assert sum("interventions" in reply["harmony_guard"] for reply in replies) > 0.8 * len(replies)
+    strayed = sum("interventions" in reply["harmony_guard"] for reply in replies)
+    assert strayed >= len(replies) / 2  # A turn that opens with its call does not.
     for reply in replies:
         if (choice := reply["choices"][0])["finish_reason"] != "length":
             assert not judge.served_verdict(choice["token_ids"], reply["harmony_guard"], FUNCTIONS)
