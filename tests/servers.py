@@ -27,9 +27,12 @@ def start(*flags, env=None, log=None, is_forked=True):
         with forked.launching() if is_forked else nullcontext():
             env = {"PYTHONPATH": path, **(env or {})}
             server = stack.enter_context(serve(*flags, env=env, log=log))
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        http = httpx.Client(base_url=server.url, timeout=300, trust_env=False, limits=limits)
-        yield Client(server, stack.enter_context(http))
+        yield Client(server, stack.enter_context(http_client(server.url)))
+
+
+def http_client(url):
+    """It keeps no connection: the server, or another thread, may close one as it is reused."""
+    return httpx.Client(base_url=url, headers={"Connection": "close"}, timeout=300, trust_env=False)
 
 
 def script(turn):

@@ -7,14 +7,13 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-import httpx
 import uvicorn
 
 from harmony_guard.gateway.app import create_app
 from harmony_guard.gateway.startup import connect
 from harmony_guard.gateway.upstream import Upstream
 from harmony_guard.serving.settings import GuardSettings, Mode
-from tests.servers import Client
+from tests.servers import Client, http_client
 
 
 @contextmanager
@@ -33,7 +32,7 @@ def hosted(app, bound=None):
 
 @contextmanager
 def client(url):
-    with httpx.Client(base_url=url, timeout=300, trust_env=False) as http:
+    with http_client(url) as http:
         yield Client(SimpleNamespace(url=url, pid=None, log=None), http)
 
 
