@@ -6,8 +6,9 @@ turn computes its prompt again wherever it could otherwise find that of another 
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from itertools import takewhile
 from operator import eq
 from typing import Any
@@ -79,11 +80,12 @@ class OwnCaches:
             await self._room.acquire()
         owner = self._salts.owner(salt)
         number = max(self._free, key=worth)
-        slot = _Slot(number, owner in self._free.pop(number))
+        slot = _Slot(number, partial(self._salts.owner, salt))
+        slot.owner = owner if owner in self._free.pop(number) else None
         try:
             yield slot
         finally:
-            self._free[number] = {owner: prompt} if slot.is_ours else {}
+            self._free[number] = {slot.owner: prompt} if slot.owner else {}
             self._room.release()
 
 
@@ -94,12 +96,16 @@ def _worth(cached: Sequence[int], prompt: Sequence[int]) -> int:
 
 
 class _Slot(Lease):
-    def __init__(self, number: int, is_ours: bool) -> None:
-        self._number, self.is_ours = number, is_ours
+    owner: object = None
+    """That of what it has cached, if that is this turn's salt."""
+
+    def __init__(self, number: int, sender: Callable[[], object]) -> None:
+        self._number, self._sender, self._sent_as = number, sender, sender()
 
     async def next_request(self) -> dict[str, Any]:
+        self._sent_as = self._sender()
         # The server queues it behind the dropped stream, and looks in no other slot.
-        return {"id_slot": self._number, "cache_prompt": self.is_ours}
+        return {"id_slot": self._number, "cache_prompt": self._sent_as == self.owner}
 
     def note_begun(self) -> None:
-        self.is_ours = True
+        self.owner = self._sent_as

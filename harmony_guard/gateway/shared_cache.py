@@ -7,7 +7,8 @@ cache, so beside a busy slot the server computes the prompt again, or aborts.
 So a request uses the cache only if no other turn runs. A turn that begins as a recent one did
 waits a little for that. Nobody waits for one that waits.
 
-The server searches all that it has cached. So among several salts, only a redraw reuses any.
+The server searches all that it has cached. So among several salts, only a redraw that follows its
+own turn's last request reuses any.
 """
 
 import asyncio
@@ -95,8 +96,8 @@ class SharedCache:
             )
             if is_safe and share.has_begun:
                 share.patience = left  # The stream was its own.
-        is_safe &= len(self._running) == 1
         last = self._last_sender or share
+        is_safe &= len(self._running) == 1 and (last is share or not self._salts.are_mixed)
         follows_another = share.has_much_cached and last.beginning != share.beginning
         if is_safe and last is not share and (share.has_begun or follows_another):
             await self._park()  # Its cache may be in host memory, which is the last place searched.

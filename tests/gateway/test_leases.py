@@ -22,6 +22,12 @@ async def has_come(task):
     return task.done()
 
 
+async def reuses(lease):
+    fields = await lease.next_request()
+    lease.note_begun()
+    return fields["cache_prompt"]
+
+
 def test_a_turn_takes_the_free_slot_that_holds_most_of_its_prompt():
     slots = OwnCaches(2, Salts())
 
@@ -61,14 +67,12 @@ def test_a_turn_that_never_reached_the_engine_does_not_inherit_a_slots_cache():
 def test_no_slot_is_trusted_while_a_request_may_go_to_any_or_just_after():
     slots = OwnCaches(1, salts := Salts())
 
-    async def reuses():
+    async def turn():
         async with slots.lease(LONG, "a") as lease:
-            fields = await lease.next_request()
-            lease.note_begun()
-            return fields["cache_prompt"]
+            return await reuses(lease)
 
     def twice():
-        return [asyncio.run(reuses()) for _ in range(2)]
+        return [asyncio.run(turn()) for _ in range(2)]
 
     assert twice() == [False, True]
     with salts.roaming():
@@ -76,12 +80,26 @@ def test_no_slot_is_trusted_while_a_request_may_go_to_any_or_just_after():
     assert twice() == [False, True]
 
 
+def test_nor_by_a_redraw_after_such_a_request():
+    slots = OwnCaches(1, salts := Salts())
+
+    async def scenario():
+        async with slots.lease(LONG, "a") as lease:
+            first = await reuses(lease), await reuses(lease)
+            with salts.roaming():
+                pass
+            return *first, await reuses(lease), await reuses(lease)
+
+    assert asyncio.run(scenario()) == (False, True, False, True)
+
+
 class Shared:
     """A shared cache, and what it has asked of its server."""
 
     def __init__(self, slots=4, context=9999):
         self.asked, self.turns, self.is_busy = [], [], False
-        self.cache = SharedCache(slots, context, Salts(), self.until_busy, self.park)
+        self.salts = Salts()
+        self.cache = SharedCache(slots, context, self.salts, self.until_busy, self.park)
 
     async def until_busy(self, most):
         self.asked.append(most())
@@ -103,9 +121,7 @@ class Shared:
         return turn
 
     async def redraw(self, turn):
-        fields = await turn.lease.next_request()
-        turn.lease.note_begun()
-        return fields["cache_prompt"]
+        return await reuses(turn.lease)
 
 
 def run(scenario):
@@ -190,6 +206,19 @@ def test_a_turn_uses_a_shared_cache_alone_and_nobody_waits_for_one_that_waits(pa
             await first.end()
             first = await waiting
             assert first.reuses and shared.asked.count("park") == 1
+
+    run(scenario)
+
+
+def test_among_salts_a_redraw_does_not_search_what_another_turn_has_left(patient):
+    async def scenario():
+        shared = Shared()
+        shared.salts.add("a")
+        shared.salts.add("b")
+        turn = await shared.begin(LONG)
+        assert not turn.reuses and await shared.redraw(turn)
+        await (await shared.begin(LONG)).end()
+        assert not await shared.redraw(turn) and await shared.redraw(turn)
 
     run(scenario)
 
