@@ -73,8 +73,7 @@ class Assembler:
         self.answered = False
         """An answer or a call has been delivered."""
         self._spec, self._policy = spec, policy
-        self.hides_preambles = bool(spec and spec.answer_constraint)
-        """A client that gave a response format reads all of the content as that format."""
+        self.hides_preambles = bool(spec and not policy.shows_preambles(spec))
         self._checker = BodyChecker(spec, allowance)
         self._non_final_count = 0
         self._deferred_fault: Fault | None = None
