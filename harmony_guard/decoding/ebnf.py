@@ -24,7 +24,8 @@ ws ::= [ \t\n\r]{{0,{MAX_WHITESPACE}}}"""
 
 def header_grammar(may_answer: bool, recipients: Recipients) -> str:
     """Every header that the turn may write, from `<|start|>` to `<|message|>`."""
-    headers = choice(map(slots, forms.allowed_forms(may_answer, bool(recipients))))
+    allowed = forms.allowed_forms(may_answer, bool(recipients), recipients.takes_slips)
+    headers = choice(map(slots, allowed))
     rules = [f"root ::= {sequence(forms.OPENING)} ({headers}) MESSAGE", slot_rules(), MARKER_RULES]
     if recipients:
         rules.append(f"{forms.RECIPIENT.name} ::= {recipient_choice(recipients)}")

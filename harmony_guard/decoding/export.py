@@ -147,7 +147,7 @@ def _schema_rules(message: _Message) -> str:
 
 
 def _tag_message(message: _Message) -> dict[str, Any]:
-    names, namespaces, _ = message.recipients
+    names, namespaces, *_ = message.recipients
     members = [
         _sequence([_tag_text(name + "."), _regex(forms.MEMBER_CHARACTERS + "+")])
         for name in namespaces

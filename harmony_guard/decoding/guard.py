@@ -79,7 +79,8 @@ class Guard:
         self._withholds = policy.unoffered is Unoffered.RETRY
         is_open = open_recipient or policy.opens_recipient
         self._closed = headers(spec.may_answer, spec.may_call)
-        self._open = headers(spec.may_answer, spec.may_call.opened()) if is_open else None
+        slips = policy.takes_slips(spec)
+        self._open = headers(spec.may_answer, spec.may_call.opened(slips)) if is_open else None
         json_object.prepare()
 
         written = [] if prompt is None else open_message(prompt)

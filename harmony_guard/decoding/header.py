@@ -16,6 +16,7 @@ from harmony_guard.decoding.header_lengths import (
     to_bytes,
 )
 from harmony_guard.decoding.header_masks import SYMBOLS, HeaderMasks
+from harmony_guard.parsing.headers import read_slip
 from harmony_guard.protocol import forms, rows
 from harmony_guard.protocol.spec import Recipients
 from harmony_guard.protocol.vocabulary import FIRST_SPECIAL, Marker, token_bytes
@@ -130,7 +131,8 @@ def _decode(state: bytes) -> str:
 
 @lru_cache(maxsize=4096)
 def _read(state: bytes) -> forms.Header:
-    header = forms.read_header(_decode(state.removeprefix(_OPENING)))
+    text = _decode(state.removeprefix(_OPENING))
+    header = forms.read_header(text) or read_slip(text)
     assert header is not None, "the grammar and read_header come from the same forms"
     return header
 

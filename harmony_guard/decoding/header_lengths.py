@@ -41,7 +41,7 @@ class HeaderLengths:
 
         self._reasoning: list[_Slots] = []
         self._lasts: list[_Slots] = []
-        for form in forms.allowed_forms(may_answer, bool(recipients)):
+        for form in forms.allowed_forms(may_answer, bool(recipients), recipients.takes_slips):
             slots = tuple(map(options, (forms.OPENING, *form.slots, Marker.MESSAGE.symbol)))
             (self._reasoning if form.kind is forms.Kind.ASIDE else self._lasts).append(slots)
 

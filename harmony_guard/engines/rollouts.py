@@ -103,16 +103,16 @@ class Rollout:
         )
 
     def _join(self, column: str, if_forced: Callable[[int], Any]) -> Any:
-        """The turn has the start of each generation. The gate may have put a stop token last."""
+        """The turn has the start of each generation. The gate may have replaced some tokens."""
         tokens, joined = self.reader.tokens, []
         for sampled, (start, end) in zip(
             self._generations, pairwise([*self._starts, len(tokens)]), strict=True
         ):
             if (values := getattr(sampled, column)) is None:
                 return None
-            joined += values[: end - start]
-            if end > start and tokens[end - 1] != sampled.token_ids[end - start - 1]:
-                joined[-1] = if_forced(tokens[end - 1])
+            kept = self.reader.kept(zip(sampled.token_ids, values, strict=True), start)
+            for token, (drawn, value) in zip(tokens[start:end], kept, strict=False):
+                joined.append(value if token == drawn else if_forced(token))
         return joined
 
 

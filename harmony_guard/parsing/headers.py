@@ -72,7 +72,9 @@ _SPACE = re.compile(r"\s")
 
 # Unlike `re`, `regex` can tell the start of a match. Its `\s` has fewer characters.
 _WORD = f"[^{''.join(map(chr, _SPACES))}{_SYMBOLS}]*+"
-_FORMS = regex.compile("|".join(OPENING + forms.to_pattern(form, _WORD) for form in forms.FORMS))
+_FORMS = regex.compile(
+    "|".join(OPENING + forms.to_pattern(form, _WORD) for form in forms.FORMS + forms.SLIPS)
+)
 
 
 class ParsedHeader(NamedTuple):
@@ -115,6 +117,14 @@ def read(header: str) -> ParsedHeader:
             address = form.recipient.translate(_UNMASK)
             return ParsedHeader(form.channel, (address,), form.content_type, well_formed=True)
     return _read_malformed(header)
+
+
+def read_slip(text: str) -> forms.Header | None:
+    """What one of `forms.SLIPS` means. `analysis` takes no more tokens than `final` did."""
+    header = read_header(text, slips=True)
+    if header and not _NOT_A_TOOL.match(header.recipient or ""):
+        return header._replace(channel=Channel.ANALYSIS)
+    return header and forms.Header(forms.Kind.ANSWER, Channel.FINAL)
 
 
 def read_unfinished(markup: str) -> ParsedHeader:

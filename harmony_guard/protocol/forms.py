@@ -72,6 +72,12 @@ FORMS = (
     Form(Kind.CALL, (_CHANNEL, SIDE_CHANNEL, TO, RECIPIENT, CALL_TYPE)),
     Form(Kind.CALL, (TO, RECIPIENT, _CHANNEL, SIDE_CHANNEL, CALL_TYPE)),
 )
+_NOISE = (f" {_CONSTRAIN}{Channel.COMMENTARY}", *ANSWER_TYPE.options)
+SLIPS = (
+    Form(Kind.ANSWER, (_CHANNEL, Channel.FINAL + _NOISE[0])),
+    *(Form(Kind.CALL, (_CHANNEL, Channel.FINAL + n, TO, RECIPIENT, CALL_TYPE)) for n in _NOISE),
+)
+"""Malformed, but gpt-oss writes them, and a mask would make such a call's arguments the answer."""
 CLOSERS = {Kind.ASIDE: Marker.END, Kind.ANSWER: Marker.RETURN, Kind.CALL: Marker.CALL}
 
 MEMBER_CHARACTERS = "[A-Za-z0-9_.-]"
@@ -95,17 +101,17 @@ class Header(NamedTuple):
     content_type: str | None = None
 
 
-def allowed_forms(may_answer: bool, may_call: bool) -> list[Form]:
+def allowed_forms(may_answer: bool, may_call: bool, slips: bool) -> list[Form]:
     allowed = {Kind.ASIDE: True, Kind.ANSWER: may_answer, Kind.CALL: may_call}
-    return [form for form in FORMS if allowed[form.kind]]
+    return [form for form in FORMS + SLIPS * (slips and may_answer) if allowed[form.kind]]
 
 
-def read_header(text: str) -> Header | None:
+def read_header(text: str, slips: bool = False) -> Header | None:
     """Read what stands between an opening and `<|message|>`. None if it fits no form.
 
     Any recipient passes: whether it was offered is for a `TurnSpec` to say.
     """
-    for kind, pattern in _PATTERNS:
+    for kind, pattern in _SLIP_PATTERNS if slips else _PATTERNS:
         if match := pattern.fullmatch(text):
             found = match.groupdict()
             written_type = found.get(CALL_TYPE.name) or found.get(ANSWER_TYPE.name) or ""
@@ -173,4 +179,7 @@ def to_pattern(form: Form, recipient: str) -> str:
 _MARKERS = {marker.symbol: marker for marker in Marker}
 _ANY_MARKER = re.compile(f"([{''.join(_MARKERS)}])")
 _ANY_RECIPIENT = rf"[^\s{''.join(_MARKERS)}]+"
-_PATTERNS = [(form.kind, re.compile(to_pattern(form, _ANY_RECIPIENT))) for form in FORMS]
+_PATTERNS, _SLIP_PATTERNS = (
+    [(form.kind, re.compile(to_pattern(form, _ANY_RECIPIENT))) for form in table]
+    for table in (FORMS, SLIPS)
+)

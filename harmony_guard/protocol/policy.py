@@ -49,10 +49,14 @@ class Policy(NamedTuple):
         is_free = not (spec.answer_constraint or self.masks_always)
         return self.has_gate and spec.may_answer and is_free
 
-    def shows_preambles(self, spec: TurnSpec) -> bool:
-        """Not beside a format, nor from a model that is steered away from every call.
+    def takes_slips(self, spec: TurnSpec) -> bool:
+        """Whether the model may write `forms.SLIPS`, for the gate to mend."""
+        return self.has_gate and self.unoffered is Unoffered.RETRY and bool(spec.may_call)
 
-        That one writes its arguments as a preamble.
+    def shows_preambles(self, spec: TurnSpec) -> bool:
+        """Not beside a format, since its client reads all of the content as that format.
+
+        Nor from a model that is steered away from every call: it writes its arguments as one.
         """
         is_steered_away = self.unoffered is Unoffered.STEER and not spec.may_call
         return not (spec.answer_constraint or is_steered_away)

@@ -60,14 +60,16 @@ class Recipients(NamedTuple):
     namespaces: tuple[str, ...] = ()
     is_open: bool = False
     """Any ordinary name is allowed too."""
+    takes_slips: bool = False
+    """So is an address in one of `forms.SLIPS`."""
 
     def __bool__(self) -> bool:
         return bool(self.names or self.namespaces or self.is_open)
 
-    def opened(self) -> "Recipients":
+    def opened(self, takes_slips: bool) -> "Recipients":
         """It keeps only the odd names, so that nearly all turns share one set of headers."""
         names, namespaces = (tuple(filterfalse(_NAME.fullmatch, each)) for each in self[:2])
-        return Recipients(names, namespaces, is_open=True)
+        return Recipients(names, namespaces, is_open=True, takes_slips=takes_slips)
 
     def admits(self, recipient: str) -> bool:
         if self.is_open and _NAME.fullmatch(recipient):

@@ -5,6 +5,8 @@ And after a call or an answer, what is no call is dropped, so that the turn ends
 
     sampled   call <|end|> <|start|>functions <|call|>      the guard has forced the last token
     client    call <|call|>
+
+A header that is one of `forms.SLIPS` passes in the form that it means.
 """
 
 import re
@@ -14,13 +16,13 @@ from itertools import accumulate
 from harmony_guard.decoding.fractions import FractionHold
 from harmony_guard.decoding.header import extend
 from harmony_guard.decoding.header_lengths import to_bytes
-from harmony_guard.parsing.headers import could_be_cut
+from harmony_guard.parsing.headers import could_be_cut, read_slip
 from harmony_guard.parsing.recipients import refusal
 from harmony_guard.protocol import forms
 from harmony_guard.protocol.faults import FaultKind
 from harmony_guard.protocol.policy import Policy, Unoffered, may_retry
 from harmony_guard.protocol.spec import TurnSpec
-from harmony_guard.protocol.vocabulary import STOP_TOKENS, Marker
+from harmony_guard.protocol.vocabulary import STOP_TOKENS, Marker, encode_text
 
 _OPENING = to_bytes(forms.OPENING)
 _ADDRESS = re.compile(f"{forms.TO}({forms.NAME_CHARACTERS}+)")
@@ -48,13 +50,18 @@ class Gate:
         """How many tokens ran on past the end of the turn."""
         self.taken_back = 0
         """How many the next generation is to go on without: see `decoding.fractions`."""
+        self.mended: list[tuple[int, int]] = []
+        """For each slip: how many tokens have passed before it, and how many it has lost."""
+        self._passed, self._takes_slips = 0, policy.takes_slips(spec)
         self.feed(written[: written.index(_MESSAGE) + 1] if _MESSAGE in written else written)
+        self._passed, self.mended = 0, []
         if self._held:
             self._written, self._held = _spell(self._held), []
 
     def feed(self, tokens: Sequence[int]) -> Sequence[int]:
         """The tokens that the client may have now, which start with any that were held."""
         if self._held is None and not (self._fractions or self.recipient or _END in tokens):
+            self._passed += len(tokens)
             return tokens
         passed: list[int] = []
         for token in tokens:
@@ -63,11 +70,12 @@ class Gate:
             if self._held is not None:
                 self._held.append(token)
                 if token == _MESSAGE and not self._is_shut:
-                    passed += self._judge(self._held)
+                    passed += self._judge(self._held, self._passed + len(passed))
                 continue
             passed += self._fractions.feed(token) if self._fractions else [token]
             if token == _END:
                 self._held, self._written = [passed.pop()] if self._stop else [], b""
+        self._passed += len(passed)
         return passed
 
     def end(self, was_masked: bool) -> None:
@@ -92,9 +100,11 @@ class Gate:
         self._held = self._fractions = None
         return held
 
-    def _judge(self, header: list[int]) -> list[int]:
-        text = (self._written + _spell(header[:-1])).removeprefix(_OPENING)
-        read = forms.read_header(text.decode("utf-8", "surrogateescape"))
+    def _judge(self, header: list[int], position: int) -> list[int]:
+        spelled = (self._written + _spell(header[:-1])).removeprefix(_OPENING)
+        text = spelled.decode("utf-8", "surrogateescape")
+        slip = read_slip(text) if self._takes_slips else None
+        read = slip or forms.read_header(text)
         recipient, spec = read and read.recipient, self._spec
         if self._stop and not recipient:
             self._is_shut = True
@@ -106,7 +116,14 @@ class Gate:
             self._stop = forms.CLOSERS[read.kind]
             is_checked = recipient or spec.answer_constraint
             self._fractions = FractionHold(self._stop) if is_checked else None
-        return header
+        return self._mend(header, slip, position) if slip else header
+
+    def _mend(self, header: list[int], meant: forms.Header, position: int) -> list[int]:
+        start = header.index(Marker.CHANNEL) + 1
+        kept = to_bytes(forms.TO if meant.recipient else Marker.MESSAGE.symbol)
+        end = next(at for at in range(start, len(header)) if _spell(header[at:]).startswith(kept))
+        self.mended.append((position + start + 1, end - start - 1))
+        return [*header[:start], *encode_text(meant.channel), *header[end:]]
 
     def _refuse(self, recipient: str, header: list[int]) -> list[int]:
         """Returns the header's opening, which the message after a retry will use."""

@@ -1,7 +1,10 @@
 """One generated turn, read as it arrives. It may take several generations: see `retry`."""
 
+from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import TypeVar
 
 from harmony_guard.decoding.budget import Budget
 from harmony_guard.parsing import Turn
@@ -18,6 +21,8 @@ from harmony_guard.serving.retry import Generation, plan_resume, plan_retry
 from harmony_guard.serving.settings import MaskPolicy
 from harmony_guard.serving.stops import StopFilter, Stops
 from harmony_guard.serving.text_calls import TextCallFilter
+
+_T = TypeVar("_T")
 
 
 class TurnReader:
@@ -38,8 +43,8 @@ class TurnReader:
         """Those that the client gets."""
         self.sampled = 0
         """How many there were in all, with those of withheld calls."""
-        self.dropped = 0
-        """Those before the last that ran on past the turn's end. Like redrawn ones, none counts."""
+        self._gaps: list[tuple[int, int]] = []
+        """Where sampled ones are left out of a generation, and how many. None of them counts."""
         self.interventions: list[Intervention] = []
         self.failure: str | None = None
         self.mask_reason: str | None = None
@@ -76,6 +81,14 @@ class TurnReader:
         trailing = (f.position for f in self.turn.faults if f.kind is FaultKind.TRAILING_OUTPUT)
         return any(self.tokens[at - self._prefilled - 1] in STOP_TOKENS for at in trailing)
 
+    def kept(self, values: Iterable[_T], start: int) -> list[_T]:
+        """Of a value for each token sampled from the position `start` on, all but the gaps'."""
+        kept = list(values)
+        for at, count in self._gaps:
+            if at >= start:
+                del kept[at - start : at - start + count]
+        return kept
+
     def peek(self, token: int) -> None:
         """Look for a stop string in a token that `feed` will bring later."""
         self._ahead.append(self._parse([token]))
@@ -92,6 +105,10 @@ class TurnReader:
         ):
             self.tokens += passed
             events += more
+        mended = self._gate.mended if self._gate else []
+        while mended and (at := self._start + mended[0][0]) < len(self.tokens):
+            self._leave_out(at, mended.pop(0)[1])
+            self._note([(FaultKind.BAD_HEADER, at)])
         return events
 
     def end_generation(self, status: MaskStatus, context: int) -> Generation | None:
@@ -106,20 +123,18 @@ class TurnReader:
             is_blind = status.mask_reason or plan.settings.mask is MaskPolicy.ALWAYS
             if is_blind and all(at < cut[1] for _, at in found):
                 found.append(cut)
-        moved = [Intervention(kind, self._start + at) for kind, at in found]
+        sources = self.kept(range(len(self._generated)), self._start)
+        moved = [(kind, self._start + bisect_left(sources, at)) for kind, at in found]
         if gate:
             gate.end(was_masked=not status.failure)
         if not gate or not gate.kind:
-            self.interventions += moved
+            self._note(moved)
             return None
         began = len(self.tokens)  # What the gate has kept has no position in the turn.
-        self.interventions += [
-            Intervention(kind, min(at, began))
-            for kind, at in moved
-            if gate.recipient or at <= began
-        ]
-        self.interventions.append(Intervention(gate.kind, began))
-        self.sampled, self.dropped = self.sampled - gate.dropped - gate.taken_back, gate.dropped
+        shown = [(kind, min(at, began)) for kind, at in moved if gate.recipient or at <= began]
+        self._note([*shown, (gate.kind, began)])
+        self._leave_out(began, gate.dropped)
+        self.sampled -= gate.taken_back
         last, sampled, following = self._generation, self._generated, None
         if gate.taken_back:
             following = plan_resume(last, sampled[: -gate.taken_back])
@@ -153,6 +168,14 @@ class TurnReader:
         self._gate = Gate(spec, policy, plan.prefill.written) if spec and policy.has_gate else None
         if spec and not policy.shows_preambles(spec):
             self._parser.hide_preambles()
+
+    def _note(self, found: Iterable[tuple[str, int]]) -> None:
+        for each in found:
+            insort(self.interventions, Intervention(*each), key=attrgetter("position"))
+
+    def _leave_out(self, at: int, count: int) -> None:
+        self._gaps.append((at, count))
+        self.sampled -= count
 
     def _parse(self, tokens: Sequence[int]) -> tuple[Sequence[int], list[Event]]:
         passed = self._gate.feed(tokens) if self._gate else tokens

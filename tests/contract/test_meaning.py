@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from harmony_guard.standin import MODEL_NAME
+from harmony_guard.standin.topics import TOOLS
 from tests.contract.test_replies import both_ways, each_route
 from tests.engines.vllm.turns import CALL, CALL_HEADER, QUESTION, THOUGHT, ask
 from tests.prompting.cases import shown, text
@@ -86,6 +87,31 @@ def test_a_stop_string_ends_such_an_answer_and_spares_a_preamble(host, api, stre
     turn = said + NEXT + CALL_HEADER + BODIES[0] + "<|call|>"
     reply = ask(host, api, stream, vllm_xargs=replay(turn), **stop)
     assert (reply.content, len(reply.calls)) == ("One, two. Three.", 1)
+
+
+@both_ways
+@each_route
+def test_a_call_on_final_is_that_call(host, api, stream):
+    more = {"logprobs": True, "top_logprobs": 2} if host.pid and api == "chat" else {}
+    turn = CALL.replace("commentary", "final <|constrain|>commentary")
+    reply = ask(host, api, stream, vllm_xargs=replay(turn), **more)
+    found = [{"kind": "bad_header", "position": len(script(THOUGHT)) + 2}]
+    report = {"mode": "guard", "faults": [], "interventions": found}
+    assert reply == ("Think first.", "", [("get_weather", BODIES[0])], False, report)
+
+
+@both_ways
+@pytest.mark.parametrize("stop", [[], ["never"]])
+def test_logprobs_stay_with_their_tokens_after_a_mended_header(server, stream, stop):
+    turn = "<|channel|>final <|constrain|>commentary<|message|>It is sunny.<|return|>"
+    body = {"messages": QUESTION, "tools": TOOLS, "logprobs": True, "top_logprobs": 0, "stop": stop}
+    body |= {"vllm_xargs": replay(turn), "return_tokens_as_token_ids": True}
+    path = "/v1/chat/completions"
+    chunks = list(server.stream(path, **body)) if stream else [server.json(path, **body)]
+    scored = [(c["logprobs"] or {"content": []})["content"] for k in chunks for c in k["choices"]]
+    tokens = [f"token_id:{token}" for token in script("It is sunny.<|return|>")]
+    last = [each for part in scored for each in part][-len(tokens) :]
+    assert [each["token"] for each in last] == tokens and all(e["logprob"] > -999 for e in last)
 
 
 def test_after_a_prefill_a_missing_tool_is_called_as_written(host):

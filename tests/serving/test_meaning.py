@@ -445,10 +445,10 @@ class TestAMendedTurn:
 @each_mask
 def test_whatever_follows_the_turn_is_well_formed(always):
     starts = [SAID + "<|end|>", call() + NEXT, call() + NEXT + "<|channel|>commentary to=", ""]
-    starts.append("assistant" + call(body='{"id":7.5'))
-    for seed in range(80):
+    starts += ["assistant" + call(body='{"id":7.5'), "<|channel|>final <|constrain|>comment"]
+    for seed in range(90):
         choice = random.Random(seed).choice(["auto", "required", NAMED])
-        reader = served(starts[seed % 5], seed=seed, room=90, always=always, tool_choice=choice)
+        reader = served(starts[seed % 6], seed=seed, room=90, always=always, tool_choice=choice)
         faults = set(kinds(parse(reader.tokens, TurnSpec(TOOLS, None, choice)).faults))
         assert not faults & (MALFORMING | UNOFFERED), raw(reader.tokens)
         assert not set(kinds(reader.turn.faults)) & MALFORMING, raw(reader.tokens)

@@ -60,7 +60,8 @@ def check_against_the_worker(call, *args, n=1, **arguments):
             assert logprobs == pytest.approx([each[2] for each in truth], abs=1e-4)
             drawn |= {*zip(tokens, masked, logprobs, strict=True)}
         *turn, last = zip(reply.token_ids, reply.masked, reply.logprobs, strict=True)
-        assert drawn.issuperset(turn) and (last in drawn or last[1:] == (True, 0))
+        forced = {(token, True, 0) for token in (last[0], *script("analysis"))}
+        assert (drawn | forced).issuperset([*turn, last])
         tops = zip(reply.top_logprobs, reply.token_ids, strict=True)
         assert [top[token] for top, token in tops] == reply.logprobs
     return replies
@@ -107,6 +108,14 @@ class TestRollouts:
         [reply] = check_against_the_worker(call, QUESTION, TOOLS, extra_args=replay(RUNS_ON))
         assert reply.token_ids == script(CALL) != reply.generations[0].token_ids
         assert (reply.masked.count(True), reply.masked[-1], reply.logprobs[-1]) == (1, True, 0)
+
+    def test_so_does_a_channel_that_it_wrote(self, call):
+        turn = CALL.replace("commentary", "final <|constrain|>commentary")
+        [reply] = check_against_the_worker(call, QUESTION, TOOLS, extra_args=replay(turn))
+        assert reply.token_ids == script(CALL.replace("commentary", "analysis"))
+        at, drawn = len(script(THOUGHT)) + 1, reply.generations[0].logprobs
+        assert reply.logprobs == [*drawn[:at], 0, *drawn[at + 5 :]]
+        assert (reply.masked.count(True), reply.masked[at], reply.withheld_tokens) == (1, True, 0)
 
     def test_a_constraint_is_scored_under_the_mask_throughout(self, call):
         [reply] = check_against_the_worker(call, QUESTION, [PAY], extra_args=replay(FRACTION))

@@ -11,13 +11,19 @@ from tests.servers import script
 pytest.importorskip("vllm")
 
 RUNS_ON = CALL.replace("<|call|>", "<|end|><|start|>functions<|call|>")
+SLIP = ANSWER.replace("final", "final <|constrain|>commentary")
 
 
 @pytest.mark.parametrize("skipped", [0, 3])
 @pytest.mark.parametrize(
     "turns",
-    [[ANSWER], [RUNS_ON], [CALL.replace("weather", "user")] * 2 + [ANSWER]],
-    ids=["plain", "dropped", "withheld twice"],
+    [
+        [ANSWER],
+        [RUNS_ON],
+        [CALL.replace("weather", "user")] * 2 + [ANSWER],
+        [CALL.replace("weather", "user"), SLIP],
+    ],
+    ids=["plain", "dropped", "withheld twice", "mended"],
 )
 def test_the_rows_follow_the_tokens(turns, skipped):
     from vllm import CompletionOutput, RequestOutput, SamplingParams

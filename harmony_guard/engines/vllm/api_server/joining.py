@@ -94,19 +94,18 @@ class JoinedOutputs:
                 else:
                     events += _finish(reader, choice)
             if choice.routed_experts is not None:
-                choice.routed_experts = self._route(tracked, choice, index, len(reader.tokens))
+                choice.routed_experts = self._route(tracked, choice, index, reader)
             tokens = choice.token_ids = ReadTokens(reader.tokens[start:])
             tokens.first_position, tokens.events, choice.index = position, events, index
             if choice.logprobs is not None:
-                held = [*self._logprobs[index], *choice.logprobs]
-                del held[-1 - reader.dropped : -1]
+                held = reader.kept([*self._logprobs[index], *choice.logprobs], start)
                 choice.logprobs = held[: len(tokens)]
                 self._logprobs[index] = [] if is_over else held[len(tokens) :]
             return choice
         raise RuntimeError("harmony-guard failed to read this output; the server's log says where")
 
     def _route(
-        self, tracked: TrackedRequest, choice: CompletionOutput, index: int, length: int
+        self, tracked: TrackedRequest, choice: CompletionOutput, index: int, reader: TurnReader
     ) -> Any:
         """A row for each token of the prompt and of the client's turn, but for the last.
 
@@ -115,9 +114,11 @@ class JoinedOutputs:
         rows, earlier = choice.routed_experts, self._routes[index]
         assert rows is not None
         skipped = self._request.params.routed_experts_prompt_start
-        wanted = len(self._request.prompt) - skipped + length - (choice.finish_reason is not None)
+        prompt, done = len(self._request.prompt) - skipped, sum(map(len, earlier))
+        wanted = prompt + len(reader.tokens) - (choice.finish_reason is not None)
         start = len(tracked.prompt) - skipped if earlier else 0
-        earlier.append(rows[start : start + max(0, wanted - sum(map(len, earlier)))])
+        kept = reader.kept(range(start, len(rows)), done - prompt)
+        earlier.append(rows[kept[: max(0, wanted - done)]])
         return None if choice.finish_reason is None else np.concatenate(earlier)[:wanted]
 
 
