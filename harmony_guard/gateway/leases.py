@@ -6,9 +6,9 @@ turn computes its prompt again wherever it could otherwise find that of another 
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from functools import partial
+from dataclasses import dataclass
 from itertools import takewhile
 from operator import eq
 from typing import Any
@@ -37,7 +37,7 @@ class Salts:
 
     def __init__(self) -> None:
         self._seen: list[object] = []
-        self._roaming = self._has_roamed = 0
+        self.are_roaming = self._has_roamed = 0
 
     def add(self, salt: object) -> None:
         if not self.are_mixed and (salt or None) not in self._seen:
@@ -50,16 +50,16 @@ class Salts:
     @contextmanager
     def roaming(self) -> Iterator[None]:
         """For a request of one among several, which goes to slots of the engine's choice."""
-        self._roaming += 1
+        self.are_roaming += 1
         try:
             yield
         finally:
-            self._roaming -= 1
+            self.are_roaming -= 1
             self._has_roamed += 1
 
     def owner(self, salt: str | None) -> object:
         """It equals no earlier result if such a request may have been in any slot since."""
-        return object() if self._roaming else (salt, self._has_roamed)
+        return object() if self.are_roaming else (salt, self._has_roamed)
 
 
 class OwnCaches:
@@ -80,8 +80,7 @@ class OwnCaches:
             await self._room.acquire()
         owner = self._salts.owner(salt)
         number = max(self._free, key=worth)
-        slot = _Slot(number, partial(self._salts.owner, salt))
-        slot.owner = owner if owner in self._free.pop(number) else None
+        slot = _Slot(number, self._salts, salt, owner if owner in self._free.pop(number) else None)
         try:
             yield slot
         finally:
@@ -95,17 +94,19 @@ def _worth(cached: Sequence[int], prompt: Sequence[int]) -> int:
     return common if 2 * common >= len(cached) else -1
 
 
+@dataclass
 class _Slot(Lease):
-    owner: object = None
-    """That of what it has cached, if that is this turn's salt."""
-
-    def __init__(self, number: int, sender: Callable[[], object]) -> None:
-        self._number, self._sender, self._sent_as = number, sender, sender()
+    number: int
+    salts: Salts
+    salt: str | None
+    owner: object
+    """That of what it has cached, unless that may be another salt's."""
+    sender: object = None
 
     async def next_request(self) -> dict[str, Any]:
-        self._sent_as = self._sender()
+        self.sender, self.recomputes = self.salts.owner(self.salt), self.salts.are_roaming > 0
         # The server queues it behind the dropped stream, and looks in no other slot.
-        return {"id_slot": self._number, "cache_prompt": self._sent_as == self.owner}
+        return {"id_slot": self.number, "cache_prompt": self.sender == self.owner}
 
     def note_begun(self) -> None:
-        self.owner = self._sent_as
+        self.owner = self.sender

@@ -149,7 +149,7 @@ class _Share(Lease):
         """Turns that outgrow the context together fail. Such a one goes on alone."""
         if "Context size has been exceeded" not in str(error) or self.size == math.inf:
             return False
-        self.size, self.is_loading = math.inf, False
+        self.size, self.is_loading, self.has_begun = math.inf, False, False  # Its cache is gone.
         await self.cache.queue(self)
         return True
 

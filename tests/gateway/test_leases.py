@@ -33,8 +33,9 @@ def test_a_turn_takes_the_free_slot_that_holds_most_of_its_prompt():
 
     async def slot_for(prompt):
         async with slots.lease(prompt) as lease:
+            fields = await lease.next_request()
             lease.note_begun()
-            return (await lease.next_request())["id_slot"]
+            return fields["id_slot"]
 
     async def scenario():
         prompts = (LONG, [*LONG[:9], 7], [*LONG, 1], [5])
@@ -219,6 +220,8 @@ def test_among_salts_a_redraw_does_not_search_what_another_turn_has_left(patient
         assert not turn.reuses and await shared.redraw(turn)
         await (await shared.begin(LONG)).end()
         assert not await shared.redraw(turn) and await shared.redraw(turn)
+        assert await turn.lease.recovers(RuntimeError("Context size has been exceeded"))
+        assert not await shared.redraw(turn)
 
     run(scenario)
 
