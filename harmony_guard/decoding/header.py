@@ -89,6 +89,11 @@ class HeaderPhase:
         found = _RECIPIENT.search(_decode(self._states[-1]))
         return found is not None and self.headers.recipients.admits(found[1])
 
+    @property
+    def is_slip(self) -> bool:
+        text = _decode(self._states[-1].removeprefix(_OPENING))
+        return self.headers.recipients.takes_slips and read_slip(text) is not None
+
     def row(self) -> rows.Bitmask:
         return _row(self.headers, self._states[-1])
 

@@ -28,7 +28,7 @@ _IN_CHANNEL = re.compile(f"{Marker.CHANNEL.symbol}{_WORD}\\Z")
 class Stray(NamedTuple):
     kind: str
     meant: int | None = None
-    """Set if the model meant to end a whole body, or to open a message: the token that does."""
+    """Set if the model meant to end a body or a header, or to open a message: that token."""
 
 
 def due_closer(guard: Guard) -> int | None:
@@ -49,6 +49,8 @@ def diagnose(guard: Guard, token: int) -> Stray:
     if isinstance(phase, HeaderPhase):
         if token == Marker.CHANNEL and not phase.written:
             return Stray(FaultKind.BAD_HEADER, Marker.START.value)
+        if phase.is_slip and not phase.has_recipient:
+            return Stray(FaultKind.BAD_HEADER, Marker.MESSAGE.value)
         if not (phase.is_whole if token == Marker.MESSAGE else phase.after(token)):
             return Stray(_header_fault(guard.spec, phase, token))
         if stage.messages >= forms.MAX_ASIDES:

@@ -120,9 +120,12 @@ def read(header: str) -> ParsedHeader:
 
 
 def read_slip(text: str) -> forms.Header | None:
-    """What one of `forms.SLIPS` means. `analysis` takes no more tokens than `final` did."""
+    """What one of `forms.SLIPS` means. Prose may follow an address, so a call needs a type too.
+
+    It goes to `analysis`, which takes no more tokens than `final` did.
+    """
     header = read_header(text, slips=True)
-    if header and not _NOT_A_TOOL.match(header.recipient or ""):
+    if header and header.content_type and not _NOT_A_TOOL.match(header.recipient or ""):
         return header._replace(channel=Channel.ANALYSIS)
     return header and forms.Header(forms.Kind.ANSWER, Channel.FINAL)
 

@@ -72,13 +72,20 @@ FORMS = (
     Form(Kind.CALL, (_CHANNEL, SIDE_CHANNEL, TO, RECIPIENT, CALL_TYPE)),
     Form(Kind.CALL, (TO, RECIPIENT, _CHANNEL, SIDE_CHANNEL, CALL_TYPE)),
 )
-_NOISE = (f" {_CONSTRAIN}{Channel.COMMENTARY}", *ANSWER_TYPE.options)
-SLIPS = (
-    Form(Kind.ANSWER, (_CHANNEL, Channel.FINAL + _NOISE[0])),
-    *(Form(Kind.CALL, (_CHANNEL, Channel.FINAL + n, TO, RECIPIENT, CALL_TYPE)) for n in _NOISE),
-)
-"""Malformed, but gpt-oss writes them, and a mask would make such a call's arguments the answer."""
 CLOSERS = {Kind.ASIDE: Marker.END, Kind.ANSWER: Marker.RETURN, Kind.CALL: Marker.CALL}
+
+_LEADS = [noise + TO for noise in (*ANSWER_TYPE.options, f" {_CONSTRAIN}{Channel.COMMENTARY}")]
+_UNFINISHED = sorted(
+    start
+    for start in {lead[: end + 1] for lead in _LEADS for end in range(len(lead))}
+    if not any(option.startswith(start) for option in ANSWER_TYPE.options)
+)
+SLIPS = (
+    *(Form(Kind.CALL, (_CHANNEL, Channel.FINAL + lead, RECIPIENT, CALL_TYPE)) for lead in _LEADS),
+    *(Form(Kind.ANSWER, (_CHANNEL, Channel.FINAL + start)) for start in _UNFINISHED),
+)
+"""Calls on `final`. They are malformed, but gpt-oss writes them, and a mask would make the
+arguments the answer. One may end before its recipient, so that no mask makes a call up either."""
 
 MEMBER_CHARACTERS = "[A-Za-z0-9_.-]"
 """What may follow `namespace.`, one or more times. Valid in a regex and in EBNF."""
@@ -103,7 +110,7 @@ class Header(NamedTuple):
 
 def allowed_forms(may_answer: bool, may_call: bool, slips: bool) -> list[Form]:
     allowed = {Kind.ASIDE: True, Kind.ANSWER: may_answer, Kind.CALL: may_call}
-    return [form for form in FORMS + SLIPS * (slips and may_answer) if allowed[form.kind]]
+    return [form for form in FORMS + SLIPS * slips if allowed[form.kind]]
 
 
 def read_header(text: str, slips: bool = False) -> Header | None:

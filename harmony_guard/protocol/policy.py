@@ -51,7 +51,8 @@ class Policy(NamedTuple):
 
     def takes_slips(self, spec: TurnSpec) -> bool:
         """Whether the model may write `forms.SLIPS`, for the gate to mend."""
-        return self.has_gate and self.unoffered is Unoffered.RETRY and bool(spec.may_call)
+        may_do_both = spec.may_answer and bool(spec.may_call)
+        return self.has_gate and self.unoffered is Unoffered.RETRY and may_do_both
 
     def shows_preambles(self, spec: TurnSpec) -> bool:
         """Not beside a format, since its client reads all of the content as that format.

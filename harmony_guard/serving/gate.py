@@ -103,8 +103,9 @@ class Gate:
     def _judge(self, header: list[int], position: int) -> list[int]:
         spelled = (self._written + _spell(header[:-1])).removeprefix(_OPENING)
         text = spelled.decode("utf-8", "surrogateescape")
-        slip = read_slip(text) if self._takes_slips else None
-        read = slip or forms.read_header(text)
+        read = forms.read_header(text)
+        slip = read_slip(text) if self._takes_slips and not read else None
+        read = read or slip
         recipient, spec = read and read.recipient, self._spec
         if self._stop and not recipient:
             self._is_shut = True

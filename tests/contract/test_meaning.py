@@ -103,15 +103,17 @@ def test_a_call_on_final_is_that_call(host, api, stream):
 @both_ways
 @pytest.mark.parametrize("stop", [[], ["never"]])
 def test_logprobs_stay_with_their_tokens_after_a_mended_header(server, stream, stop):
-    turn = "<|channel|>final <|constrain|>commentary<|message|>It is sunny.<|return|>"
+    turn = CALL.replace("commentary", "final <|constrain|>commentary")
     body = {"messages": QUESTION, "tools": TOOLS, "logprobs": True, "top_logprobs": 0, "stop": stop}
     body |= {"vllm_xargs": replay(turn), "return_tokens_as_token_ids": True}
     path = "/v1/chat/completions"
     chunks = list(server.stream(path, **body)) if stream else [server.json(path, **body)]
     scored = [(c["logprobs"] or {"content": []})["content"] for k in chunks for c in k["choices"]]
-    tokens = [f"token_id:{token}" for token in script("It is sunny.<|return|>")]
-    last = [each for part in scored for each in part][-len(tokens) :]
-    assert [each["token"] for each in last] == tokens and all(e["logprob"] > -999 for e in last)
+    tokens = [f"token_id:{token}" for token in script(BODIES[0] + "<|call|>")]
+    entries = [each for part in scored for each in part]
+    assert [each["token"] for each in entries[-len(tokens) :]] == tokens
+    assert all(-999 < each["logprob"] <= 0 for each in entries)
+    assert sum(each["logprob"] == 0 for each in entries[-len(tokens) :]) < 2
 
 
 def test_after_a_prefill_a_missing_tool_is_called_as_written(host):

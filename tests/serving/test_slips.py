@@ -35,10 +35,23 @@ def test_a_call_on_final_arrives_as_that_call(before, how, slip, always):
 
 
 @each_mask
-@pytest.mark.parametrize("slip", [LONG, "final to=assistant", LONG + " to=user json"])
-def test_with_no_tool_addressed_it_is_the_answer(slip, always):
+@pytest.mark.parametrize(
+    "slip",
+    [
+        *(LONG, LONG[:-3], LONG + " to=user json"),
+        *(f"final to{rest}" for rest in ("", "=", "=assistant", "=human", "=functions.note")),
+    ],
+)
+def test_without_both_a_tool_and_a_type_it_is_the_answer(slip, always):
     reader = served(HI.replace("final", slip), always=always)
     assert (reader.tokens, reader.interventions) == (ids(HI), [("bad_header", 2)])
+
+
+@pytest.mark.parametrize("begun", ["final to", "final to=", LONG, LONG[:-3]])
+def test_no_redraw_completes_an_address(begun):
+    turn = f"<|channel|>{begun}<|start|>" + call().partition(" to")[2] + "<|message|>Hi<|return|>"
+    reader = served(turn)
+    assert calls(reader) == [] and reader.tokens[:3] == ids(HI)[:3]
 
 
 @each_mask

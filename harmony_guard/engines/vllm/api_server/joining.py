@@ -12,6 +12,7 @@ from harmony_guard.engines.vllm.api_server.outputs import TrackedRequest
 from harmony_guard.engines.vllm.channels import ReadTokens
 from harmony_guard.engines.vllm.compat.api import (
     CompletionOutput,
+    Logprob,
     RequestOutput,
     RequestOutputKind,
     merge_async_iterators,
@@ -99,7 +100,10 @@ class JoinedOutputs:
             tokens.first_position, tokens.events, choice.index = position, events, index
             if choice.logprobs is not None:
                 held = reader.kept([*self._logprobs[index], *choice.logprobs], start)
-                choice.logprobs = held[: len(tokens)]
+                choice.logprobs = [  # A token that the gate has written counts as forced.
+                    scores if token in scores else {token: Logprob(0.0, 1)}
+                    for token, scores in zip(tokens, held, strict=False)
+                ]
                 self._logprobs[index] = [] if is_over else held[len(tokens) :]
             return choice
         raise RuntimeError("harmony-guard failed to read this output; the server's log says where")
