@@ -48,7 +48,7 @@ def call(standin_model, captures):
         yield call
 
 
-def check_against_the_worker(call, *args, n=1, **arguments):
+def check_against_the_worker(call, *args, n=1, rewritten=(), **arguments):
     """Every token, flag and logprob is what the worker had after that very context."""
     replies = call(chat, *args, n=n, seed=0, logprobs=2, max_tokens=120, **arguments)
     draws = call(offline.draws)
@@ -60,8 +60,8 @@ def check_against_the_worker(call, *args, n=1, **arguments):
             assert logprobs == pytest.approx([each[2] for each in truth], abs=1e-4)
             drawn |= {*zip(tokens, masked, logprobs, strict=True)}
         *turn, last = zip(reply.token_ids, reply.masked, reply.logprobs, strict=True)
-        forced = {(token, True, 0) for token in (last[0], *script("analysis"))}
-        assert (drawn | forced).issuperset([*turn, last])
+        drawn |= {(token, True, 0) for token in rewritten}
+        assert drawn.issuperset(turn) and (last in drawn or last[1:] == (True, 0))
         tops = zip(reply.top_logprobs, reply.token_ids, strict=True)
         assert [top[token] for top, token in tops] == reply.logprobs
     return replies
@@ -111,7 +111,8 @@ class TestRollouts:
 
     def test_so_does_a_channel_that_it_wrote(self, call):
         turn = CALL.replace("commentary", "final <|constrain|>commentary")
-        [reply] = check_against_the_worker(call, QUESTION, TOOLS, extra_args=replay(turn))
+        how = {"extra_args": replay(turn), "rewritten": script("analysis")}
+        [reply] = check_against_the_worker(call, QUESTION, TOOLS, **how)
         assert reply.token_ids == script(CALL.replace("commentary", "analysis"))
         at, drawn = len(script(THOUGHT)) + 1, reply.generations[0].logprobs
         assert reply.logprobs == [*drawn[:at], 0, *drawn[at + 5 :]]
