@@ -73,7 +73,7 @@ _SPACE = re.compile(r"\s")
 # Unlike `re`, `regex` can tell the start of a match. Its `\s` has fewer characters.
 _WORD = f"[^{''.join(map(chr, _SPACES))}{_SYMBOLS}]*+"
 _FORMS = regex.compile(
-    "|".join(OPENING + forms.to_pattern(form, _WORD) for form in forms.FORMS + forms.SLIPS)
+    "|".join(OPENING + forms.to_pattern(form, _WORD) for form in forms.FORMS + forms.CALLS_ON_FINAL)
 )
 
 

@@ -80,12 +80,12 @@ _UNFINISHED = sorted(
     for start in {lead[: end + 1] for lead in _LEADS for end in range(len(lead))}
     if not any(option.startswith(start) for option in ANSWER_TYPE.options)
 )
-SLIPS = (
-    *(Form(Kind.CALL, (_CHANNEL, Channel.FINAL + lead, RECIPIENT, CALL_TYPE)) for lead in _LEADS),
-    *(Form(Kind.ANSWER, (_CHANNEL, Channel.FINAL + start)) for start in _UNFINISHED),
+CALLS_ON_FINAL = tuple(
+    Form(Kind.CALL, (_CHANNEL, Channel.FINAL + lead, RECIPIENT, CALL_TYPE)) for lead in _LEADS
 )
-"""Calls on `final`. They are malformed, but gpt-oss writes them, and a mask would make the
-arguments the answer. One may end before its recipient, so that no mask makes a call up either."""
+"""Malformed, but gpt-oss writes them, and a mask would make the arguments the answer."""
+SLIPS = (*CALLS_ON_FINAL, *(Form(Kind.ANSWER, (_CHANNEL, Channel.FINAL + s)) for s in _UNFINISHED))
+"""Such a header may also end before its recipient, so that no mask makes a call up."""
 
 MEMBER_CHARACTERS = "[A-Za-z0-9_.-]"
 """What may follow `namespace.`, one or more times. Valid in a regex and in EBNF."""
